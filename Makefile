@@ -1,0 +1,40 @@
+# Every target sets up what it needs in .venv first.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PROTO := proto/midplan/proto/v1/runner.proto
+protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTO)
+
+.PHONY: help demo test lint unit e2e proto clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
+
+demo: $(READY) ## Show the wedge and the cure side by side
+	@$(BIN)/midplan demo
+
+test: lint unit e2e ## Run every check and test
+
+lint: $(READY) ## Run ruff, mypy, import-linter and the stub check
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && $(call protoc,$$out) && \
+	diff -r -x __pycache__ -x __init__.py -x '*.proto' $$out/midplan/proto/v1 $(dir $(PROTO)) || \
+	{ echo "The gRPC stubs are out of date: run 'make proto'."; exit 1; }
+
+proto: $(READY) ## Regenerate the gRPC stubs
+	$(call protoc,proto)
+
+clean: ## Remove .venv and saved test artifacts
+	rm -rf .venv artifacts
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	{ echo "midplan needs Python 3.11 or later: try 'make PYTHON=python3.11 $(MAKECMDGOALS)'."; exit 1; }
+	@echo "Installing into .venv (about a minute, once)"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Plumbing that every midplan program shares. Not public API."""

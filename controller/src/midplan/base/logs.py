@@ -1,0 +1,22 @@
+"""One JSON object a line on standard error, so that users' text can never forge a log line."""
+
+import logging
+import sys
+
+import structlog
+
+
+def configure_logs() -> None:
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso", key="time"),
+            # Plain tracebacks only: the richer renderers print local variables, secrets included.
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )

@@ -1,0 +1,1 @@
+"""The reference controller: the Terraform reconciler, the janitor, and their wiring."""

@@ -1,0 +1,1 @@
+"""The protocol between the controller and its runners."""

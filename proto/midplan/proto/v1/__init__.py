@@ -1,0 +1,1 @@
+"""Stubs generated from runner.proto by `make proto`."""
