@@ -1,0 +1,174 @@
+"""What a service config, or a whole Policy, will do when the worker dies. Pure functions.
+
+Each returns its findings and a corrected copy, in which it would find no hazard.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from midplan.link.findings import Finding, Kind, Service
+from midplan.link.policy import Keepalive, Policy
+from midplan.link.service_config import (
+    Config,
+    Name,
+    entry_for,
+    label,
+    names,
+    repair,
+    repair_deadlines,
+    spell,
+)
+
+_DEADLINE = 3600.0
+_KEEPALIVE = Keepalive(time=10, timeout=20)
+
+
+def lint_config(
+    raw: Any, services: Sequence[Service] = (), *, exhaustive: bool = False
+) -> tuple[Config, list[Finding]]:
+    """Deadlines and keepalive may be set in code, so the lack of them is only a note."""
+    config, findings = repair(raw, services, exhaustive=exhaustive)
+    for entry in config.get("methodConfig", ()):
+        findings += _fix_waiting(entry, bounded="timeout" in entry)
+    findings += _fix_retries(config, services)
+    findings += _config_notes(config)
+    return config, findings
+
+
+def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]]:
+    """A Policy is all that guards its calls, so a guard that it lacks is a hazard."""
+    config, found = repair(policy.service_config, [service], exhaustive=True)
+    deadlines, misnamed = repair_deadlines(policy.deadlines, service)
+    entries = {
+        method: entry_for(config, service.name, method)
+        for method in service.methods or tuple(deadlines) or ("",)
+    }
+    unbounded = [m for m, entry in entries.items() if m not in deadlines and "timeout" not in entry]
+    for entry in config.get("methodConfig", ()):
+        found += _fix_waiting(entry, bounded=all(entries[m] is not entry for m in unbounded))
+    found += _fix_retries(config, [service])
+    findings = [replace(f, path=("serviceConfig", *f.path) if f.path else ()) for f in found]
+    findings += [*misnamed, *_policy_findings(policy, unbounded)]
+    if "" in unbounded:
+        _bound_every_call(config, service)
+    update = {
+        "service_config": config,
+        "deadlines": deadlines | {method: _DEADLINE for method in unbounded if method},
+        "keepalive": policy.keepalive or (_KEEPALIVE if unbounded else None),
+    }
+    return policy.model_copy(update=update), findings
+
+
+def _fix_waiting(entry: Config, *, bounded: bool) -> Iterator[Finding]:
+    if not entry.get("waitForReady"):
+        return
+    if bounded:
+        yield Finding(
+            Kind.NOTE,
+            (),
+            f"With waitForReady, a call to {_scope(entry)} waits out its whole deadline when the "
+            "worker dies. Without it, the call would fail at once.",
+        )
+        return
+    entry["waitForReady"] = False
+    call = "the retry of a call in flight" if "retryPolicy" in entry else "the next call"
+    yield Finding(
+        Kind.WAITS_FOR_EVER,
+        (),
+        f"A call to {_scope(entry)} can wait for ever. When the worker dies, waitForReady parks "
+        f"{call} until the worker returns, and no deadline ends the wait. Set it to false.",
+    )
+
+
+def _fix_retries(config: Config, services: Sequence[Service]) -> Iterator[Finding]:
+    for entry in list(config.get("methodConfig", ())):
+        if "retryPolicy" not in entry:
+            continue
+        wide = [service for service, method in names(entry) if not method]
+        known = [service for service in services if service.methods]
+        unknown = [name for name in wide if name not in {service.name for service in known}]
+        if any(not _has_exemption(config, service) for service in unknown):
+            del entry["retryPolicy"]
+            yield Finding(
+                Kind.UNSAFE_RETRY,
+                (),
+                f"It retries {_scope(entry)}, so a method that is not idempotent can run twice "
+                "while the caller sees one success. Give retryPolicy only to methods named as "
+                "safe, or give each unsafe method an entry without one.",
+            )
+            continue
+        for service in known:
+            for method in service.not_idempotent:
+                if entry_for(config, service.name, method) is entry and "retryPolicy" in entry:
+                    scope = f"{_scope(entry)}, {method} included" if wide else _scope(entry)
+                    _exempt(config, entry, (service.name, method))
+                    yield Finding(
+                        Kind.UNSAFE_RETRY,
+                        (),
+                        f"It retries {scope}. gRPC can send {method} again after the worker has "
+                        f"acted on it. Give {method} an entry with no retryPolicy.",
+                    )
+
+
+def _has_exemption(config: Config, service: str) -> bool:
+    """An author who has exempted one method is taken to have weighed the rest."""
+    return any(
+        method and service in ("", other) and "retryPolicy" not in entry
+        for entry in config["methodConfig"]
+        for other, method in names(entry)
+    )
+
+
+def _exempt(config: Config, entry: Config, name: Name) -> None:
+    if names(entry) == [name]:
+        del entry["retryPolicy"]
+        return
+    entry["name"] = [spell(other) for other in names(entry) if other != name]
+    inherited = {key: value for key, value in entry.items() if key != "retryPolicy"}
+    config["methodConfig"].append({**inherited, "name": [spell(name)]})
+
+
+def _bound_every_call(config: Config, service: Service) -> None:
+    if not entry_for(config, service.name, ""):
+        config.setdefault("methodConfig", []).append({"name": [{"service": service.name}]})
+    for entry in config["methodConfig"]:
+        entry.setdefault("timeout", f"{_DEADLINE:g}s")
+
+
+def _config_notes(config: Config) -> Iterator[Finding]:
+    entries = config.get("methodConfig", ())
+    unbounded = [_scope(entry) for entry in entries if "timeout" not in entry]
+    if unbounded or not entries:
+        yield Finding(
+            Kind.NOTE,
+            (),
+            f"There is no timeout for {' or '.join(unbounded) or 'any method'}. Unless the caller "
+            "sets a deadline, a stuck handler holds its call for ever.",
+        )
+    yield Finding(
+        Kind.NOTE,
+        (),
+        "Silent deaths (a frozen worker, a lost node) also need keepalive, which a service config "
+        "cannot set. Without it, such a call lasts until its deadline.",
+    )
+
+
+def _policy_findings(policy: Policy, unbounded: Sequence[str]) -> Iterator[Finding]:
+    methods = ", ".join(filter(None, unbounded)) or "any method"
+    if unbounded:
+        stuck = "a stuck handler, which still answers pings,"
+        if not policy.keepalive:
+            stuck = "with no keepalive either, a frozen worker, a lost node or a stuck handler"
+        message = f"There is no deadline for {methods}: {stuck} makes the call wait for ever."
+        yield Finding(Kind.WAITS_FOR_EVER, (), message)
+    elif not policy.keepalive:
+        message = "With no keepalive, a call to a frozen worker lasts until its deadline."
+        yield Finding(Kind.NOTE, (), message)
+    if not policy.pod_watch:
+        message = "With podWatch off, a call goes on though Kubernetes knows that its pod is gone."
+        yield Finding(Kind.NOTE, (), message)
+
+
+def _scope(entry: Config) -> str:
+    return " and ".join(map(label, names(entry)))
