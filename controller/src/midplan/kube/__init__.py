@@ -1,0 +1,36 @@
+"""The only door to the Kubernetes API: typed errors, deadlines, retries and watches."""
+
+from midplan.kube import resources
+from midplan.kube.client import Client, Listing, connect
+from midplan.kube.errors import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    Expired,
+    NotFound,
+    Unavailable,
+)
+from midplan.kube.models import Meta, Model, Node, Object, Pod
+from midplan.kube.resources import Json, Key, Resource, Selection
+
+__all__ = [
+    "AlreadyExists",
+    "ApiError",
+    "Client",
+    "Conflict",
+    "Expired",
+    "Json",
+    "Key",
+    "Listing",
+    "Meta",
+    "Model",
+    "Node",
+    "NotFound",
+    "Object",
+    "Pod",
+    "Resource",
+    "Selection",
+    "Unavailable",
+    "connect",
+    "resources",
+]

@@ -1,0 +1,228 @@
+"""The API's verbs. Each has a deadline, and retries passing failures until then.
+
+A write reported as failed may still commit. So `create` names its object before the first try,
+and a late `update` or `patch` is harmless as long as it carries the resourceVersion.
+"""
+
+import asyncio
+import json
+import random
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+
+from midplan.kube.credentials import CredentialSource
+from midplan.kube.errors import AlreadyExists, ApiError, NotFound, Unavailable, error_from
+from midplan.kube.resources import EVERYTHING, Json, Key, Resource, Selection
+from midplan.kube.transport import Request, Transport, lines
+
+PAGE_SIZE = 500
+
+
+@dataclass(frozen=True)
+class Listing:
+    items: list[Json]
+    resource_version: str
+
+
+@dataclass(frozen=True)
+class Client:
+    """Made by `connect`. `timeout` is each call's deadline, retries included."""
+
+    transport: Transport
+    timeout: float = 30.0
+    before_write: Callable[[], None] = lambda: None
+    rng: random.Random = field(default_factory=random.Random)
+
+    def guarded(self, check: Callable[[], None]) -> Self:
+        """A client that calls `check`, which may raise, before each try of each write."""
+        return replace(self, before_write=check)
+
+    async def get(self, resource: Resource, key: Key) -> Json:
+        return await self.request(Request("GET", resource.path(*key)))
+
+    async def find(self, resource: Resource, key: Key) -> Json | None:
+        try:
+            return await self.get(resource, key)
+        except NotFound:
+            return None
+
+    async def pages(
+        self, resource: Resource, selection: Selection = EVERYTHING
+    ) -> AsyncIterator[Listing]:
+        """One consistent list, a page at a time. Each page has a deadline of its own."""
+        path, accept = resource.path(selection.namespace), _accept(selection, "List")
+        query = selection.query() | {"limit": str(PAGE_SIZE)}
+        while True:
+            page = await self.request(Request("GET", path, query, accept=accept))
+            yield Listing(page.get("items") or [], page["metadata"]["resourceVersion"])
+            if not (token := page["metadata"].get("continue")):
+                return
+            query = query | {"continue": token}
+
+    async def list(self, resource: Resource, selection: Selection = EVERYTHING) -> Listing:
+        pages = [page async for page in self.pages(resource, selection)]
+        return Listing([item for page in pages for item in page.items], pages[0].resource_version)
+
+    async def watch(
+        self, resource: Resource, selection: Selection, resource_version: str, seconds: int = 60
+    ) -> AsyncGenerator[tuple[str, Json]]:
+        """One watch, as (type, object), starting with ("OPENED", {}). It is not retried.
+
+        The server is asked to end it after `seconds`, so a longer silence is a dead connection.
+        """
+        query = selection.query() | {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": resource_version,
+            "timeoutSeconds": str(seconds),
+        }
+        request = Request(
+            "GET", resource.path(selection.namespace), query, accept=_accept(selection)
+        )
+        async with self.transport.open(request, seconds + self.timeout / 2) as response:
+            yield "OPENED", {}
+            async for line in lines(response):
+                event = _parse(line)
+                if event["type"] == "ERROR":
+                    raise error_from(event["object"].get("code", 500), event["object"])
+                yield event["type"], event["object"]
+
+    async def create(self, resource: Resource, body: Json) -> Json:
+        """If a try seemed to fail and the next finds the name taken, returns that object."""
+        metadata = body["metadata"]
+        if "name" not in metadata:  # the server would pick another name on each try
+            metadata = metadata | {"name": metadata["generateName"][:55] + secrets.token_hex(4)}
+        body = _typed(resource, body) | {"metadata": metadata}
+        key, failures = Key.of(body), list[ApiError]()
+        try:
+            request = Request("POST", resource.path(key.namespace), body=body)
+            return await self.request(request, failures.append)
+        except AlreadyExists:
+            if not any(isinstance(f, Unavailable) and f.status != 429 for f in failures):
+                raise
+            return await self.get(resource, key)
+
+    async def update(self, resource: Resource, body: Json, subresource: str = "") -> Json:
+        path = resource.path(*Key.of(body), subresource)
+        return await self.request(Request("PUT", path, body=_typed(resource, body)))
+
+    async def patch(
+        self, resource: Resource, key: Key, patch: Json | Sequence[Json], subresource: str = ""
+    ) -> Json:
+        """A dict is a merge patch, and a list is a JSON Patch."""
+        kind = "merge" if isinstance(patch, dict) else "json"
+        path = resource.path(*key, subresource)
+        return await self.request(
+            Request("PATCH", path, {}, patch, f"application/{kind}-patch+json")
+        )
+
+    async def apply(self, resource: Resource, body: Json, manager: str = "midplan") -> Json:
+        """Server-side apply, taking over any field in conflict."""
+        query = {"fieldManager": manager, "force": "true"}
+        path, body = resource.path(*Key.of(body)), _typed(resource, body)
+        return await self.request(
+            Request("PATCH", path, query, body, "application/apply-patch+yaml")
+        )
+
+    async def delete(
+        self, resource: Resource, key: Key, *, uid: str | None = None, grace: int | None = None
+    ) -> bool:
+        """False if it was already gone. With `uid`, a namesake is left alone: Conflict."""
+        options: Json = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
+        if uid:
+            options["preconditions"] = {"uid": uid}
+        try:
+            await self.request(Request("DELETE", resource.path(*key), body=options))
+        except NotFound:
+            return False
+        return True
+
+    async def delete_collection(self, resource: Resource, selection: Selection) -> None:
+        """A late commit deletes what matches by then, so select only what can never be wanted."""
+        await self.request(Request("DELETE", resource.path(selection.namespace), selection.query()))
+
+    async def read_text(self, path: str, **query: str) -> str:
+        """What is not JSON, such as a pod's log."""
+        body = await self._send(Request("GET", path, query, accept="*/*"), bytes, lambda _: None)
+        return str(body.decode(errors="replace"))
+
+    async def request(
+        self, request: Request, on_retry: Callable[[ApiError], None] = lambda _: None
+    ) -> Json:
+        """For what the verbs do not cover, such as an eviction."""
+        reply: Json = await self._send(request, _parse, on_retry)
+        return reply
+
+    async def _send(
+        self, request: Request, parse: Callable[[bytes], Any], on_retry: Callable[[ApiError], None]
+    ) -> Any:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self.timeout
+        for tries in count():
+            if request.method != "GET":
+                self.before_write()
+            try:
+                # Half the budget at most, so that one dead connection leaves time for another.
+                return parse(await self._try(request, min(deadline - clock(), self.timeout / 2)))
+            except ApiError as error:
+                rotated_token = error.status == 401 and tries == 0
+                pause = error.retry_after + self.rng.uniform(0.5, 1) * 0.1 * 2 ** min(tries, 5)
+                passing = isinstance(error, Unavailable) or rotated_token
+                if not passing or clock() + pause >= deadline:
+                    raise
+                on_retry(error)
+            await asyncio.sleep(pause)
+
+    async def _try(self, request: Request, timeout: float) -> bytes:
+        # Telling the server stops it from working on, and committing, long after we have gone.
+        query = {**request.query, "timeout": f"{max(1, round(timeout * 1000))}ms"}
+        try:
+            async with (
+                asyncio.timeout(timeout),
+                self.transport.open(replace(request, query=query), timeout) as response,
+            ):
+                return await response.read()
+        except TimeoutError:
+            cause = f"{request.method} {request.path}: no answer in {timeout:.3g}s"
+            raise Unavailable(0, cause) from None
+
+
+@asynccontextmanager
+async def connect(
+    kubeconfig: Path | None = None, context: str | None = None, *, timeout: float = 30.0
+) -> AsyncIterator[Client]:
+    """A client from `kubeconfig`, else from $KUBECONFIG, else from the pod's service account."""
+    credentials = CredentialSource(kubeconfig, context)
+    await credentials.get()
+    # No pool limit: watches hold connections for good, and would starve the other verbs.
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"User-Agent": "midplan"},
+        skip_auto_headers=["Accept-Encoding"],
+        cookie_jar=aiohttp.DummyCookieJar(),
+    ) as session:
+        yield Client(Transport(session, credentials), timeout)
+
+
+def _typed(resource: Resource, body: Json) -> Json:
+    return {"apiVersion": resource.api_version, "kind": resource.kind} | body
+
+
+def _accept(selection: Selection, suffix: str = "") -> str:
+    partial = f";as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
+    return "application/json" + partial * selection.metadata_only
+
+
+def _parse(body: bytes) -> Json:
+    try:
+        parsed: Json = json.loads(body)
+    except ValueError:
+        raise Unavailable(0, "the API server's answer was not JSON") from None
+    return parsed

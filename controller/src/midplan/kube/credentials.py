@@ -1,0 +1,94 @@
+"""Where the API server is and who we are, read by the official client and kept fresh by us."""
+
+import asyncio
+import os
+import ssl
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+from kubernetes.aio import config
+from kubernetes.aio.client import Configuration
+
+from midplan.base.errors import UsageError
+
+_RELOAD_AFTER = 60.0  # as client-go rereads a token file
+_LOAD_TIMEOUT = 60.0  # an exec plugin may have to log in
+
+
+@dataclass(frozen=True)
+class Credentials:
+    server: str
+    server_name: str | None
+    proxy: str | None
+    tls: ssl.SSLContext
+    authorization: str | None = field(repr=False)
+
+
+class CredentialSource:
+    """Loads again each minute, and after a 401: the official client refreshes neither a
+    `tokenFile` nor an exec plugin's token."""
+
+    def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
+        # With no kubeconfig named anywhere we are in a pod. ~/.kube/config is never a default.
+        self._kubeconfig = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+        self._context = context
+        self._current: Credentials | None = None
+        self._fresh_until = 0.0
+        self._tls: dict[tuple[bytes, ...], ssl.SSLContext] = {}
+
+    def expire(self) -> None:
+        self._fresh_until = 0.0
+
+    async def get(self) -> Credentials:
+        if self._current is None or time.monotonic() > self._fresh_until:
+            try:
+                async with asyncio.timeout(_LOAD_TIMEOUT):
+                    self._current = await self._load()
+            except (config.ConfigException, OSError, yaml.YAMLError) as error:
+                # A YAML error quotes the line, which may hold a key.
+                cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else error
+                where = self._kubeconfig or "the pod's service account"
+                raise UsageError(
+                    f"cannot load Kubernetes credentials from {where}: {cause}. "
+                    "Run in a pod, or set KUBECONFIG to a working kubeconfig."
+                ) from None
+            self._fresh_until = time.monotonic() + _RELOAD_AFTER
+        return self._current
+
+    async def _load(self) -> Credentials:
+        loaded = Configuration()
+        loaded.proxy = None  # only the kubeconfig may name a proxy, not the environment
+        if self._kubeconfig:
+            await config.load_kube_config(  # type: ignore[no-untyped-call]
+                self._kubeconfig, self._context, loaded, persist_config=False
+            )
+        else:
+            config.load_incluster_config(loaded, False)  # type: ignore[no-untyped-call]
+        token = loaded.api_key.get("BearerToken")
+        if not token and not loaded.cert_file:
+            # A failed exec plugin ends here, and the official client would go on as anonymous.
+            raise config.ConfigException("it gave neither a token nor a client certificate")
+        return Credentials(
+            loaded.host,
+            loaded.tls_server_name,
+            loaded.proxy,
+            self._tls_context(loaded),
+            token.strip() if token else None,
+        )
+
+    def _tls_context(self, loaded: Configuration) -> ssl.SSLContext:
+        """The same object for the same files, since pooled connections are keyed by it."""
+        files = (loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file)
+        contents = tuple(Path(name).read_bytes() for name in files if name)
+        if contents not in self._tls:
+            tls = ssl.create_default_context(cafile=loaded.ssl_ca_cert)
+            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # older cluster CAs lack key identifiers
+            if loaded.cert_file:
+                tls.load_cert_chain(loaded.cert_file, loaded.key_file)
+            if not loaded.verify_ssl:
+                tls.check_hostname = False
+                tls.verify_mode = ssl.CERT_NONE
+            self._tls = {contents: tls}
+        return self._tls[contents]

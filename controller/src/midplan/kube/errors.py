@@ -1,0 +1,49 @@
+"""The API server's refusals as types, so that no caller branches on an error's text."""
+
+from midplan.base.errors import MidplanError
+from midplan.kube.resources import Json
+
+
+class ApiError(MidplanError):
+    """`status` is the HTTP status, or 0 if no answer came."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class NotFound(ApiError):
+    pass
+
+
+class AlreadyExists(ApiError):
+    pass
+
+
+class Conflict(ApiError):
+    """The resourceVersion or UID that the write named is no longer the object's."""
+
+
+class Expired(ApiError):
+    """The resourceVersion is one that the server cannot serve: list again."""
+
+
+class Unavailable(ApiError):
+    """A passing failure. A write that ends in this may still commit, even a minute later."""
+
+
+def error_from(status: int, body: Json, retry_after: float = 0.0) -> ApiError:
+    """The error for a Status object, whether it came as a response or as a watch event."""
+    causes = (body.get("details") or {}).get("causes") or []
+    kind = ApiError
+    if status == 404:
+        kind = NotFound
+    elif status == 409:
+        kind = AlreadyExists if body.get("reason") == "AlreadyExists" else Conflict
+    elif status == 410 or any(c.get("reason") == "ResourceVersionTooLarge" for c in causes):
+        kind = Expired
+    elif status in (408, 429) or status >= 500:
+        # etcd's troubles ("rpc error: code = Unavailable", "request timed out") arrive as 500s.
+        kind = Unavailable
+    return kind(status, str(body.get("message") or f"HTTP {status}"), retry_after)

@@ -1,0 +1,210 @@
+"""The owner of every task in a controller process.
+
+It starts HTTP, caches, the election and then the leader's work, and stops them in reverse under
+one budget. If any task fails, everything stops.
+"""
+
+import asyncio
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from typing import Any, NoReturn, TypeVar
+
+import structlog
+
+from midplan.base.errors import MidplanError, UsageError
+from midplan.base.logs import configure_logs
+from midplan.kube import Client, Json, Resource, Selection
+from midplan.kube.resources import EVERYTHING
+from midplan.runtime.activity import await_stack
+from midplan.runtime.controller import Controller, Reconciler
+from midplan.runtime.election import Election, Elector
+from midplan.runtime.endpoints import serve
+from midplan.runtime.events import Recorder
+from midplan.runtime.informer import Informer
+from midplan.runtime.metrics import Metrics
+
+T = TypeVar("T")
+Job = Callable[[], Coroutine[Any, Any, None]]
+log = structlog.get_logger()
+
+
+class ShutdownOverrun(MidplanError):
+    """Says which tasks would not stop, and where each of them waits."""
+
+
+class Manager:
+    """Reconcilers should use `manager.kube`, which refuses to write unless this replica leads."""
+
+    def __init__(
+        self,
+        kube: Client,
+        name: str,
+        *,
+        http: tuple[str, int] | None = None,
+        election: Election | None = None,
+        grace: float = 30.0,
+    ) -> None:
+        self.metrics = Metrics()
+        self._elector = Elector(kube, election) if election else None
+        self._may_work = self._elector.check if self._elector else lambda: None
+        self.kube = kube.guarded(self._may_work)
+        self.events = Recorder(self.kube, name)
+        self.informers: list[Informer[Any]] = []
+        self._http = http
+        self._grace = grace
+        self._controllers: list[Controller] = []
+        self._jobs: dict[str, Job] = {"events": self.events.run}
+        self._groups: dict[str, list[asyncio.Task[None]]] = {
+            group: [] for group in ("startup", "workers", "jobs", "election", "caches")
+        }
+        self._stop = asyncio.Event()
+        self._failure: BaseException | None = None
+        kube.transport.on_response = lambda *labels: self.metrics.requests.labels(*labels).inc()
+        if election and (elector := self._elector):
+            self.metrics.leader.labels(election.lease.name).set_function(lambda: elector.leading)
+
+    def informer(
+        self,
+        resource: Resource,
+        decode: Callable[[Json], T],
+        selection: Selection = EVERYTHING,
+        **options: Any,
+    ) -> Informer[T]:
+        """`options` are those of `Informer`."""
+        self.informers.append(Informer(self.kube, resource, decode, selection, **options))
+        return self.informers[-1]
+
+    def controller(self, name: str, reconcile: Reconciler, **options: Any) -> Controller:
+        """`options` are those of `Controller`: workers, queue, trace, timeout, max_backoff."""
+        self._controllers.append(Controller(name, reconcile, self.metrics, **options))
+        return self._controllers[-1]
+
+    def job(self, name: str, job: Job) -> None:
+        """Other work for the leader. It is cancelled at shutdown."""
+        self._jobs[name] = job
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    async def run(self, *, signals: bool = True) -> None:
+        """Runs until `stop`, SIGTERM, SIGINT, or the failure of a task, which it raises."""
+        async with AsyncExitStack() as stack:
+            loop = asyncio.get_running_loop()
+            for number in (signal.SIGTERM, signal.SIGINT) if signals else ():
+                loop.add_signal_handler(number, self.stop)
+                stack.callback(loop.remove_signal_handler, number)
+            if self._http:
+                probes = self._unhealthy, self._unready, self.workers
+                await stack.enter_async_context(serve(self._http, self.metrics.registry, *probes))
+            stack.push_async_callback(self._shut_down)
+            self._spawn("startup", "startup", self._start())
+            await self._stop.wait()
+        if self._failure:
+            raise self._failure
+
+    def workers(self) -> list[Json]:
+        """What each busy worker is doing, and where it waits."""
+        return [
+            {"controller": controller.name, "worker": task.get_name()}
+            | activity.describe()
+            | {"stack": await_stack(task)}
+            for controller in self._controllers
+            for task, activity in controller.busy.items()
+        ]
+
+    async def _start(self) -> None:
+        for informer in self.informers:
+            self._spawn("caches", informer.resource.plural, informer.run())
+        for informer in self.informers:
+            await informer.synced.wait()  # bounded by /healthz, which goes red if it cannot
+        if self._elector:
+            await self._elector.acquire()
+            self._spawn("election", "lease", self._elector.hold())
+        if self._stop.is_set():  # a standby that wins while stopping must not start work
+            return
+        for name, job in self._jobs.items():
+            self._spawn("jobs", name, job())
+        for controller in self._controllers:
+            for number in range(controller.workers):
+                self._spawn(
+                    "workers", f"{controller.name}-{number}", controller.work(self._may_work)
+                )
+        log.info("manager.started")
+
+    def _spawn(self, group: str, name: str, work: Coroutine[Any, Any, None]) -> None:
+        # Not a TaskGroup, which would wait for ever on a task that will not stop.
+        task = asyncio.create_task(work, name=name)
+        task.add_done_callback(self._ended)
+        self._groups[group].append(task)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._failure = self._failure or error
+            self.stop()
+
+    async def _shut_down(self) -> None:
+        log.info("manager.stopping")
+        deadline = asyncio.get_running_loop().time() + self._grace
+        for controller in self._controllers:
+            controller.stop()
+        try:
+            for group, tasks in self._groups.items():
+                await self._drain(group, tasks, deadline)
+            # Not reached on an overrun: work that has not stopped must keep others out.
+            if self._elector:
+                self._spawn("election", "release", self._elector.release())
+                await self._wait("election", self._groups["election"], deadline)
+        finally:
+            for tasks in self._groups.values():
+                for task in tasks:
+                    task.cancel()
+
+    async def _drain(self, group: str, tasks: list[asyncio.Task[None]], deadline: float) -> None:
+        if group != "workers":  # their controllers have told them to stop
+            for task in tasks:
+                task.cancel()
+        await self._wait(group, tasks, deadline)
+
+    async def _wait(self, group: str, tasks: list[asyncio.Task[None]], deadline: float) -> None:
+        if tasks:
+            await asyncio.wait(tasks, timeout=deadline - asyncio.get_running_loop().time())
+        keys = {worker["worker"]: worker["key"] for worker in self.workers()}
+        late = [
+            f"task {task.get_name()}, key {keys.get(task.get_name(), 'none')}, waits in:\n  "
+            + "\n  ".join(await_stack(task))
+            for task in tasks
+            if not task.done()
+        ]
+        if late:
+            summary = f"group {group} did not stop within the grace period of {self._grace:g}s"
+            raise ShutdownOverrun("\n".join([summary, *late]))
+
+    def _unhealthy(self) -> list[str]:
+        return [trouble for informer in self.informers if (trouble := informer.trouble())]
+
+    def _unready(self) -> list[str]:
+        return [f"{i.resource.plural} not synced" for i in self.informers if not i.synced.is_set()]
+
+
+def run(program: Job) -> NoReturn:
+    """A controller's `main`. Unlike `asyncio.run`, it exits even if a task refuses to end."""
+    configure_logs()
+    code = 0
+    try:
+        asyncio.new_event_loop().run_until_complete(program())
+    except MidplanError as error:
+        print(f"error: {error}", file=sys.stderr)
+        code = 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        code = 130
+    except Exception:
+        log.exception("manager.crashed")
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    atexit._run_exitfuncs()  # the Kubernetes client removes its temporary key files here
+    os._exit(code)
