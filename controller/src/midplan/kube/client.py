@@ -11,7 +11,6 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -165,7 +164,8 @@ class Client:
     ) -> Any:
         clock = asyncio.get_running_loop().time
         deadline = clock() + self.timeout
-        for tries in count():
+        tries = 0
+        while True:
             if request.method != "GET":
                 self.before_write()
             try:
@@ -178,6 +178,7 @@ class Client:
                 if not passing or clock() + pause >= deadline:
                     raise
                 on_retry(error)
+            tries += 1
             await asyncio.sleep(pause)
 
     async def _try(self, request: Request, timeout: float) -> bytes:

@@ -6,7 +6,7 @@ import secrets
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import structlog
 
@@ -41,7 +41,7 @@ class Election:
 
 class Elector:
     def __init__(self, kube: Client, election: Election) -> None:
-        self._kube = kube
+        self._kube = replace(kube, timeout=election.renew_deadline)
         self._election = election
         self._clock = asyncio.get_running_loop().time
         self._lease: Json | None = None

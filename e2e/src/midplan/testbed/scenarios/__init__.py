@@ -1,0 +1,1 @@
+"""Incidents other than a killed runner, each shown failing and then cured."""

@@ -1,0 +1,50 @@
+"""Where experiments and scenarios run: a cluster, a pace, and a namespace for each."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from midplan.base.errors import MidplanError
+from midplan.cluster import Cluster
+from midplan.kube import Key
+from midplan.kube.resources import NAMESPACES
+
+T = TypeVar("T")
+
+
+class GaveUp(MidplanError):
+    """What the testbed was waiting for did not happen in time."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    cluster: Cluster
+    scale: float = 1.0
+    """MIDPLAN_TIME_SCALE: every timer of the testbed is multiplied by it."""
+
+    @asynccontextmanager
+    async def namespace(self, prefix: str) -> AsyncIterator[str]:
+        """A new namespace. Its deletion is asked for on the way out, and not waited for."""
+        name = f"{prefix[:40]}-{secrets.token_hex(3)}"
+        labels = {"app.kubernetes.io/managed-by": "midplan-testbed"}
+        await self.cluster.kube.create(NAMESPACES, {"metadata": {"name": name, "labels": labels}})
+        try:
+            yield name
+        finally:
+            with suppress(MidplanError):  # the error that ended the block matters more
+                await self.cluster.kube.delete(NAMESPACES, Key("", name))
+
+    async def eventually(
+        self, what: str, probe: Callable[[], Awaitable[T | None]], within: float = 60.0
+    ) -> T:
+        """The first true answer of `probe`, for what cannot be watched. Raises GaveUp."""
+        try:
+            async with asyncio.timeout(within * self.scale):
+                while not (answer := await probe()):
+                    await asyncio.sleep(0.1 * self.scale)
+                return answer
+        except TimeoutError:
+            raise GaveUp(f"waited {within * self.scale:g}s in vain for {what}") from None
