@@ -209,7 +209,7 @@ class _Loader(yaml.SafeLoader):
             self._check(root, 0)
         return root
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self._depth += 1
         self._spend(self._depth, self.peek_event().start_mark)  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)

@@ -210,7 +210,7 @@ async def _owned(work: Awaitable[T]) -> AsyncIterator[asyncio.Future[T]]:
 def _keep_grpc_running() -> None:
     # gRPC shuts down with its last channel. If an upload to a frozen peer was cancelled just
     # before, that shutdown blocks the event loop for good.
-    grpc.aio.init_grpc_aio()  # type: ignore[attr-defined]
+    grpc.aio.init_grpc_aio()
 
 
 def _milliseconds(seconds: float) -> int:

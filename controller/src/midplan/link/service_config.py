@@ -146,7 +146,9 @@ def label(name: Name | None) -> str:
 
 def entry_for(config: Config, service: str, method: str) -> Config:
     """The one entry that governs a method. It inherits nothing from a wider one."""
-    entries = {name: entry for entry in config.get("methodConfig", ()) for name in names(entry)}
+    entries: dict[Name, Config] = {
+        name: entry for entry in config.get("methodConfig", ()) for name in names(entry)
+    }
     return entries.get((service, method)) or entries.get((service, "")) or entries.get(("", ""), {})
 
 

@@ -143,7 +143,7 @@ def _as_text(report: _Report) -> str:
     for row in _rows(report):
         where = f"line {row['line']}, {row['path']}: " if row["path"] else ""
         lines += textwrap.wrap(
-            where + row["message"],
+            "".join(c if c.isprintable() else "?" for c in where + row["message"]),
             width=100,
             initial_indent=f"{row['severity']:<8}",
             subsequent_indent=" " * 8,
