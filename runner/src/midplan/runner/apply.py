@@ -1,0 +1,158 @@
+"""One Apply. It runs once, outlives its callers, and keeps its result for the next to ask."""
+
+import asyncio
+import signal
+import time
+
+import structlog
+
+from midplan.proto.v1.runner_pb2 import ApplyReply, Failure, Lock, Output
+from midplan.runner.environment import identity
+from midplan.runner.failures import FailureError, StoppingError, out_of_order
+from midplan.runner.jobs import Jobs, in_thread
+from midplan.runner.tofu import Changes, Tofu
+from midplan.runner.transcript import Transcript
+from midplan.runner.workspace import remove
+
+log = structlog.get_logger()
+
+_PUSH_DELAYS = (0.0, 0.5, 1.5)
+_PUSH_DEADLINE = 90.0
+_OUTPUT_DEADLINE = 90.0
+
+
+class ApplyRun:
+    def __init__(self, tofu: Tofu, changes: Changes, jobs: Jobs, *, want_outputs: bool) -> None:
+        self.unsaved = False
+        # Set once the module has been replaced, after which tofu would speak of something else.
+        self.superseded = False
+        self._tofu = tofu
+        self._changes = changes
+        self._jobs = jobs
+        self._errored_state = tofu.module / "errored.tfstate"
+        self._want_outputs = want_outputs
+        self._outputs: list[Output] | None = None
+        self._failure: Failure | None = None
+        # For each command of ours that may have left a lock: its operation, start and end.
+        self._lock_windows: list[tuple[str, float, float]] = []
+        self._task = jobs.start(self._run)
+
+    @property
+    def running(self) -> bool:
+        return not self._task.done()
+
+    async def result(self, *, want_outputs: bool) -> ApplyReply:
+        self._want_outputs |= want_outputs
+        self.resume()
+        await asyncio.shield(self._task)
+        outputs = self._outputs if want_outputs else None
+        return ApplyReply(summary=self._changes.applied, outputs=outputs)
+
+    def resume(self) -> None:
+        """Tries again whatever was left undone after tofu applied the plan."""
+        if not self.running and (self.unsaved or self._lacks_outputs):
+            self._task = self._jobs.start(self._settle)
+
+    @property
+    def _lacks_outputs(self) -> bool:
+        return self._want_outputs and self._outputs is None and self._failure is None
+
+    async def _run(self) -> None:
+        # Until tofu says otherwise, so that no error on the way can later pass for success.
+        self._failure = Failure(kind=Failure.TOFU_FAILED, message="tofu apply did not run")
+        # Only a file that this apply writes may ever be pushed.
+        await in_thread(remove, self._errored_state)
+        if self._jobs.stopping.is_set():
+            raise StoppingError
+        started = time.time()
+        said = await self._tofu.apply(interrupt=self._jobs.stopping)
+        self._lock_windows.append(("OperationTypeApply", started, time.time()))
+        self.unsaved = said.status != 0 and self._errored_state.is_file()
+        self._failure = self._judge(said)
+        await in_thread(remove, self._tofu.files.plan)
+        await self._settle()
+
+    def _judge(self, said: Transcript) -> Failure | None:
+        """The outcome, supposing that any unsaved state gets pushed."""
+        if said.status == 0 or (self.unsaved and said.only_saving_failed):
+            return None
+        failure = said.failure().failure
+        interrupted = self._jobs.stopping.is_set()
+        # The interrupt itself kills only a tofu that has not yet begun to work.
+        if said.killed and not (interrupted and said.status == -signal.SIGINT):
+            failure.kind = Failure.TOFU_KILLED
+        elif interrupted and failure.kind != Failure.LOCK_HELD:
+            failure.kind = Failure.INTERRUPTED
+            failure.message = f"the runner was told to stop during the apply\n{failure.message}"
+        return failure
+
+    async def _settle(self) -> None:
+        if self.unsaved:
+            await self._save()
+        if failure := self._failure:
+            lock = failure.lock if failure.HasField("lock") else None
+            raise FailureError(
+                failure.kind, failure.message, lock=lock, may_hold_lock=failure.may_hold_lock
+            )
+        if self._lacks_outputs:
+            self._outputs = await self._read_outputs()
+
+    async def _save(self) -> None:
+        for delay in _PUSH_DELAYS:
+            await asyncio.sleep(delay)
+            try:
+                async with asyncio.timeout(_PUSH_DEADLINE):
+                    await self._unlock_and_push()
+            except FailureError as error:
+                cause = str(error)
+            except TimeoutError:
+                cause = f"the back end did not answer within {_PUSH_DEADLINE:.0f}s"
+            else:
+                log.info("state.pushed")
+                self.unsaved = False
+                if self._failure:
+                    self._failure.may_hold_lock = False
+                return
+        log.error("state.unsaved", path=str(self._errored_state))
+        raise FailureError(
+            Failure.STATE_UNSAVED,
+            f"the new state could not be saved, and exists only at {self._errored_state}\n"
+            f"Keep this pod until the back end takes it, or copy the file out.\n{cause}",
+            may_hold_lock=True,
+        )
+
+    async def _unlock_and_push(self) -> None:
+        # A refused push is also the only way to learn who holds the lock, on any back end.
+        said = await self._push()
+        if (lock := said.blocking_lock) and self._is_ours(lock):
+            await self._tofu.force_unlock(lock.id)
+            said = await self._push()
+        if said.status != 0:
+            raise said.failure()
+
+    async def _push(self) -> Transcript:
+        started = time.time()
+        try:
+            return await self._tofu.push_state(self._errored_state)
+        finally:
+            self._lock_windows.append(("state-push", started, time.time()))
+
+    def _is_ours(self, lock: Lock) -> bool:
+        return lock.owner == identity().lock_owner and any(
+            lock.operation == operation and start <= lock.created <= end
+            for operation, start, end in self._lock_windows
+        )
+
+    async def _read_outputs(self) -> list[Output]:
+        if self.superseded:
+            raise out_of_order("that Apply succeeded, but its module is gone. Plan for the outputs")
+        try:
+            async with asyncio.timeout(_OUTPUT_DEADLINE):
+                return await self._tofu.outputs()
+        except FailureError as error:
+            cause = str(error)
+        except TimeoutError:
+            cause = f"the back end did not answer within {_OUTPUT_DEADLINE:.0f}s"
+        raise FailureError(
+            Failure.TOFU_FAILED, f"the apply succeeded, but its outputs could not be read\n{cause}"
+        )

@@ -1,0 +1,84 @@
+"""The ways in which a call can end badly, and the gRPC status of each."""
+
+import grpc
+from google.protobuf import any_pb2
+from google.rpc import status_pb2  # type: ignore[import-untyped]
+from grpc_status import rpc_status
+
+from midplan.proto.v1.runner_pb2 import Failure, Lock
+
+# gRPC starts to reject trailers at 8 KiB. The Failure grows by a third as base64, and the headline
+# travels twice: once beside it, and once percent-encoded, at up to three times its size.
+_MESSAGE_BYTES = 4096
+_HEADLINE_BYTES = 200
+
+_CODES = {
+    Failure.BAD_INPUT: grpc.StatusCode.INVALID_ARGUMENT,
+    Failure.CORRUPT_UPLOAD: grpc.StatusCode.DATA_LOSS,
+    Failure.OUT_OF_ORDER: grpc.StatusCode.FAILED_PRECONDITION,
+    Failure.TOFU_FAILED: grpc.StatusCode.FAILED_PRECONDITION,
+    Failure.LOCK_HELD: grpc.StatusCode.FAILED_PRECONDITION,
+    Failure.INTERRUPTED: grpc.StatusCode.ABORTED,
+    Failure.STATE_UNSAVED: grpc.StatusCode.FAILED_PRECONDITION,
+    Failure.TOFU_KILLED: grpc.StatusCode.ABORTED,
+}
+
+
+class StatusError(Exception):
+    """Ends a call with a bare status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def status(self) -> grpc.Status:
+        headline = cut(str(self).partition("\n")[0], _HEADLINE_BYTES)
+        return rpc_status.to_status(
+            status_pb2.Status(code=self.code.value[0], message=headline, details=self._details())
+        )
+
+    def _details(self) -> list[any_pb2.Any]:
+        return []
+
+
+class StoppingError(StatusError):
+    def __init__(self) -> None:
+        super().__init__(grpc.StatusCode.UNAVAILABLE, "the runner is shutting down")
+
+
+class FailureError(StatusError):
+    """Ends a call with a typed Failure. Secrets must be struck from `message` beforehand."""
+
+    def __init__(
+        self,
+        kind: Failure.Kind.ValueType,
+        message: str,
+        *,
+        lock: Lock | None = None,
+        may_hold_lock: bool = False,
+    ) -> None:
+        message = cut(message, _MESSAGE_BYTES)
+        super().__init__(_CODES[kind], message)
+        self.failure = Failure(kind=kind, message=message, lock=lock, may_hold_lock=may_hold_lock)
+
+    def _details(self) -> list[any_pb2.Any]:
+        packed = any_pb2.Any()
+        packed.Pack(self.failure)
+        return [packed]
+
+
+def bad_input(message: str) -> FailureError:
+    return FailureError(Failure.BAD_INPUT, message)
+
+
+def out_of_order(message: str) -> FailureError:
+    return FailureError(Failure.OUT_OF_ORDER, message)
+
+
+def cut(text: str, limit: int) -> str:
+    """At most `limit` bytes of valid UTF-8, marked if anything is missing."""
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return data.decode()
+    mark = " [cut]"
+    return data[: limit - len(mark)].decode(errors="ignore") + mark

@@ -1,0 +1,119 @@
+"""Strikes secrets from text, in the spellings that tofu gives them.
+
+tofu hides only what a module marks as sensitive, and whoever supplies a secret is often not the
+module's author.
+"""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from midplan.runner import exact_json
+
+MARK = "[redacted]"
+
+_CREDENTIAL = re.compile(
+    r"""(?:token|password|secret|secret_key|access_key)"?\s*[=:]\s*
+        (?: "(?P<quoted>(?:[^"\\\n]|\\.)*)
+          | <<-?(?P<tag>\w+)\s(?P<heredoc>(?s:.*?))\n\s*(?P=tag)
+          | (?P<bare>\S+) )
+      | ://[^/\s:@"]*:(?P<url>[^/\s@"]+)@""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_GO_JSON = {ord(char): f"\\u{ord(char):04x}" for char in "<>&\u2028\u2029"}
+_GO_QUOTED = dict(zip('\a\b\f\n\r\t\v"\\', 'abfnrtv"\\', strict=True))
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self._secrets = frozenset(secrets)
+        self._spellings = {
+            spelling
+            for secret in self._secrets
+            for piece in _pieces(secret)
+            for spelling in _spellings(piece)
+        }
+
+    def including(self, secrets: Iterable[str]) -> "Redactor":
+        return Redactor([*self._secrets, *secrets])
+
+    def finds(self, text: str) -> bool:
+        return any(spelling in text for spelling in self._spellings)
+
+    def redact(self, text: str) -> str:
+        # Replacing one secret at a time would leave the ends of two that overlap.
+        parts, position = [], 0
+        for start, end in sorted(self._spans(text)):
+            if start >= position:
+                parts += [text[position:start], MARK]
+            position = max(position, end)
+        return "".join([*parts, text[position:]])
+
+    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        for spelling in self._spellings:
+            start = text.find(spelling)
+            while start >= 0:
+                yield start, start + len(spelling)
+                start = text.find(spelling, start + 1)
+
+
+def secrets_in_value(value: object) -> Iterator[str]:
+    """Every string and number in a value read by `exact_json`. Keys are taken to be names."""
+    match value:
+        case exact_json.Number(text):
+            yield text
+        case str():
+            yield value
+            # A plan shows a string that holds JSON as a structure, one field at a time.
+            if value.lstrip().startswith(("{", "[")):
+                with suppress(ValueError, RecursionError):
+                    yield from secrets_in_value(exact_json.loads(value))
+        case dict():
+            yield from secrets_in_value(list(value.values()))
+        case list():
+            for item in value:
+                yield from secrets_in_value(item)
+
+
+def secrets_in_config(hcl: str) -> Iterator[str]:
+    """The credentials in a CLI or back-end configuration, even one that does not parse."""
+    for match in _CREDENTIAL.finditer(hcl):
+        if text := match["quoted"] or match["heredoc"] or match["bare"] or match["url"]:
+            yield text
+            with suppress(ValueError):
+                yield json.loads(f'"{text}"')
+
+
+def _pieces(secret: str) -> set[str]:
+    # A line of punctuation alone, such as a closing brace, tells nothing and appears everywhere.
+    lines = {line.strip() for line in secret.splitlines() if any(map(str.isalnum, line))}
+    return {secret, *lines} if secret.strip() else set()
+
+
+def _spellings(text: str) -> set[str]:
+    # tofu normalises every string that it reads.
+    plain = {text, unicodedata.normalize("NFC", text)}
+    once = plain.union(*map(_escaped, plain))
+    # Twice covers a jsonencode() result that is then shown in quotes.
+    return once.union(*map(_escaped, once))
+
+
+def _escaped(text: str) -> set[str]:
+    as_json = json.dumps(text, ensure_ascii=False)[1:-1]
+    forms = {as_json, as_json.translate(_GO_JSON), json.dumps(text)[1:-1]}
+    if not text.isprintable():
+        forms.add("".join(map(_go_quoted, text)))
+    return forms | {form.replace("${", "$${").replace("%{", "%%{") for form in forms}
+
+
+def _go_quoted(char: str) -> str:
+    if char in _GO_QUOTED:
+        return "\\" + _GO_QUOTED[char]
+    if char.isprintable():
+        return char
+    code = ord(char)
+    if code < 0x80:
+        return f"\\x{code:02x}"
+    return f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"

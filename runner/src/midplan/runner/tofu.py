@@ -1,0 +1,115 @@
+"""The tofu commands that the runner uses, bound to one initialised module."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from midplan.proto.v1.runner_pb2 import Output
+from midplan.runner import exact_json
+from midplan.runner.process import run_process
+from midplan.runner.redaction import Redactor
+from midplan.runner.transcript import Transcript
+from midplan.runner.workspace import Workspace
+
+# Waiting for a lock is the controller's business: it can say who holds it.
+_NO_WAIT = "-lock-timeout=0s"
+_HAS_CHANGES = 2
+
+
+@dataclass(frozen=True)
+class Changes:
+    any: bool
+    add: int = 0
+    change: int = 0
+    destroy: int = 0
+
+    @property
+    def planned(self) -> str:
+        return f"{self.add} to add, {self.change} to change, {self.destroy} to destroy"
+
+    @property
+    def applied(self) -> str:
+        return f"{self.add} added, {self.change} changed, {self.destroy} destroyed"
+
+
+@dataclass(frozen=True)
+class Tofu:
+    """A method that returns a Transcript leaves the verdict to its caller. The others raise."""
+
+    program: str
+    env: Mapping[str, str]
+    files: Workspace
+    module: Path
+    redactor: Redactor
+
+    async def init(self, workspace: str) -> None:
+        _check(await self._run("init", "-json", _NO_WAIT))
+        if workspace not in ("", "default"):
+            _check(await self._run("workspace select", "-or-create", workspace))
+
+    async def plan(self, *, destroy: bool) -> Changes:
+        flags = ["-json", _NO_WAIT, "-detailed-exitcode", f"-out={self.files.plan}"]
+        said = await self._run("plan", *flags, *["-destroy"] * destroy)
+        # A Go program that crashes also exits 2, but not after a summary.
+        if said.status != _HAS_CHANGES or said.changes is None:
+            _check(said)
+        counts = said.changes or {}
+        return Changes(
+            said.status == _HAS_CHANGES,
+            *(counts.get(key, 0) for key in ("add", "change", "remove")),
+        )
+
+    async def apply(self, interrupt: asyncio.Event) -> Transcript:
+        return await self._run(
+            "apply", "-json", _NO_WAIT, str(self.files.plan), interrupt=interrupt
+        )
+
+    async def push_state(self, file: Path) -> Transcript:
+        return await self._run("state push", _NO_WAIT, str(file))
+
+    async def force_unlock(self, lock_id: str) -> None:
+        _check(await self._run("force-unlock", "-force", lock_id))
+
+    async def show_plan(self, *flags: str) -> bytes:
+        return await self._read("show", *flags, str(self.files.plan))
+
+    async def pull_state(self) -> bytes:
+        return await self._read("state pull")
+
+    async def outputs(self) -> list[Output]:
+        outputs = exact_json.loads(await self._read("output", "-json"))
+        return [
+            Output(name=name, json_value=exact_json.dumps(output["value"]))
+            for name, output in outputs.items()
+        ]
+
+    async def _read(self, command: str, *args: str) -> bytes:
+        return bytes(_check(await self._run(command, *args, capture=True)).stdout)
+
+    async def _run(
+        self,
+        command: str,
+        *args: str,
+        capture: bool = False,
+        interrupt: asyncio.Event | None = None,
+    ) -> Transcript:
+        # Every command gets the variables, since back ends and state encryption may use them.
+        # Named on the command line, they beat any tfvars file in the module.
+        common = ["-no-color", f"-var-file={self.files.variables}"]
+        said = Transcript(command, self.redactor, capture=capture)
+        status = await run_process(
+            [self.program, *command.split(), *common, *args],
+            cwd=self.module,
+            env=self.env,
+            on_output=said.feed,
+            interrupt=interrupt,
+        )
+        said.finish(status)
+        return said
+
+
+def _check(said: Transcript) -> Transcript:
+    if said.status != 0:
+        raise said.failure()
+    return said

@@ -1,0 +1,157 @@
+"""What one tofu command said. This is the only place where tofu's text is parsed."""
+
+import json
+import re
+from collections import deque
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import structlog
+
+from midplan.proto.v1.runner_pb2 import Failure, Lock
+from midplan.runner.failures import FailureError, cut
+from midplan.runner.process import STDERR, STDOUT
+from midplan.runner.redaction import Redactor
+
+log = structlog.get_logger()
+
+_LOG_LINE_BYTES = 16 * 1024
+_PLAIN_LINES = 100
+_CANNOT_LOCK = "Error acquiring the state lock"
+_CANNOT_UNLOCK = "Error releasing the state lock"
+_CANNOT_SAVE = ("Failed to save state", "Failed to persist state to backend")
+_LOCK_INFO = re.compile(
+    r"Lock Info:\s+ID: *(?P<id>\S+)\s+Path:.*\s+Operation: *(?P<operation>.*)\s+"
+    r"Who: *(?P<owner>.*)\s+Version:.*\s+"
+    r"Created: *(?P<time>[\d-]+ [\d:]+)(?P<fraction>\.\d+)? (?P<zone>[+-]\d{4})"
+)
+# When the http back end cannot read who holds the lock, it prints the caller's details instead.
+_HOLDER_UNKNOWN = re.compile(r"failed\s+to\s+(unmarshal|read)\s+body")
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    severity: str
+    summary: str
+    place: str
+    detail: str
+
+    def __str__(self) -> str:
+        place = f" ({self.place})" if self.place else ""
+        return f"{self.severity.title()}: {self.summary}{place}\n{self.detail}".strip()
+
+
+class Transcript:
+    """Logs each line as it arrives. With `capture`, standard output is kept and never logged."""
+
+    def __init__(self, command: str, redactor: Redactor, *, capture: bool) -> None:
+        self.command = command
+        self.status = 0
+        self.stdout = bytearray()
+        self.changes: dict[str, Any] | None = None
+        self._redactor = redactor
+        self._capture = capture
+        self._errors: list[Diagnostic] = []
+        self._plain: deque[str] = deque(maxlen=_PLAIN_LINES)
+        self._partial = {STDOUT: bytearray(), STDERR: bytearray()}
+
+    def feed(self, fd: int, data: bytes) -> None:
+        if fd == STDOUT and self._capture:
+            self.stdout += data
+            return
+        self._partial[fd] += data
+        if b"\n" in data:
+            *lines, self._partial[fd] = self._partial[fd].split(b"\n")
+            for line in lines:
+                self._read(fd, line.decode(errors="replace"))
+
+    def finish(self, status: int) -> None:
+        self.status = status
+        for fd in self._partial:
+            self._read(fd, self._partial[fd].decode(errors="replace"))
+
+    @property
+    def killed(self) -> bool:
+        """By a signal or a crash: tofu's own failures all exit 1."""
+        return self.status not in (0, 1)
+
+    @property
+    def only_saving_failed(self) -> bool:
+        summaries = {error.summary for error in self._errors}
+        return self.status == 1 and bool(summaries) and summaries <= {*_CANNOT_SAVE, _CANNOT_UNLOCK}
+
+    @property
+    def may_hold_lock(self) -> bool:
+        text = self._backend_errors()
+        # A request for the lock that got no answer may still have been granted.
+        unanswered = _CANNOT_LOCK in text and "Lock Info:" not in text
+        return self.killed or unanswered or _CANNOT_UNLOCK in text
+
+    @property
+    def blocking_lock(self) -> Lock | None:
+        text = self._backend_errors()
+        match = _LOCK_INFO.search(text)
+        if not match or _CANNOT_UNLOCK in text or _HOLDER_UNKNOWN.search(text):
+            return None
+        created = datetime.strptime(f"{match['time']} {match['zone']}", "%Y-%m-%d %H:%M:%S %z")
+        return Lock(
+            id=cut(match["id"], 128),
+            owner=cut(match["owner"], 256),
+            operation=cut(match["operation"], 64),
+            created=created.timestamp() + float(match["fraction"] or 0),
+        )
+
+    def diagnostics(self) -> str:
+        text = "\n\n".join(map(str, self._errors)) or "\n".join(self._plain)
+        if self.status < 0:
+            text = f"tofu {self.command} was killed by signal {-self.status}\n{text}"
+        text = text.strip() or f"tofu {self.command} exited with status {self.status}"
+        return self._redactor.redact(text)
+
+    def failure(self) -> FailureError:
+        lock = self.blocking_lock
+        return FailureError(
+            Failure.LOCK_HELD if lock else Failure.TOFU_FAILED,
+            self.diagnostics(),
+            lock=lock,
+            may_hold_lock=self.may_hold_lock,
+        )
+
+    def _backend_errors(self) -> str:
+        # An error with a place is the module's, and may quote some other tofu's lock.
+        if self._errors:
+            return "\n".join(str(error) for error in self._errors if not error.place)
+        return "\n".join(self._plain)
+
+    def _read(self, fd: int, line: str) -> None:
+        if not line.strip():
+            return
+        if (event := _event(line) if fd == STDOUT else None) is None:
+            self._plain.append(line)
+        elif event.get("type") == "diagnostic":
+            diagnostic = _diagnostic(event["diagnostic"])
+            if diagnostic.severity == "error":
+                self._errors.append(diagnostic)
+            line = str(diagnostic)
+        else:
+            if event.get("type") == "change_summary":
+                self.changes = event["changes"]
+            # The other fields can hold the values of outputs, or a whole state.
+            line = event["@message"]
+        line = cut(self._redactor.redact(line), _LOG_LINE_BYTES)
+        log.info("tofu.output", command=self.command, line=line)
+
+
+def _event(line: str) -> dict[str, Any] | None:
+    try:
+        event = json.loads(line)
+    except ValueError:
+        return None
+    return event if isinstance(event, dict) and "@message" in event else None
+
+
+def _diagnostic(fields: dict[str, Any]) -> Diagnostic:
+    span = fields.get("range")
+    place = f"{span['filename']}:{span['start']['line']}" if span else fields.get("address", "")
+    return Diagnostic(fields["severity"], fields["summary"], place, fields.get("detail", ""))

@@ -1,0 +1,142 @@
+"""Builds a folder from untrusted names and archives, within limits.
+
+Only plain files and folders are ever made. With no link anywhere in the tree, a relative name
+without `..` cannot lead out of it.
+"""
+
+import gzip
+import shutil
+import tarfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from midplan.runner.failures import bad_input
+
+MIB = 1 << 20
+_NAME_BYTES = 1024
+_NAME_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Limits:
+    upload_bytes: int = 512 * MIB
+    expanded_bytes: int = 1024 * MIB
+    entries: int = 100_000
+
+
+def relative_path(name: str) -> PurePosixPath:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise bad_input(f"{name[:200]!r} is outside the source. Use a relative path without '..'")
+    if len(name.encode(errors="replace")) > _NAME_BYTES or len(path.parts) > _NAME_DEPTH:
+        raise bad_input(
+            f"the path {name[:200]!r} is too long. "
+            f"Keep it within {_NAME_BYTES} bytes and {_NAME_DEPTH} levels"
+        )
+    return path
+
+
+class Tree:
+    """Its methods block. A later file replaces an earlier one of the same name."""
+
+    def __init__(self, root: Path, limits: Limits) -> None:
+        self._root = root
+        self._limits = limits
+        self._bytes = 0
+        self._entries = 0
+        self._folders = {PurePosixPath()}
+
+    def move_in(self, name: str, file: Path) -> None:
+        self._count(file.stat().st_size)
+        try:
+            file.replace(self._place(name))
+        except OSError as error:
+            raise bad_input(_unwritable(name, error)) from None
+
+    def unpack(self, name: str, file: Path) -> None:
+        # Each entry may add a header, an extended header and padding to the files' own bytes.
+        budget = self._limits.expanded_bytes + 4096 * self._limits.entries + MIB
+        try:
+            with (
+                _BoundedGzip(file, budget) as stream,
+                tarfile.open(fileobj=stream, mode="r:") as archive,
+            ):
+                for member in archive:
+                    self._extract(archive, member)
+                # gzip checks its CRC only at the very end.
+                while stream.read(MIB):
+                    pass
+        except (tarfile.TarError, OSError, EOFError, zlib.error, ValueError, RecursionError) as why:
+            raise bad_input(
+                f"{name[:200]!r} is not a readable gzipped tar: {why}. Make it with `tar czf`"
+            ) from None
+
+    def _extract(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        if not (member.isdir() or member.isreg()) or member.issparse() or member.size < 0:
+            raise bad_input(
+                f"{member.name[:200]!r} in the archive is a link or a special file. "
+                "Pack only plain files and folders: `tar --dereference --hard-dereference`"
+            )
+        self._count(member.size)
+        try:
+            target = self._place(member.name)
+            if member.isdir():
+                target.mkdir(exist_ok=True)
+                self._folders.add(relative_path(member.name))
+            elif content := archive.extractfile(member):
+                _write(target, content, executable=bool(member.mode & 0o111))
+        except gzip.BadGzipFile:
+            raise
+        except OSError as error:
+            raise bad_input(_unwritable(member.name, error)) from None
+
+    def _place(self, name: str) -> Path:
+        path = relative_path(name)
+        for folder in reversed(path.parents):
+            if folder not in self._folders:
+                self._count(0)
+                (self._root / folder).mkdir()
+                self._folders.add(folder)
+        return self._root / path
+
+    def _count(self, size: int) -> None:
+        self._entries += 1
+        self._bytes += size
+        if self._entries > self._limits.entries:
+            raise bad_input(
+                f"the source has more than {self._limits.entries:,} files and folders. "
+                "Leave out what the module does not need"
+            )
+        if self._bytes > self._limits.expanded_bytes:
+            raise bad_input(
+                f"the source expands past {self._limits.expanded_bytes // MIB} MiB. "
+                "Leave out what the module does not need"
+            )
+
+
+class _BoundedGzip(gzip.GzipFile):
+    """tarfile reads an extended header into memory whole, whatever size it claims."""
+
+    def __init__(self, file: Path, budget: int) -> None:
+        super().__init__(file, "rb")
+        self._budget = budget
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= MIB or self.tell() > self._budget:
+            raise ValueError("its headers or padding are too large")
+        return super().read(size)
+
+
+def _write(target: Path, content: IO[bytes], *, executable: bool) -> None:
+    with target.open("wb") as file:
+        shutil.copyfileobj(content, file)
+    target.chmod(0o755 if executable else 0o644)
+
+
+def _unwritable(name: str, error: OSError) -> str:
+    return (
+        f"cannot write {name[:200]!r}: {error.strerror}. "
+        "Check that no name is both a file and a folder, and that the runner has disk space"
+    )

@@ -1,0 +1,91 @@
+"""Receives an Upload: to disk first, and into the source folder only once it is proven whole."""
+
+import hashlib
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from midplan.proto.v1.runner_pb2 import Failure, File, Manifest, UploadRequest
+from midplan.runner.failures import FailureError, bad_input
+from midplan.runner.jobs import in_thread
+from midplan.runner.tree import MIB, Limits, Tree, relative_path
+
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
+
+
+async def receive(
+    requests: AsyncIterator[UploadRequest], source: Path, spool: Path, limits: Limits
+) -> None:
+    first = await anext(requests, None)
+    if first is None:
+        raise _corrupt("it ended before its manifest")
+    if not first.HasField("manifest"):
+        raise bad_input("an upload must start with its manifest")
+    _check(first.manifest, limits)
+    body, tree = _Body(requests), Tree(source, limits)
+    try:
+        for file in first.manifest.files:
+            await _spool(file, body, spool)
+            await in_thread(tree.unpack if file.archive else tree.move_in, file.name, spool)
+        if await body.read(1):
+            raise _corrupt("it is longer than its manifest says")
+    finally:
+        await in_thread(spool.unlink, True)
+
+
+def _check(manifest: Manifest, limits: Limits) -> None:
+    if len(manifest.files) > limits.entries:
+        raise bad_input(f"the upload has more than {limits.entries:,} files. Send fewer")
+    if sum(file.length for file in manifest.files) > limits.upload_bytes:
+        raise bad_input(
+            f"the upload is larger than {limits.upload_bytes // MIB} MiB. "
+            "Leave out what the module does not need"
+        )
+    for file in manifest.files:
+        if not file.archive and not relative_path(file.name).parts:
+            raise bad_input("a file in the manifest has no name. Give it one")
+        if not _DIGEST.fullmatch(file.digest.lower()):
+            raise bad_input(
+                f"{file.name[:200]!r} has the digest {file.digest[:140]!r}. "
+                "Write sha256:HEX, sha384:HEX or sha512:HEX"
+            )
+
+
+class _Body:
+    """The chunks as one run of bytes, since a chunk may span files."""
+
+    def __init__(self, requests: AsyncIterator[UploadRequest]) -> None:
+        self._requests = requests
+        self._rest = memoryview(b"")
+
+    async def read(self, limit: int) -> memoryview:
+        """Empty only at the end."""
+        while not self._rest and (request := await anext(self._requests, None)) is not None:
+            if request.HasField("manifest"):
+                raise bad_input("an upload must have only one manifest")
+            self._rest = memoryview(request.chunk)
+        data, self._rest = self._rest[:limit], self._rest[limit:]
+        return data
+
+
+async def _spool(file: File, body: _Body, spool: Path) -> None:
+    algorithm, _, expected = file.digest.lower().partition(":")
+    digest, left = hashlib.new(algorithm), file.length
+    with await in_thread(spool.open, "wb") as out:
+
+        def store(data: memoryview) -> None:
+            digest.update(data)
+            out.write(data)
+
+        while left:
+            if not (data := await body.read(left)):
+                raise _corrupt(f"{file.name[:200]!r} lacks {left} of its {file.length} bytes")
+            await in_thread(store, data)
+            left -= len(data)
+    if digest.hexdigest() != expected:
+        actual = f"{algorithm}:{digest.hexdigest()}"
+        raise _corrupt(f"{file.name[:200]!r} has the digest {actual}, not {file.digest}")
+
+
+def _corrupt(cause: str) -> FailureError:
+    return FailureError(Failure.CORRUPT_UPLOAD, f"the upload is damaged: {cause}. Send it again")
