@@ -1,0 +1,25 @@
+"""Removes the pods that a node's return leaves behind, and recycles those that cannot start."""
+
+from collections.abc import Callable
+from typing import Any
+
+from midplan.controller.janitor.reconciler import Janitor, JanitorOptions
+from midplan.kube import Node, Pod
+from midplan.runtime import Informer, Manager
+
+__all__ = ["JanitorOptions", "add_janitor"]
+
+
+def add_janitor(
+    manager: Manager,
+    pods: Informer[Pod],
+    nodes: Informer[Node],
+    options: JanitorOptions,
+    protected: Callable[[Pod], bool] = lambda pod: False,
+    **controller_options: Any,
+) -> None:
+    """The janitor may touch any pod in `pods`, except while `protected` is true of it."""
+    janitor = Janitor(manager, pods, nodes, options, protected)
+    controller = manager.controller("janitor", janitor.reconcile, **controller_options)
+    controller.watch(pods, janitor.pod_changed)
+    controller.watch(nodes, janitor.node_changed)
