@@ -160,15 +160,20 @@ def parse(text: str, source: str) -> Document:
         problem = f"unprintable character U+{ord(unprintable[0]):04X}. Save it as UTF-8 text"
         raise _at_offset(source, text, unprintable.start(), problem)
     try:
-        if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        if re.match(r'\s*(//|/\*|(\[\s*)?\{\s*["/])', text):
             return _parse_json(text, source)
         return _parse_yaml(text, source)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        if mark and text[mark.index : mark.index + 1] == "\t":
+        offset = mark.index if mark else 0
+        if text.startswith("\t", offset):
             problem = "YAML does not allow a tab here. Use spaces"
-        raise _at_offset(source, text, mark.index if mark else 0, problem) from None
+        elif text.startswith("```", offset):
+            problem = "this is a Markdown fence. Remove the ``` lines"
+        elif "\xa0" in text[:offset]:
+            offset, problem = text.index("\xa0"), "this is a no-break space. Use a plain one"
+        raise _at_offset(source, text, offset, problem) from None
 
 
 def _parse_json(text: str, source: str) -> Document:

@@ -31,9 +31,9 @@ def lint_config(
     config, findings = repair(raw, services, exhaustive=exhaustive)
     for entry in config.get("methodConfig", ()):
         findings += _fix_waiting(entry, bounded="timeout" in entry)
+    notes = list(_config_notes(config))
     findings += _fix_retries(config, services)
-    findings += _config_notes(config)
-    return config, findings
+    return config, findings + notes
 
 
 def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]]:
@@ -67,8 +67,8 @@ def _fix_waiting(entry: Config, *, bounded: bool) -> Iterator[Finding]:
         yield Finding(
             Kind.NOTE,
             (),
-            f"With waitForReady, a call to {_scope(entry)} waits out its whole deadline when the "
-            "worker dies. Without it, the call would fail at once.",
+            f"With waitForReady, calls to {_scope(entry)} wait out their whole deadline when the "
+            "worker dies. Without it, they would fail at once.",
         )
         return
     entry["waitForReady"] = False
@@ -76,7 +76,7 @@ def _fix_waiting(entry: Config, *, bounded: bool) -> Iterator[Finding]:
     yield Finding(
         Kind.WAITS_FOR_EVER,
         (),
-        f"A call to {_scope(entry)} can wait for ever. When the worker dies, waitForReady parks "
+        f"Calls to {_scope(entry)} can wait for ever. When the worker dies, waitForReady parks "
         f"{call} until the worker returns, and no deadline ends the wait. Set it to false.",
     )
 
@@ -143,8 +143,8 @@ def _config_notes(config: Config) -> Iterator[Finding]:
         yield Finding(
             Kind.NOTE,
             (),
-            f"There is no timeout for {' or '.join(unbounded) or 'any method'}. Unless the caller "
-            "sets a deadline, a stuck handler holds its call for ever.",
+            f"Calls to {' and '.join(unbounded) or 'every method'} have no timeout. Unless the "
+            "caller sets a deadline, a stuck handler holds its call for ever.",
         )
     yield Finding(
         Kind.NOTE,

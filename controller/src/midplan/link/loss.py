@@ -24,7 +24,10 @@ _CAUSES = (
     (r"too.many.pings", "the worker refuses keepalive pings this frequent"),
     (r"(ping|keepalive).*timeout", "the worker stopped answering keepalive pings"),
     (r"connection refused", "connection refused"),
-    (r"failed to connect.*(timed out|timeout)", "the worker is silent: connecting timed out"),
+    (
+        r"failed to connect.*(timed out|timeout|endpoint closing)",
+        "the worker is silent: connecting timed out",
+    ),
     (r"socket closed|connection reset|broken pipe", "the worker closed the connection"),
 )
 

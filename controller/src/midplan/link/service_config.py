@@ -75,6 +75,8 @@ def _repair_names(
             continue
         where = (*path, "name", index)
         name, problem = _match(_name(item), services, exhaustive)
+        if item == {"method": ""}:
+            problem = "gRPC rejects a method with no service, even an empty one. Write {}."
         if problem:
             yield Finding(Kind.MATCHES_NOTHING, where, problem)
         if name in taken and not problem:

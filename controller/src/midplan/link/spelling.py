@@ -64,7 +64,7 @@ def _duration(value: Any) -> str:
             seconds = Decimal(0)
     if seconds < Decimal("0.001"):
         raise ValueError('Write a time of 0.001s or more, such as "0.1s" or "600s"')
-    return text if re.fullmatch(r"[0-9]+(\.[0-9]+)?s", text) else f"{seconds.normalize():f}s"
+    return text if re.fullmatch(r"[0-9]+(\.[0-9]{1,9})?s", text) else f"{seconds.normalize():f}s"
 
 
 def _number(kind: type[int] | type[float], low: float, high: float) -> Callable[[Any], Any]:
