@@ -1,6 +1,7 @@
 """One Apply. It runs once, outlives its callers, and keeps its result for the next to ask."""
 
 import asyncio
+import json
 import signal
 import time
 
@@ -127,8 +128,18 @@ class ApplyRun:
         if (lock := said.blocking_lock) and self._is_ours(lock):
             await self._tofu.force_unlock(lock.id)
             said = await self._push()
-        if said.status != 0:
+        # Nobody else could prove that a push's lock is ours, so the job includes releasing it.
+        if said.may_hold_lock or (said.status != 0 and not await self._already_saved()):
             raise said.failure()
+
+    async def _already_saved(self) -> bool:
+        """A push that landed unacknowledged raised the serial, so that every later one fails."""
+        try:
+            saved = json.loads(await self._tofu.pull_state())
+            ours = json.loads(await in_thread(self._errored_state.read_bytes))
+            return all(saved[key] == ours[key] for key in ("resources", "outputs"))
+        except (FailureError, ValueError, KeyError):
+            return False
 
     async def _push(self) -> Transcript:
         started = time.time()

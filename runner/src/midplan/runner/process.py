@@ -17,8 +17,8 @@ log = structlog.get_logger()
 STDOUT, STDERR = 1, 2
 
 # Each signal, and the seconds allowed for it to work. A plan that is blocked in a read ignores one
-# interrupt. It unlocks on the second, so only a tofu that ignores both is killed.
-_ESCALATION = ((signal.SIGINT, 0.5), (signal.SIGINT, 15.0), (signal.SIGKILL, 5.0))
+# interrupt. It unlocks on the second, or gives up 5 s later. A blocked init ignores both.
+_ESCALATION = ((signal.SIGINT, 0.5), (signal.SIGINT, 6.0), (signal.SIGKILL, 5.0))
 _PIPE_DEADLINE = 2.0
 
 
