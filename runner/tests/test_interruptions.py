@@ -1,0 +1,148 @@
+"""Lost callers, signals, locks, and a back end that fails at the worst moment."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from midplan.proto.v1 import runner_pb2 as pb
+
+FOREIGN = {
+    "ID": "theirs",
+    "Operation": "OperationTypeApply",
+    "Who": "someone@elsewhere",
+    "Created": "2024-01-02T03:04:05.5Z",
+}
+
+
+@pytest.fixture
+async def planning(runner, backend):
+    """A Plan call that tofu is in the middle of, with the lock held."""
+    await runner.prepare(backend.held_plan, backend_hcl=backend.hcl)
+    call = runner.plan()
+    await backend.arrival()
+    assert backend.lock
+    return call
+
+
+@pytest.fixture
+async def applying(runner, backend):
+    """An Apply call that has made one resource and is in the middle of another."""
+    await runner.prepare(backend.held_apply, backend_hcl=backend.hcl)
+    await runner.plan()
+    call = runner.apply(want_outputs=True)
+    await backend.arrival()
+    assert backend.lock
+    return call
+
+
+async def test_a_plan_whose_caller_left_unlocks_before_the_next_starts(runner, backend, planning):
+    first_lock = backend.lock["ID"]
+    planning.cancel()
+    second = runner.plan("run-2")
+    await backend.arrival(2)
+    assert backend.lock["ID"] != first_lock
+    backend.gate.set()
+    await second
+    assert backend.lock is None
+    await runner.logged("call.finished", run_id="run-1", code="CANCELLED")
+
+
+async def test_sigterm_in_a_plan_unlocks_and_ends_the_call_unavailable(runner, backend, planning):
+    runner.process.terminate()
+    assert await runner.code(planning) == "UNAVAILABLE"
+    assert backend.lock is None
+    assert await runner.exit_status() == 0
+
+
+async def test_a_killed_plans_lock_is_reported_and_can_be_released(runner, backend, planning):
+    os.kill((await runner.logged("tofu.started", command="plan"))["pid"], signal.SIGKILL)
+    assert (await runner.failure(planning, "TOFU_FAILED")).may_hold_lock
+
+    held = await runner.failure(runner.plan(), "LOCK_HELD")
+    assert (held.lock.id, held.lock.operation) == (backend.lock["ID"], "OperationTypePlan")
+    assert not held.may_hold_lock
+    assert await runner.code(runner.stub.ForceUnlock(pb.ForceUnlockRequest(lock_id="a"))) != "OK"
+    assert backend.lock
+
+    reply = await runner.stub.ForceUnlock(pb.ForceUnlockRequest(lock_id=held.lock.id))
+    assert backend.lock is None
+    assert reply.identity.lock_owner == held.lock.owner
+    assert reply.identity.clock - 60 < held.lock.created < reply.identity.clock <= time.time()
+
+
+async def test_an_apply_outlives_its_caller_and_runs_once(runner, backend, applying):
+    applying.cancel()
+    await runner.logged("call.finished", method="Apply", code="CANCELLED")
+    unlock = runner.stub.ForceUnlock(pb.ForceUnlockRequest(lock_id=backend.lock["ID"]))
+    for call in (unlock, runner.upload({"main.tf": ""}), runner.plan("run-2")):
+        await runner.failure(call, "OUT_OF_ORDER")
+    again = runner.apply()
+    backend.gate.set()
+    assert (await again).summary == "2 added, 0 changed, 0 destroyed"
+    await runner.upload({"main.tf": ""})
+    assert await runner.apply() == await again
+    assert (backend.arrivals, backend.resources, backend.lock) == (1, {"first", "held"}, None)
+
+
+async def test_sigterm_in_an_apply_saves_unlocks_and_answers(runner, backend, applying):
+    runner.process.terminate()
+    failure = await runner.failure(applying, "INTERRUPTED", "ABORTED")
+    assert not failure.may_hold_lock
+    assert "first" in backend.resources
+    assert backend.lock is None
+    assert await runner.exit_status() == 0
+    assert len(runner.events("tofu.signalled")) == 1
+
+
+async def test_a_killed_apply_is_never_run_again(runner, backend, applying):
+    os.kill((await runner.logged("tofu.started", command="apply"))["pid"], signal.SIGKILL)
+    failure = await runner.failure(applying, "TOFU_KILLED", "ABORTED")
+    assert failure.may_hold_lock
+    assert await runner.failure(runner.apply(), "TOFU_KILLED", "ABORTED") == failure
+    assert backend.arrivals == 1
+    assert backend.lock
+
+
+async def test_unsaved_state_is_pushed_past_our_own_lock(runner, backend, applying):
+    backend.refused = {"POST", "UNLOCK"}
+    backend.gate.set()
+    failure = await runner.failure(applying, "STATE_UNSAVED")
+    assert str(runner.work_dir / "source" / "errored.tfstate") in failure.message
+    await runner.failure(runner.upload({"main.tf": ""}), "OUT_OF_ORDER")
+    assert backend.resources == set()
+    assert backend.lock
+
+    backend.refused = set()
+    reply = await runner.apply(want_outputs=True)
+    assert [(output.name, output.json_value) for output in reply.outputs] == [("done", "true")]
+    assert (backend.arrivals, backend.resources, backend.lock) == (1, {"first", "held"}, None)
+
+
+async def test_unsaved_state_spares_a_foreign_lock_and_sigterm_retries(runner, backend, applying):
+    # The same owner and operation as ours, so that only its age tells them apart.
+    backend.lock = foreign = FOREIGN | {"Who": backend.lock["Who"]}
+    backend.refused = {"POST"}
+    backend.gate.set()
+    await runner.failure(applying, "STATE_UNSAVED")
+    assert backend.lock == foreign
+    assert not runner.events("tofu.started", command="force-unlock")
+
+    backend.lock, backend.refused = None, set()
+    runner.process.terminate()
+    assert await runner.exit_status() == 0
+    assert (backend.resources, backend.lock) == ({"first", "held"}, None)
+
+
+async def test_a_push_that_landed_is_recognised_and_its_lock_released(runner, backend, applying):
+    backend.refused = {"POST"}
+    backend.gate.set()
+    await runner.failure(applying, "STATE_UNSAVED")
+    backend.refused = {"UNLOCK"}
+    await runner.failure(runner.apply(), "STATE_UNSAVED")
+    assert (backend.resources, backend.lock["Operation"]) == ({"first", "held"}, "state-push")
+
+    backend.refused = set()
+    await runner.apply()
+    assert backend.lock is None

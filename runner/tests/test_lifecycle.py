@@ -1,0 +1,193 @@
+"""Upload, Init, Plan and Apply when nothing is interrupted."""
+
+import hashlib
+import io
+import json
+import tarfile
+from pathlib import Path
+
+from midplan.proto.v1 import runner_pb2 as pb
+
+ECHO = """
+variable "text" {}
+resource "terraform_data" "echo" { input = var.text }
+output "text" { value = var.text }
+"""
+
+
+def text(value: object, *, secret: bool = False) -> list[pb.Variable]:
+    return [pb.Variable(name="text", json_value=json.dumps(value), secret=secret)]
+
+
+def outputs(reply) -> dict[str, object]:
+    return {output.name: json.loads(output.json_value) for output in reply.outputs}
+
+
+async def test_a_module_is_planned_applied_once_and_destroyed(runner, backend):
+    await runner.failure(runner.stub.Init(pb.InitRequest()), "OUT_OF_ORDER")
+    await runner.failure(runner.plan(), "OUT_OF_ORDER")
+    await runner.prepare(ECHO, backend_hcl=backend.hcl, variables=text("hi"))
+    await runner.failure(runner.apply(), "OUT_OF_ORDER")
+
+    plan = await runner.plan()
+    assert (plan.has_changes, plan.summary) == (True, "1 to add, 0 to change, 0 to destroy")
+    await runner.failure(runner.apply("another"), "OUT_OF_ORDER")
+    applied = await runner.apply()
+    assert applied.summary == "1 added, 0 changed, 0 destroyed"
+    assert await runner.apply() == applied
+    await runner.logged("call.finished", 2, method="Apply", run_id="run-1", code="OK", attempt=1)
+    assert [line["command"] for line in runner.events("tofu.started")] == ["init", "plan", "apply"]
+    assert (backend.resources, backend.lock) == ({"echo"}, None)
+    assert outputs(await runner.apply(want_outputs=True)) == {"text": "hi"}
+
+    await runner.failure(runner.plan(), "OUT_OF_ORDER")
+    quiet = await runner.plan("run-2", want_outputs=True)
+    assert (quiet.has_changes, outputs(quiet)) == (False, {"text": "hi"})
+    await runner.plan("run-3", destroy=True)
+    assert (await runner.apply("run-3")).summary == "0 added, 0 changed, 1 destroyed"
+    assert backend.resources == set()
+
+
+async def test_what_init_is_told_beats_what_the_module_ships(runner, backend):
+    theirs = 'terraform {\n backend "local" {}\n}'
+    files = {
+        "main.tf": ECHO + theirs,
+        "zzz_override.tofu": theirs,
+        "midplan_override.tofu": theirs,
+        "zzz.auto.tfvars": 'text = "theirs"',
+        "variables.tfvars.json": '{"text": "theirs"}',
+        "errored.tfstate": "{}",
+        ".terraform/environment": "theirs",
+    }
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f"envs/prod/{name}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content.encode()))
+    value = '${upper("a")} %{ if true } \\ é'
+    await runner.prepare(
+        {"source.tar.gz": packed.getvalue()},
+        path="./envs/prod",
+        backend_hcl=backend.hcl,
+        variables=text(value),
+    )
+    await runner.plan()
+    assert outputs(await runner.apply(want_outputs=True)) == {"text": value}
+    assert backend.resources == {"echo"}
+
+
+async def test_a_workspace_is_created_and_selected(runner):
+    module = 'output "name" { value = terraform.workspace }'
+    await runner.prepare(module, workspace="staging")
+    assert '"staging"' in (await runner.plan(describe=True)).readable
+
+
+async def test_bad_input_is_refused_by_kind(runner):
+    def upload(body: bytes, **fields):
+        digest = f"sha512:{hashlib.sha512(b'abc').hexdigest()}"
+        file = pb.File(**{"name": "a.tf", "length": 3, "digest": digest, **fields})
+        manifest = pb.UploadRequest(manifest=pb.Manifest(files=[file]))
+        return runner.stub.Upload([manifest, *(pb.UploadRequest(chunk=bytes([b])) for b in body)])
+
+    for body in (b"ab", b"abd", b"abcd"):
+        await runner.failure(upload(body), "CORRUPT_UPLOAD", "DATA_LOSS")
+        await runner.failure(runner.stub.Init(pb.InitRequest()), "OUT_OF_ORDER")
+    for fields in ({"name": "../a"}, {"digest": "md5:0"}, {"length": 1 << 30}, {"archive": True}):
+        await runner.failure(upload(b"abc", **fields), "BAD_INPUT", "INVALID_ARGUMENT")
+    await upload(b"abc")
+    for fields in (
+        {"path": ".."},
+        {"path": "missing"},
+        {"workspace": "-help"},
+        {"variables": [pb.Variable(name="a", json_value='1, "b": 2')]},
+    ):
+        call = runner.stub.Init(pb.InitRequest(**fields))
+        await runner.failure(call, "BAD_INPUT", "INVALID_ARGUMENT")
+    assert not runner.events("tofu.started")
+
+
+async def test_diagnostics_are_tofus_own_and_fit_in_the_trailers(runner):
+    failure = await runner.failure(runner.prepare('\nresource "a" {'), "TOFU_FAILED")
+    assert "Unclosed configuration block (main.tf:2)" in failure.message
+
+    await runner.prepare(f"""output "a" {{
+      value = 1
+      precondition {{
+        condition     = path.root == ""
+        error_message = "{"é" * 9000}"
+      }}
+    }}""")
+    failure = await runner.failure(runner.plan(), "TOFU_FAILED")
+    assert failure.message.endswith("é [cut]")
+    assert not failure.may_hold_lock
+
+
+async def test_the_digest_follows_the_changes_and_the_state_alone(start, backend):
+    module = """
+    variable "text" { sensitive = true }
+    resource "terraform_data" "a" { input = var.text }
+    output "b" { value = 1 }
+    """
+
+    async def digest(runner, source: str | None = None, value: str = "a") -> str:
+        if source:
+            await runner.prepare(source, backend_hcl=backend.hcl, variables=text(value))
+        return (await runner.plan(describe=True)).changes_digest
+
+    first, second = await start(), await start()
+    original = await digest(first, module)
+    assert await digest(second, module) == original
+    digests = [original, await digest(second, module, "b")]
+    digests.append(await digest(second, module.replace("1", "1.00000000000000000001")))
+    for lineage, serial in (("x", 1), ("x", 2), ("y", 2)):
+        backend.state = {"version": 4, "lineage": lineage, "serial": serial}
+        digests.append(await digest(first))
+    assert len(set(digests)) == len(digests)
+
+
+async def test_secrets_reach_no_log_failure_or_readable_plan(runner, backend):
+    module = """
+    variable "text" {}
+    resource "terraform_data" "a" {
+      input            = { all = var.text, json = jsonencode([var.text]), shown = "in-clear" }
+      triggers_replace = var.text
+      provisioner "local-exec" {
+        command     = "echo \\"$TEXT\\"; cat $TF_CLI_CONFIG_FILE; echo in-clear; exit 1"
+        environment = { TEXT = var.text }
+      }
+    }
+    """
+    config = 'credentials "registry.example" { token = "hunter3" }\n'
+    init = {"backend_hcl": backend.hcl, "cli_config": config}
+    secret = text('hunter1 "<${a}>\\\n  hunter2', secret=True)
+    await runner.prepare(module, variables=secret, **init)
+    readable = (await runner.plan(describe=True)).readable
+    failure = await runner.failure(runner.apply(), "TOFU_FAILED")
+    await runner.prepare(module, variables=text("hunter4", secret=True), **init)
+    rotation = (await runner.plan("run-2", describe=True)).readable
+    await runner.logged("call.finished", run_id="run-2")
+
+    assert "hunter2" in json.dumps(backend.state)
+    for shown in (readable, failure.message, rotation, runner.stderr):
+        assert "in-clear" in shown
+        assert "[redacted]" in shown
+        assert "hunter" not in shown
+
+
+async def test_sensitive_outputs_are_not_logged_and_leftovers_are_killed(runner, tmp_path):
+    await runner.prepare(f"""
+    resource "terraform_data" "a" {{
+      provisioner "local-exec" {{
+        command = "setsid sleep 120 >/dev/null 2>&1 & echo $! >{tmp_path}/pid"
+      }}
+    }}
+    output "a" {{
+      value     = upper("hunter")
+      sensitive = true
+    }}""")
+    await runner.plan()
+    assert outputs(await runner.apply(want_outputs=True)) == {"a": "HUNTER"}
+    await runner.logged("call.finished", method="Apply")
+    assert "HUNTER" not in runner.stderr
+    assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
