@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
-from time import monotonic, sleep
+from time import monotonic
 
 import platformdirs
 
@@ -77,14 +77,17 @@ PROVIDERS = (
 )
 
 
-def ensure_binaries() -> Path:
-    """The folder that holds etcd, the control plane's programs, kubectl and tofu."""
-    return _ensure("bin", BINARIES, _keep_programs)
+def ensure_binaries(abandoned: Event | None = None) -> Path:
+    """The folder that holds etcd, the control plane's programs, kubectl and tofu.
+
+    A caller that runs this in a thread can set `abandoned` to end a download early.
+    """
+    return _ensure("bin", BINARIES, _keep_programs, abandoned or Event())
 
 
 def ensure_providers() -> Path:
     """A folder with the `random` and `local` providers, for tofu's `filesystem_mirror`."""
-    return _ensure("providers", PROVIDERS, _keep_providers)
+    return _ensure("providers", PROVIDERS, _keep_providers, Event())
 
 
 def _keep_programs(unpacked: Path, into: Path) -> None:
@@ -100,7 +103,9 @@ def _keep_providers(unpacked: Path, into: Path) -> None:
         provider.rename(owner / provider.name)
 
 
-def _ensure(kind: str, packages: Sequence[Package], keep: Callable[[Path, Path], None]) -> Path:
+def _ensure(
+    kind: str, packages: Sequence[Package], keep: Callable[[Path, Path], None], abandoned: Event
+) -> Path:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise MidplanError(
             f"the local cluster needs Linux on x86-64, and this is {platform.system()} on "
@@ -113,9 +118,9 @@ def _ensure(kind: str, packages: Sequence[Package], keep: Callable[[Path, Path],
         return folder
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with _locked(cache / f"{kind}.lock"):
+        with _locked(cache / f"{kind}.lock", abandoned):
             if not folder.is_dir():
-                _build(folder, packages, keep)
+                _build(folder, packages, keep, abandoned)
     except OSError as error:
         raise MidplanError(
             f"cannot fill the cache folder {cache}: {error}. XDG_CACHE_HOME moves it"
@@ -124,7 +129,7 @@ def _ensure(kind: str, packages: Sequence[Package], keep: Callable[[Path, Path],
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path, abandoned: Event) -> Iterator[None]:
     deadline = monotonic() + _FETCH_TIMEOUT
     announced = False
     with path.open("w") as file:
@@ -133,16 +138,17 @@ def _locked(path: Path) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
-                if monotonic() > deadline:
+                if abandoned.wait(0.2) or monotonic() > deadline:
                     raise MidplanError(f"another download still holds {path}") from None
                 if not announced:
                     print("Waiting for another midplan's download to finish", file=sys.stderr)
                     announced = True
-                sleep(0.2)
         yield
 
 
-def _build(folder: Path, packages: Sequence[Package], keep: Callable[[Path, Path], None]) -> None:
+def _build(
+    folder: Path, packages: Sequence[Package], keep: Callable[[Path, Path], None], abandoned: Event
+) -> None:
     from midplan.cluster.download import download  # Here, to keep rattler off the warm path.
 
     staging = folder.with_suffix(".partial")
@@ -150,7 +156,6 @@ def _build(folder: Path, packages: Sequence[Package], keep: Callable[[Path, Path
     unpacked, kept = staging / "unpacked", staging / "kept"
     unpacked.mkdir(parents=True)
     kept.mkdir()
-    abandoned = Event()
     fetch = download(packages, unpacked, folder.parent / "download.log", _FETCH_TIMEOUT, abandoned)
     try:
         # A thread of its own, because the caller's may already run an event loop.

@@ -1,0 +1,188 @@
+"""The `Cluster` interface over a control plane and pods that are all processes on this machine."""
+
+import itertools
+import json
+import signal
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import aiohttp
+import psutil
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.agent.settings import Settings
+from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported
+from midplan.cluster.local.control_plane import ControlPlane
+from midplan.cluster.local.directory import Layout
+from midplan.cluster.local.network import MAX_NODES, Network
+from midplan.cluster.local.nodes import LocalNode, pod_path
+from midplan.cluster.local.partition import Partitions, Side
+from midplan.cluster.local.processes import descendants, find_main, signal_all, state_of
+from midplan.cluster.local.supervisor import Supervisor
+from midplan.cluster.waiting import await_api_server, poll
+from midplan.kube import Client, Key, Pod
+from midplan.kube.resources import SERVICE_ACCOUNTS
+
+_NODES = 2
+_FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
+
+
+class LocalCluster(Cluster):
+    """Made by `local_cluster`."""
+
+    name = "local"
+    stand_ins = (
+        "etcd, the API server, the controller manager and the scheduler are real; "
+        "midplan's node agent stands in for the kubelet, and each container is a plain process."
+    )
+    _etcd: psutil.Process
+
+    def __init__(
+        self,
+        layout: Layout,
+        network: Network,
+        plane: ControlPlane,
+        supervisor: Supervisor,
+        kube: Client,
+    ) -> None:
+        self.kube = kube
+        self.directory, self.kubeconfig = layout.root, layout.kubeconfig
+        self.host_address = network.host
+        self.api_address = network.host, plane.port
+        self._layout, self._network, self._plane = layout, network, plane
+        self._supervisor = supervisor
+        self._images: dict[str, list[str]] = {}
+        self._free_subnets = deque(range(_NODES + 1, MAX_NODES + 1))
+        self._spare_numbers = itertools.count(1)
+        self._partitions = Partitions(network.host)
+        layout.images.write_text("{}")
+
+    async def start(self) -> None:
+        start, plane, log = self._supervisor.start, self._plane, self._layout.log
+        self._etcd = await start("etcd", plane.etcd())
+        await start("kube-apiserver", plane.api_server())
+        nodes = [self._node(f"node-{n}", n, spare=False) for n in range(1, _NODES + 1)]
+        for node in nodes:  # Now, so that their imports overlap the API server's start.
+            await node.boot()
+        await await_api_server(self.kube, log("kube-apiserver"))
+        await start("kube-controller-manager", plane.controller_manager())
+        await start("kube-scheduler", plane.scheduler())
+        await poll(
+            lambda: self.kube.find(SERVICE_ACCOUNTS, Key("default", "default")),
+            "the controller manager did not start",
+            log("kube-controller-manager"),
+        )
+        for node in nodes:
+            await node.await_ready()
+
+    def add_image(self, image: str, command: Sequence[str]) -> None:
+        """`command` stands for the image's ENTRYPOINT, on running nodes too."""
+        self._images[image] = list(command)
+        draft = self._layout.images.with_suffix(".draft")
+        draft.write_text(json.dumps(self._images))
+        draft.replace(self._layout.images)
+
+    def detach(self) -> None:
+        """On leaving the context the cluster lives on, until `stop_cluster`."""
+        self._supervisor.detach()
+
+    async def fetch(self, pod: Pod, port: int, path: str) -> str:
+        url = f"http://{_address(pod)}:{port}/{path.removeprefix('/')}"
+        # From the host's address, which a partition lets through.
+        connector = aiohttp.TCPConnector(local_addr=(self.host_address, 0))
+        timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT)
+        body = bytearray()
+        try:
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
+                session.get(url, allow_redirects=False) as response,
+            ):
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > _FETCH_LIMIT:
+                        raise MidplanError(f"GET {url}: over {_FETCH_LIMIT >> 20} MiB")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = str(error) or f"no answer in {_FETCH_TIMEOUT:.0f} s"
+            raise MidplanError(f"GET {url} from pod {pod.key} failed: {cause}") from error
+        text = body.decode(errors="replace")
+        if response.status >= 300:
+            raise MidplanError(f"GET {url} from pod {pod.key}: {response.status} {text[:200]}")
+        return text
+
+    async def signal(self, pod: Pod, sig: signal.Signals, *, everything: bool = False) -> None:
+        if (found := find_main(_container_id(pod), pod.uid)) is None:
+            raise MidplanError(f"cannot send {sig.name} to pod {pod.key}: its process is gone")
+        main, shim = found
+        await signal_all(lambda: descendants(shim) if everything else [main], sig)
+
+    async def process_state(self, pod: Pod) -> ProcessState:
+        found = find_main(_container_id(pod), pod.uid)
+        return state_of(found[0]) if found else "gone"
+
+    @asynccontextmanager
+    async def partition(self, pod: Pod, peer: Pod) -> AsyncIterator[None]:
+        with self._partitions.between(_side(pod), _side(peer)):
+            yield
+
+    @asynccontextmanager
+    async def spare_node(self) -> AsyncIterator[SpareNode]:
+        if not self._free_subnets:
+            raise Unsupported(f"the local cluster has room for {MAX_NODES} nodes")
+        subnet = self._free_subnets.popleft()
+        node = self._node(f"spare-{next(self._spare_numbers)}", subnet, spare=True)
+        await node.boot()
+        try:
+            await node.await_ready()
+            yield node
+        finally:
+            await node.remove()
+            self._free_subnets.append(subnet)
+
+    @asynccontextmanager
+    async def frozen_etcd(self) -> AsyncIterator[None]:
+        try:
+            await signal_all(lambda: [self._etcd], signal.SIGSTOP)
+            yield
+        finally:
+            await signal_all(lambda: [self._etcd], signal.SIGCONT)
+
+    def _node(self, name: str, subnet: int, *, spare: bool) -> LocalNode:
+        layout, address = self._layout, self._network.node(subnet)
+        identity = self._plane.serving_identity(name, address)
+        settings = Settings(
+            name=name,
+            address=address,
+            spare=spare,
+            api_server=self._plane.url,
+            kubeconfig=self._plane.kubeconfig,
+            ca=self._plane.ca,
+            certificate=identity.certificate,
+            key=identity.key,
+            images=layout.images,
+            state=layout.state,
+            logs=layout.logs / "pods",
+            path=pod_path(layout),
+        )
+        return LocalNode(settings, self._supervisor, self.kube, layout.log(name))
+
+
+def _address(pod: Pod) -> str:
+    if not pod.status.pod_ip:
+        raise MidplanError(f"pod {pod.key} has no IP yet")
+    return pod.status.pod_ip
+
+
+def _container_id(pod: Pod) -> str:
+    statuses = pod.status.container_statuses
+    if not statuses or not statuses[0].container_id:
+        raise MidplanError(f"pod {pod.key} has not started a container")
+    return statuses[0].container_id
+
+
+def _side(pod: Pod) -> Side:
+    found = [find_main(each.container_id, pod.uid) for each in pod.status.container_statuses]
+    shims = [pair[1] for pair in found if pair]
+    if not shims:
+        raise MidplanError(f"cannot partition pod {pod.key}: it has no running container")
+    return Side(_address(pod), lambda: [each for shim in shims for each in descendants(shim)])

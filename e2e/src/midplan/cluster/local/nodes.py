@@ -1,0 +1,88 @@
+"""The local cluster's nodes, each an agent process, and the ways to lose one."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from midplan.cluster.agent.settings import Settings
+from midplan.cluster.interface import SpareNode
+from midplan.cluster.local.directory import Layout
+from midplan.cluster.local.processes import descendants, family, signal_all
+from midplan.cluster.local.supervisor import Supervisor
+from midplan.cluster.waiting import poll
+from midplan.kube import Client, Conflict, Key, Node, Selection
+from midplan.kube.resources import NODES, PODS
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DOUBTS = ("/not-ready", "/unreachable")
+
+
+def pod_path(layout: Layout) -> str:
+    return f"{layout.root / 'bin'}:{Path(sys.executable).parent}:{_SYSTEM_PATH}"
+
+
+class LocalNode(SpareNode):
+    _agent: psutil.Process
+
+    def __init__(self, settings: Settings, supervisor: Supervisor, kube: Client, log: Path) -> None:
+        self.name = settings.name
+        self._settings, self._supervisor, self._kube, self._log = settings, supervisor, kube, log
+        self._key = Key("", self.name)
+        self._last_boot = ""
+
+    async def boot(self) -> None:
+        argv = [sys.executable, "-P", "-m", "midplan.cluster.agent"]
+        self._agent = await self._supervisor.start(
+            self.name, [*argv, self._settings.model_dump_json()], os.environ
+        )
+
+    async def await_ready(self) -> None:
+        async def schedulable() -> bool:
+            raw = await self._kube.get(NODES, self._key)
+            node, boot = Node.model_validate(raw), raw["status"]["nodeInfo"]["bootID"]
+            doubted = any(taint.key.endswith(_DOUBTS) for taint in node.spec.taints)
+            if not node.ready or doubted or boot == self._last_boot:
+                return False
+            self._last_boot = boot
+            return True
+
+        await poll(schedulable, f"{self.name} was not Ready", self._log)
+
+    async def silence(self) -> None:
+        await signal_all(lambda: [self._agent], signal.SIGSTOP)
+        await signal_all(self._pod_processes, signal.SIGSTOP)
+
+    async def restore(self) -> None:
+        await signal_all(lambda: family(self._agent)[::-1], signal.SIGCONT)
+
+    async def reboot(self) -> None:
+        await self._power_off()
+        await self.boot()
+        await self.await_ready()
+
+    async def destroy(self) -> None:
+        await self._power_off()
+        await self._kube.delete(NODES, self._key)
+
+    async def remove(self) -> None:
+        """Also deletes its Pods, which the pod garbage collector takes over a minute to do."""
+        await self.destroy()
+        here = Selection(fields=f"spec.nodeName={self.name}", metadata_only=True)
+        for pod in (await self._kube.list(PODS, here)).items:
+            with suppress(Conflict):
+                await self._kube.delete(PODS, Key.of(pod), uid=pod["metadata"]["uid"], grace=0)
+
+    async def _power_off(self) -> None:
+        await self.silence()  # First, so that nothing can see another die and react.
+        await self._supervisor.kill(self.name, self._agent)
+
+    def _pod_processes(self) -> list[psutil.Process]:
+        """Not the shims: one that is stopped could not clean up after a main process's death."""
+        with suppress(psutil.NoSuchProcess):
+            shims = self._agent.children()
+            return [process for process in descendants(self._agent) if process not in shims]
+        return []

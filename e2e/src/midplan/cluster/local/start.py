@@ -1,0 +1,106 @@
+"""A local cluster's lifetime: what it claims, what ends it, and what it leaves behind."""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from threading import Event
+from types import TracebackType
+from typing import Self
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.binaries import ensure_binaries
+from midplan.cluster.local.cluster import LocalCluster
+from midplan.cluster.local.control_plane import ControlPlane
+from midplan.cluster.local.directory import Layout, claim, link_tools
+from midplan.cluster.local.network import claim_network
+from midplan.cluster.local.supervisor import supervise
+from midplan.kube import connect
+
+
+@asynccontextmanager
+async def local_cluster(
+    directory: Path | None = None, *, images: Mapping[str, Sequence[str]] = {}
+) -> AsyncIterator[LocalCluster]:
+    """A ready cluster of two nodes. `images` maps each image to the command that stands for it.
+
+    If one of the cluster's programs dies, the body is cancelled and a MidplanError names the log.
+    """
+    binaries = await _binaries()
+    root = (directory or Path(tempfile.mkdtemp(prefix="midplan-"))).resolve()
+    layout, temporary = Layout(root), directory is None
+    keep = False
+    try:
+        async with _Alarm() as alarm, AsyncExitStack() as stack:
+            lock = stack.enter_context(claim(layout))
+            network, lease = claim_network()
+            stack.enter_context(lease)
+            supervisor = await stack.enter_async_context(
+                supervise(
+                    layout,
+                    temporary=temporary,
+                    claims=[lock.fileno(), lease.fileno()],
+                    on_failure=alarm.ring,
+                )
+            )
+            link_tools(layout, binaries)
+            plane = ControlPlane(layout, network, binaries)
+            kube = await stack.enter_async_context(connect(plane.kubeconfig))
+            cluster = LocalCluster(layout, network, plane, supervisor, kube)
+            for image, command in images.items():
+                cluster.add_image(image, command)
+            await cluster.start()
+            try:
+                yield cluster
+            finally:
+                keep = supervisor.detached
+    except MidplanError as error:
+        keep = keep or str(root) in str(error)
+        raise
+    finally:
+        if temporary and not keep:
+            shutil.rmtree(root, ignore_errors=True)
+
+
+async def _binaries() -> Path:
+    abandoned = Event()
+    try:
+        return await asyncio.to_thread(ensure_binaries, abandoned)
+    finally:
+        abandoned.set()  # Or Ctrl-C would have to wait for the download's thread.
+
+
+class _Alarm:
+    """A scope that is cancelled by the first `ring`, and then raises that error.
+
+    Not a TaskGroup: that would wrap the body's own errors in a group, and it cannot be entered and
+    left in different tasks, as a pytest fixture does.
+    """
+
+    def __init__(self) -> None:
+        self._failure: MidplanError | None = None
+        self._scope = asyncio.timeout(None)
+
+    def ring(self, failure: MidplanError) -> None:
+        if self._failure is None:
+            self._failure = failure
+            self._scope.reschedule(0)
+
+    async def __aenter__(self) -> Self:
+        await self._scope.__aenter__()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            await self._scope.__aexit__(kind, error, traceback)
+        except TimeoutError:
+            error = None  # The cancellation was ours, and nobody else's.
+        if self._failure and (error is None or isinstance(error, Exception)):
+            raise self._failure from error

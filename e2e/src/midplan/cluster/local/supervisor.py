@@ -1,0 +1,124 @@
+"""The owner's side of the keeper: starts programs through it, and hears when one dies."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.local.directory import KEEPER_MODULE, Layout
+from midplan.cluster.local.processes import family, signal_all
+
+_TIMEOUT = 30.0
+
+
+def describe_failure(what: str, log: Path) -> MidplanError:
+    last = ""
+    with suppress(OSError, IndexError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 4096))
+        last = f" Its last line: {file.read().decode(errors='replace').splitlines()[-1][:400]}"
+    return MidplanError(f"{what}. Log: {log}\n{last.strip()}".strip())
+
+
+class Supervisor:
+    def __init__(
+        self,
+        keeper: subprocess.Popen[bytes],
+        layout: Layout,
+        on_failure: Callable[[MidplanError], None],
+    ) -> None:
+        self._keeper, self._layout, self._on_failure = keeper, layout, on_failure
+        self._wanted: dict[str, asyncio.Future[int]] = {}
+        self.detached = False
+
+    async def start(
+        self, name: str, argv: Sequence[str], environment: Mapping[str, str] = {}
+    ) -> psutil.Process:
+        """From now until `kill`, this program's death is the cluster's failure."""
+        log = self._layout.log(name)
+        started = self._wanted[name] = asyncio.get_running_loop().create_future()
+        self._send(name=name, argv=list(argv), environment=dict(environment), log=str(log))
+        try:
+            return psutil.Process(await asyncio.wait_for(started, _TIMEOUT))
+        except (TimeoutError, psutil.NoSuchProcess):
+            raise describe_failure(f"{name} did not start", log) from None
+
+    async def kill(self, name: str, process: psutil.Process) -> None:
+        """Ends a program and all below it at once, as a power cut would."""
+        self._wanted.pop(name, None)
+        await signal_all(lambda: family(process), signal.SIGKILL)
+
+    def detach(self) -> None:
+        self._send(detach=True)
+        self.detached = True
+
+    def _send(self, **request: object) -> None:
+        assert self._keeper.stdin
+        with suppress(BrokenPipeError):  # `listen` reports a dead keeper.
+            self._keeper.stdin.write(json.dumps(request).encode() + b"\n")
+
+    async def listen(self, reports: asyncio.StreamReader) -> None:
+        async for line in reports:
+            report = json.loads(line)
+            name = report["name"]
+            if (started := self._wanted.get(name)) is None:
+                continue
+            if "pid" in report:
+                if not started.done():
+                    started.set_result(report["pid"])
+            elif started.done() or not report["ran"]:  # Else a killed namesake's late report.
+                log = self._layout.log(name)
+                self._on_failure(describe_failure(f"{name} {report['ended']}", log))
+        log = self._layout.log("keeper")
+        self._on_failure(describe_failure("the cluster was stopped from outside", log))
+
+
+@asynccontextmanager
+async def supervise(
+    layout: Layout,
+    *,
+    temporary: bool,
+    claims: Sequence[int],
+    on_failure: Callable[[MidplanError], None],
+) -> AsyncIterator[Supervisor]:
+    """`claims` are descriptors that the keeper holds open for as long as the cluster lives."""
+    lifetime = "temporary" if temporary else "kept"
+    with layout.log("keeper").open("ab") as log:
+        # Not asyncio's subprocess, which kills its child on closing and so could never detach.
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", "-m", KEEPER_MODULE, str(layout.root), lifetime],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            bufsize=0,
+            pass_fds=claims,
+            cwd=layout.root,
+            start_new_session=True,
+        )
+    assert keeper.stdin
+    layout.lock.write_text(str(keeper.pid))
+    supervisor = Supervisor(keeper, layout, on_failure)
+    reports = asyncio.StreamReader()
+    with keeper.stdin:
+        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reports), keeper.stdout
+        )
+        listener = asyncio.create_task(supervisor.listen(reports), name="cluster supervisor")
+        try:
+            yield supervisor
+        finally:
+            listener.cancel()
+            pipe.close()
+            if supervisor.detached:
+                keeper.returncode = 0  # Or Popen warns, on collection, that it still runs.
+            else:
+                # Blocks for some milliseconds, so that a second Ctrl-C cannot cancel it.
+                keeper.terminate()
+                keeper.wait(_TIMEOUT)
+            await asyncio.wait([listener], timeout=_TIMEOUT)
