@@ -63,7 +63,7 @@ class Keeper:
                     start_new_session=True,
                 )
         except OSError as error:
-            _report(name=name, ran=False, ended=f"could not start ({error})")
+            _report(name=name, pid=None, ended=f"could not start ({error})")
         else:
             self._children[child.pid] = name, child
             _report(name=name, pid=child.pid)
@@ -76,7 +76,7 @@ class Keeper:
                     code = child.returncode = os.waitstatus_to_exitcode(reaped[1])
                     how = f"exited with code {code}" if code >= 0 else f"died of signal {-code}"
                     print(name, how, file=sys.stderr, flush=True)
-                    _report(name=name, ran=True, ended=how)
+                    _report(name=name, pid=reaped[0], ended=how)
 
 
 def _report(**fields: object) -> None:

@@ -78,7 +78,7 @@ class LocalNode(SpareNode):
 
     async def _power_off(self) -> None:
         await self.silence()  # First, so that nothing can see another die and react.
-        await self._supervisor.kill(self.name, self._agent)
+        await self._supervisor.kill(self._agent)
 
     def _pod_processes(self) -> list[psutil.Process]:
         """Not the shims: one that is stopped could not clean up after a main process's death."""

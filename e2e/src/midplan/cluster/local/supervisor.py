@@ -22,8 +22,8 @@ def describe_failure(what: str, log: Path) -> MidplanError:
     last = ""
     with suppress(OSError, IndexError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 4096))
-        last = f" Its last line: {file.read().decode(errors='replace').splitlines()[-1][:400]}"
-    return MidplanError(f"{what}. Log: {log}\n{last.strip()}".strip())
+        last = f"\nIts last line: {file.read().decode(errors='replace').splitlines()[-1][:400]}"
+    return MidplanError(f"{what}. Log: {log}{last}")
 
 
 class Supervisor:
@@ -34,7 +34,8 @@ class Supervisor:
         on_failure: Callable[[MidplanError], None],
     ) -> None:
         self._keeper, self._layout, self._on_failure = keeper, layout, on_failure
-        self._wanted: dict[str, asyncio.Future[int]] = {}
+        self._starting: dict[str, asyncio.Future[int]] = {}
+        self._wanted: set[int] = set()
         self.detached = False
 
     async def start(
@@ -42,16 +43,16 @@ class Supervisor:
     ) -> psutil.Process:
         """From now until `kill`, this program's death is the cluster's failure."""
         log = self._layout.log(name)
-        started = self._wanted[name] = asyncio.get_running_loop().create_future()
+        started = self._starting[name] = asyncio.get_running_loop().create_future()
         self._send(name=name, argv=list(argv), environment=dict(environment), log=str(log))
         try:
             return psutil.Process(await asyncio.wait_for(started, _TIMEOUT))
         except (TimeoutError, psutil.NoSuchProcess):
             raise describe_failure(f"{name} did not start", log) from None
 
-    async def kill(self, name: str, process: psutil.Process) -> None:
+    async def kill(self, process: psutil.Process) -> None:
         """Ends a program and all below it at once, as a power cut would."""
-        self._wanted.pop(name, None)
+        self._wanted.discard(process.pid)
         await signal_all(lambda: family(process), signal.SIGKILL)
 
     def detach(self) -> None:
@@ -66,13 +67,12 @@ class Supervisor:
     async def listen(self, reports: asyncio.StreamReader) -> None:
         async for line in reports:
             report = json.loads(line)
-            name = report["name"]
-            if (started := self._wanted.get(name)) is None:
-                continue
-            if "pid" in report:
-                if not started.done():
-                    started.set_result(report["pid"])
-            elif started.done() or not report["ran"]:  # Else a killed namesake's late report.
+            name, pid = report["name"], report["pid"]
+            if "ended" not in report:
+                self._wanted.add(pid)
+                if not (started := self._starting.pop(name)).done():
+                    started.set_result(pid)
+            elif pid is None or pid in self._wanted:
                 log = self._layout.log(name)
                 self._on_failure(describe_failure(f"{name} {report['ended']}", log))
         log = self._layout.log("keeper")
