@@ -1,0 +1,1 @@
+"""The Terraform reconciler. Start reading at `reconciler.TerraformReconciler.reconcile`."""

@@ -1,0 +1,129 @@
+"""The Terraform resource, and what its status remembers between reconciles."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
+
+from midplan.controller.terraform.spec import Spec
+from midplan.kube import Key, Model, Object, Resource
+from midplan.kube.models import timestamp
+from midplan.runtime.conditions import REQUESTED_AT, Condition
+
+TERRAFORMS = Resource("midplan.dev/v1alpha1", "Terraform", "terraforms")
+RUNNER_LABEL = "midplan.dev/terraform"
+FINALIZER = "midplan.dev/finalizer"
+
+
+def _seconds(value: str | float) -> float:
+    moment = (
+        datetime.fromisoformat(value)
+        if isinstance(value, str)
+        else datetime.fromtimestamp(value, UTC)
+    )
+    return moment.timestamp()
+
+
+Time = Annotated[
+    float,
+    BeforeValidator(_seconds),
+    PlainSerializer(lambda seconds: timestamp(seconds, micro=True)),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+Call = Literal["Init", "Plan", "Apply"]
+
+
+class Goal(Model):
+    """What a run sets out to do. The digests are keyed, since variables may be secret."""
+
+    generation: int
+    revision: str
+    inputs: str = Field(description="Digest of the source, variables and back end.")
+    request: str = Field(description="Digest of the inputs, generation and requestedAt token.")
+    destroy: bool = False
+
+
+class CallRecord(Model):
+    """Written before a call that can lock the state, and kept until that lock is settled."""
+
+    call: Call
+    run_id: str = Field(alias="runID")
+    pod: str
+    pod_uid: str = Field(alias="podUID")
+    node: str
+    grace_seconds: int
+    lock_owner: str
+    recorded_at: Time = Field(description="On the controller's clock.")
+    since: Time = Field(description="The same moment, on the runner's clock.")
+    until: Time | None = Field(None, description="When the runner was lost, on its clock.")
+    stopped: bool = Field(False, description="There is proof that this call's tofu has ended.")
+    deadline: Time | None = Field(None, description="When an Apply's pod is to be deleted.")
+    plan_id: str | None = Field(None, alias="planID")
+    goal: Goal | None = None
+
+    def ended(self, now: float, *, stopped: bool = False) -> Self:
+        until = self.until or self.since + (now - self.recorded_at)
+        return self.model_copy(update={"until": until, "stopped": stopped or self.stopped})
+
+
+class PlanStatus(Model):
+    pending: str | None = Field(None, description="The plan ID to put in spec.approvePlan.")
+    last_applied: str | None = None
+    is_destroy_plan: bool | None = None
+    is_drift_detection_plan: bool | None = None
+
+
+class Rest(Model):
+    """No run is due for this request before `until`, or at all if that is unset."""
+
+    request: str
+    until: Time | None = None
+
+
+class Status(Model):
+    observed_generation: int = -1
+    conditions: tuple[Condition, ...] = ()
+    last_handled_reconcile_at: str | None = None
+    last_attempted_revision: str | None = None
+    last_planned_revision: str | None = None
+    last_applied_revision: str | None = None
+    last_plan_at: Time | None = None
+    last_drift_detected_at: Time | None = None
+    reconciliation_failures: int = Field(0, description="Failures since the last success.")
+    plan: PlanStatus = Field(default_factory=PlanStatus)
+    available_outputs: tuple[str, ...] = ()
+    applies: int = Field(0, description="Applies asked for so far. It is part of each plan ID.")
+    converged_inputs: str | None = Field(None, description="A change under these is drift.")
+    run_started_at: Time | None = None
+    rest: Rest | None = None
+    kept_runner: str | None = None
+    calls: tuple[CallRecord, ...] = ()
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((item for item in self.conditions if item.type == kind), None)
+
+    @property
+    def open_apply(self) -> CallRecord | None:
+        """The Apply that has neither answered nor been proven stopped."""
+        return next((c for c in self.calls if c.call == "Apply" and not c.stopped), None)
+
+
+class Terraform(Object):
+    spec: Spec
+    status: Status = Field(default_factory=Status)
+
+    @property
+    def requested_at(self) -> str | None:
+        return self.metadata.annotations.get(REQUESTED_AT)
+
+    @property
+    def ready(self) -> bool:
+        ready = self.status.condition("Ready")
+        current = self.status.observed_generation == self.metadata.generation
+        return bool(current and ready and ready.status == "True")
+
+    def sibling(self, name: str) -> Key:
+        return Key(self.metadata.namespace, name)

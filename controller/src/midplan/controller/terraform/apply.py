@@ -1,0 +1,86 @@
+"""Seeing a recorded Apply through to its answer, whether we have just asked or are re-attaching."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from midplan.controller.terraform.api import CallRecord
+from midplan.controller.terraform.ledger import Ledger
+from midplan.controller.terraform.parts import Parts
+from midplan.controller.terraform.publish import write_outputs
+from midplan.controller.terraform.runner import Refused, Runner
+from midplan.controller.terraform.setbacks import Failed, Waiting
+from midplan.kube import Unavailable
+from midplan.link import WorkerLost
+from midplan.proto.v1.runner_pb2 import ApplyReply, ApplyRequest, Failure
+
+ANSWER_MARGIN = 5.0
+
+
+async def see_through(parts: Parts, ledger: Ledger, runner: Runner, record: CallRecord) -> None:
+    """Stages the result. Until that is stored the record stays, and so does the pod."""
+    assert record.goal
+    tf, revision = ledger.tf, record.goal.revision
+    try:
+        reply = await _answer(parts, ledger, runner, record)
+    except Refused as refused:
+        raise _explain(parts, ledger, record, refused.failure) from None
+    try:
+        outputs = await write_outputs(parts.kube, tf, reply.outputs)
+    except Failed:
+        ledger.status = ledger.next.applied(record, reply.summary)
+        raise
+    ledger.status = ledger.next.applied(record, reply.summary)
+    message = f"Applied {revision}: {reply.summary}"
+    ledger.status = ledger.next.converged(record.goal, "TerraformAppliedSucceed", message, outputs)
+    parts.tell(tf, "TerraformAppliedSucceed", message)
+
+
+def warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str) -> None:
+    message = (
+        f"The Apply in {record.pod} ended with no answer: {why}. Resources that it made may be "
+        "missing from state. A fresh plan follows: check it for duplicates."
+    )
+    ledger.status = ledger.next.noted("Apply", False, "ApplyInterrupted", message)
+    parts.tell(ledger.tf, "ApplyInterrupted", message, warning=True)
+
+
+async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallRecord) -> ApplyReply:
+    wanted = ledger.tf.spec.write_outputs_to_secret is not None
+    request = ApplyRequest(run_id=record.run_id, want_outputs=wanted)
+    if record.deadline is None:
+        return await runner.apply(request, None)
+
+    async def interrupt_when_overdue() -> None:
+        await asyncio.sleep(left)
+        with suppress(Unavailable):  # the call then runs out, and the next reconcile deletes it
+            await parts.runners.delete(runner.pod.key, runner.pod.uid)
+
+    # Hanging up would not stop an Apply. Deleting its pod does, and we stay for the answer.
+    left = max(record.deadline - time.time(), 0)
+    alarm = asyncio.create_task(interrupt_when_overdue())
+    try:
+        return await runner.apply(request, left + record.grace_seconds + ANSWER_MARGIN)
+    finally:
+        alarm.cancel()
+        await asyncio.gather(alarm, return_exceptions=True)
+
+
+def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure) -> Exception:
+    if failure.kind == Failure.STATE_UNSAVED:
+        # tofu has ended, so no deadline may take the only copy of the state away.
+        ledger.amend(record, record.model_copy(update={"deadline": None}))
+        message = (
+            f"The Apply's state could not be saved, and exists only in the pod {record.pod}: "
+            f"{failure.message} Saving is being retried. Do not delete the pod until you have a copy."
+        )
+        parts.tell(ledger.tf, "StateNotSaved", message, warning=True)
+        return Waiting("StateNotSaved", message, in_run=True)
+    ledger.amend(record, record.ended(time.time(), stopped=True) if failure.may_hold_lock else None)
+    if failure.kind == Failure.TOFU_KILLED:
+        warn_interrupted(parts, ledger, record, "tofu was killed")
+        return WorkerLost("Apply", "ABORTED", "tofu was killed")
+    ledger.status = ledger.next.noted("Apply", False, "TFExecApplyFailed", failure.message)
+    if failure.kind == Failure.INTERRUPTED:
+        return WorkerLost("Apply", "ABORTED", "it was told to stop, and saved its state")
+    return Failed("TFExecApplyFailed", f"Apply failed: {failure.message}")

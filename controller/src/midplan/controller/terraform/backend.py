@@ -1,0 +1,74 @@
+"""Where state lives. By default in a Secret, locked by a Lease, and both outlive any runner."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+
+from midplan.controller.terraform.api import Terraform
+from midplan.controller.terraform.locks import Lock
+from midplan.kube import Client, Key
+from midplan.kube.resources import LEASES, SECRETS
+
+_LOCK_INFO = "app.terraform.io/lock-info"
+
+
+def backend_hcl(tf: Terraform) -> str:
+    config = tf.spec.backend_config
+    if config.disable or config.custom_configuration:
+        return "" if config.disable else config.custom_configuration
+    labels = ", ".join(f"{_quoted(name)} = {_quoted(text)}" for name, text in config.labels.items())
+    return (
+        'backend "kubernetes" {\n'
+        f"  secret_suffix = {_quoted(_suffix(tf))}\n"
+        f"  namespace = {_quoted(tf.metadata.namespace)}\n"
+        f"  labels = {{{labels}}}\n"
+        "}\n"
+    )
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """The default back end, reached with no runner."""
+
+    kube: Client
+    secret: Key
+    lease: Key
+
+    @staticmethod
+    def of(kube: Client, tf: Terraform) -> "ClusterState | None":
+        if tf.spec.backend_config.disable or tf.spec.backend_config.custom_configuration:
+            return None
+        name = f"tfstate-{tf.spec.workspace}-{_suffix(tf)}"
+        return ClusterState(kube, tf.sibling(name), tf.sibling(f"lock-{name}"))
+
+    async def lock(self) -> Lock | None:
+        lease = await self.kube.find(LEASES, self.lease)
+        if not lease or not (holder := lease["spec"].get("holderIdentity")):
+            return None
+        try:
+            info = json.loads(lease["metadata"]["annotations"][_LOCK_INFO])
+            created = datetime.fromisoformat(info["Created"]).timestamp()
+            return Lock(holder, info["Who"], info["Operation"], created)
+        except (KeyError, TypeError, ValueError):
+            return Lock(holder, "someone unknown", "an unknown operation", 0)
+
+    async def unlock(self, lock_id: str) -> None:
+        lease = await self.kube.find(LEASES, self.lease)
+        if lease and lease["spec"].get("holderIdentity") == lock_id:
+            del lease["spec"]["holderIdentity"]
+            lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
+            await self.kube.update(LEASES, lease)
+
+    async def delete(self) -> None:
+        await self.kube.delete(SECRETS, self.secret)
+        await self.kube.delete(LEASES, self.lease)
+
+
+def _suffix(tf: Terraform) -> str:
+    return tf.spec.backend_config.secret_suffix or tf.metadata.name
+
+
+def _quoted(text: str) -> str:
+    """An HCL string that is only text: `${` and `%{` would start a template."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return quoted.replace("${", "$${").replace("%{", "%%{")

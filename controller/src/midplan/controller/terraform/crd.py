@@ -1,0 +1,85 @@
+"""The CustomResourceDefinition, generated from the models."""
+
+from midplan.controller.terraform.api import TERRAFORMS, Status
+from midplan.controller.terraform.spec import UNSUPPORTED, Spec
+from midplan.kube import Json, Model
+
+_ANYTHING: Json = {"x-kubernetes-preserve-unknown-fields": True}
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_COLUMNS = [
+    {"name": "Ready", "type": "string", "jsonPath": f"{_READY}.status"},
+    {"name": "Reason", "type": "string", "jsonPath": f"{_READY}.reason"},
+    {"name": "Status", "type": "string", "jsonPath": f"{_READY}.message"},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+]
+_EMPTY = {"boolean": "!{}", "integer": "{} == 0", "array": "size({}) == 0"}
+_NAME_RULE = {
+    "rule": "size(self.metadata.name) <= 63",
+    "message": "the name must fit in a label: use 63 characters or fewer",
+}
+
+
+def crd() -> Json:
+    group, version = TERRAFORMS.api_version.split("/")
+    status = _schema_of(Status) | {"default": {"observedGeneration": -1}}
+    schema = {
+        "type": "object",
+        "description": "A module that OpenTofu plans and applies in a runner pod.",
+        "required": ["spec"],
+        "properties": {"spec": _schema_of(Spec), "status": status},
+        "x-kubernetes-validations": [_NAME_RULE],
+    }
+    served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
+    served |= {"additionalPrinterColumns": _COLUMNS, "schema": {"openAPIV3Schema": schema}}
+    names = {"kind": TERRAFORMS.kind, "plural": TERRAFORMS.plural, "shortNames": ["tf"]}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{TERRAFORMS.plural}.{group}"},
+        "spec": {"group": group, "names": names, "scope": "Namespaced", "versions": [served]},
+    }
+
+
+def _schema_of(model: type[Model]) -> Json:
+    root = model.model_json_schema()
+    return _structural(root, root.pop("$defs", {}))
+
+
+def _structural(node: Json, definitions: Json) -> Json:
+    """Kubernetes takes no references and no unions, and drops what a schema does not name."""
+    node = dict(node)
+    if choices := node.pop("anyOf", None):
+        (choice,) = (choice for choice in choices if choice.get("type") != "null")
+        node = choice | node
+    if reference := node.pop("$ref", None):
+        node = definitions[reference.rpartition("/")[2]] | node
+    title = node.pop("title", None)
+    node.pop("default", None)  # the models apply defaults, so stored specs stay as written
+    if "properties" in node:
+        fields = node["properties"].items()
+        node["properties"] = {name: _structural(field, definitions) for name, field in fields}
+        _refuse_unsupported(node, title)
+    elif node.get("additionalProperties") is True or "type" not in node:
+        node.pop("additionalProperties", None)
+        node |= _ANYTHING
+    for inner in ("items", "additionalProperties"):
+        if inner in node:
+            node[inner] = _structural(node[inner], definitions)
+    return node
+
+
+def _refuse_unsupported(node: Json, title: str | None) -> None:
+    """A value that asks for nothing, such as `force: false`, is let through."""
+    fields = next((f for model, f in UNSUPPORTED.items() if model.__name__ == title), {})
+    for name, kind in fields.items():
+        field: Json = {"type": kind, "description": "Not supported."}
+        if kind == "array":
+            field["items"] = (
+                {"type": "string"}
+                if name in ("targets", "tfVarsFiles")
+                else {"type": "object"} | _ANYTHING
+            )
+        node["properties"][name] = field | (_ANYTHING if kind == "object" else {})
+        check = f"!has(self.{name}) || " + _EMPTY.get(kind, "false").format(f"self.{name}")
+        message = f"{name} is a tofu-controller field that midplan does not support: remove it"
+        node.setdefault("x-kubernetes-validations", []).append({"rule": check, "message": message})

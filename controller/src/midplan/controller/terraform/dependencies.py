@@ -1,0 +1,49 @@
+"""`dependsOn`: an object waits for its dependencies, and is destroyed before them."""
+
+from collections.abc import Callable
+
+from midplan.controller.terraform.api import TERRAFORMS, Terraform
+from midplan.controller.terraform.setbacks import Stalled, Waiting
+from midplan.kube import Client, Key
+from midplan.runtime import Informer
+
+
+async def await_dependencies(kube: Client, cache: Informer[Terraform], tf: Terraform) -> None:
+    if cycle := find_cycle(tf, cache.get):
+        message = f"dependsOn forms a cycle: {' -> '.join(cycle)}. Remove one of its links."
+        raise Stalled("DependencyCycle", message)
+    for ref in tf.spec.depends_on:
+        raw = await kube.find(TERRAFORMS, tf.sibling(ref.name))  # it may be in another shard
+        if raw is None or not Terraform.model_validate(raw).ready:
+            state = "is not ready" if raw else "does not exist"
+            raise Waiting(
+                "DependencyNotReady", f"Waiting for the dependency {ref.name}: it {state}."
+            )
+
+
+def await_dependants(cache: Informer[Terraform], tf: Terraform) -> None:
+    dependants = sorted(
+        other.metadata.name
+        for other in cache.values()
+        if other.key != tf.key
+        and any(other.sibling(ref.name) == tf.key for ref in other.spec.depends_on)
+    )
+    if dependants:
+        message = f"Waiting for what depends on this to go: delete {', '.join(dependants[:10])}."
+        raise Waiting("DeletionBlockedByDependants", message)
+
+
+def find_cycle(tf: Terraform, lookup: Callable[[Key], Terraform | None]) -> list[str]:
+    """The shortest chain of names from `tf` back to itself, or none."""
+    start = tf.metadata.name
+    reached_from: dict[str, str] = {}
+    frontier = [tf]
+    for current in frontier:
+        for ref in current.spec.depends_on:
+            if ref.name not in reached_from:
+                reached_from[ref.name] = current.metadata.name
+                frontier += filter(None, [lookup(tf.sibling(ref.name))])
+    chain = [start] if start in reached_from else []
+    while chain and (len(chain) == 1 or chain[-1] != start):
+        chain.append(reached_from[chain[-1]])
+    return chain[::-1]

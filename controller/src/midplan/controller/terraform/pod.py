@@ -1,0 +1,98 @@
+"""A runner pod's manifest. It meets the `restricted` Pod Security Standard. Pure."""
+
+from dataclasses import dataclass
+
+from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
+from midplan.kube import Json
+from midplan.link import Policy
+
+PORT = 30000
+POD_SECURITY: Json = {
+    "runAsNonRoot": True,
+    "runAsUser": 65532,
+    "runAsGroup": 65532,
+    "fsGroup": 65532,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+CONTAINER_SECURITY: Json = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+_MOUNTS = {"midplan-tls": "/midplan/tls", "midplan-work": "/midplan/work", "midplan-tmp": "/tmp"}
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    image: str
+    policy: Policy
+    start_timeout: float
+    allow_chaos: bool = False
+
+
+def field_variable(name: str, path: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
+    """`token` is fresh for each pod, so a dead pod that lingers never blocks its successor."""
+    template = tf.spec.runner_pod_template
+    name = f"{tf.metadata.name[:44].rstrip('.-')}-runner-{token}"
+    spec = template.spec.wire()
+    for_container = {f: spec.pop(f) for f in ("image", "envFrom", "resources") if f in spec}
+    own_paths = {mount.get("mountPath") for mount in template.spec.volume_mounts}
+    mounts = [{"name": n, "mountPath": p} for n, p in _MOUNTS.items() if p not in own_paths]
+    container = {
+        "name": "runner",
+        "image": options.image,
+        "args": _arguments(options.policy),
+        "ports": [{"name": "grpc", "containerPort": PORT}],
+        "env": _environment(spec.pop("env"), options),
+        "volumeMounts": mounts + spec.pop("volumeMounts"),
+        "securityContext": CONTAINER_SECURITY,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec["volumes"] += [
+        {"name": "midplan-tls", "secret": {"secretName": name}},
+        {"name": "midplan-work", "emptyDir": {}},
+        {"name": "midplan-tmp", "emptyDir": {}},
+    ]
+    spec |= {
+        "containers": [container | for_container],
+        "initContainers": [
+            {"securityContext": CONTAINER_SECURITY} | c for c in spec["initContainers"]
+        ],
+        "restartPolicy": "Never",  # a restarted runner would have lost its workspace
+        "hostname": f"runner-{token}",  # tofu puts it in the lock, which then names one pod
+        "serviceAccountName": tf.spec.service_account_name,
+        "terminationGracePeriodSeconds": tf.spec.runner_termination_grace_period_seconds,
+        "enableServiceLinks": False,
+        "securityContext": POD_SECURITY,
+    }
+    metadata = {
+        "name": name,
+        "namespace": tf.metadata.namespace,
+        "labels": template.metadata.labels | {RUNNER_LABEL: tf.metadata.name},
+        "annotations": dict(template.metadata.annotations),
+        "ownerReferences": [tf.as_owner(TERRAFORMS)],
+    }
+    return {"metadata": metadata, "spec": spec}
+
+
+def _arguments(policy: Policy) -> list[str]:
+    arguments = ["--host", "$(POD_IP)", "--port", str(PORT)]
+    arguments += ["--tls-dir", _MOUNTS["midplan-tls"], "--work-dir", _MOUNTS["midplan-work"]]
+    if keepalive := policy.keepalive:  # or a Plan whose caller has vanished would keep its lock
+        arguments += ["--keepalive-time", str(keepalive.time)]
+        arguments += ["--keepalive-timeout", str(keepalive.timeout)]
+    return arguments
+
+
+def _environment(users: list[Json], options: RunnerOptions) -> list[Json]:
+    """Only the install can allow chaos: ours replace the template's, and `env` beats `envFrom`."""
+    ours = [
+        field_variable("POD_IP", "status.podIP"),
+        {"name": "MIDPLAN_ALLOW_CHAOS", "value": str(options.allow_chaos).lower()},
+    ]
+    taken = {variable["name"] for variable in ours}
+    return ours + [variable for variable in users if variable.get("name") not in taken]

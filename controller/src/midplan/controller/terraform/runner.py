@@ -1,0 +1,139 @@
+"""The calls to one runner pod. Each ends in a reply, in Refused, or in WorkerLost."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import grpc
+from grpc_status import rpc_status
+
+from midplan.controller.terraform.fencing import termination
+from midplan.controller.terraform.sources import Source
+from midplan.kube import Pod
+from midplan.link import Link, WorkerLost
+from midplan.link.channel import Pending
+from midplan.proto.v1 import runner_pb2 as pb
+from midplan.proto.v1.runner_pb2_grpc import RunnerStub
+from midplan.runtime import Informer, doing
+
+T = TypeVar("T")
+
+
+@dataclass
+class Refused(Exception):
+    """The runner is alive, and says that the call failed."""
+
+    failure: pb.Failure
+
+
+def why_gone(pod: Pod | None) -> str:
+    """Why no answer can come from the pod, or nothing."""
+    if pod is None:
+        return "its pod was deleted"
+    if ended := termination(pod):
+        return f"its container exited with code {ended.exit_code} ({ended.reason})"
+    if pod.status.phase in ("Failed", "Succeeded"):
+        return f"its pod ended: {pod.status.message or pod.status.reason or pod.status.phase}"
+    return ""
+
+
+def why_going(pod: Pod | None) -> str:
+    return why_gone(pod) or ("its pod is being deleted" if pod and pod.deleting else "")
+
+
+class Runner:
+    def __init__(self, pod: Pod, link: Link, pods: Informer[Pod]) -> None:
+        self.pod = pod
+        self.identity = pb.Identity()
+        self.identity_read_at = 0.0
+        self._link = link
+        self._pods = pods
+        self._stub = RunnerStub(link.channel)
+        self._disconnected_since: float | None = None
+
+    async def ready(self, timeout: float) -> None:
+        with doing("Health", self._link.state):
+            await self._link.ready(timeout, partial(self._watch, why_going))
+
+    async def upload(self, source: Source) -> None:
+        broken: list[Exception] = []
+        async with source.open() as (files, chunks):
+
+            async def parts() -> AsyncIterator[pb.UploadRequest]:
+                yield pb.UploadRequest(manifest=pb.Manifest(files=files))
+                try:
+                    async for chunk in chunks:
+                        yield pb.UploadRequest(chunk=chunk)
+                except Exception as error:  # gRPC would swallow it, and we would blame the runner
+                    broken.append(error)
+
+            try:
+                reply = await self._call("Upload", lambda t: self._stub.Upload(parts(), timeout=t))
+            except Refused as refused:
+                raise broken[0] if broken else refused from None
+        self._heard(reply.identity)
+
+    async def init(self, request: pb.InitRequest) -> None:
+        reply = await self._call("Init", lambda t: self._stub.Init(request, timeout=t))
+        self._heard(reply.identity)
+
+    async def plan(self, request: pb.PlanRequest) -> pb.PlanReply:
+        reply: pb.PlanReply = await self._call(
+            "Plan", lambda t: self._stub.Plan(request, timeout=t)
+        )
+        self._heard(reply.identity)
+        return reply
+
+    async def apply(self, request: pb.ApplyRequest, timeout: float | None) -> pb.ApplyReply:
+        # A pod that is being deleted still owes us its answer: whether state was saved.
+        return await self._call(
+            "Apply", lambda t: self._stub.Apply(request, timeout=t), why_gone, timeout
+        )
+
+    async def force_unlock(self, lock_id: str) -> None:
+        request = pb.ForceUnlockRequest(lock_id=lock_id)
+        reply = await self._call(
+            "ForceUnlock", lambda t: self._stub.ForceUnlock(request, timeout=t)
+        )
+        self._heard(reply.identity)
+
+    def disconnected_for(self) -> float:
+        """Seconds since a scrape first found the channel or the pod dead. This, and not a call's
+        age, tells a wedge from a slow Plan."""
+        now = time.monotonic()
+        if self._link.state() == "READY" and not why_gone(self._pods.get(self.pod.key)):
+            self._disconnected_since = None
+        elif self._disconnected_since is None:
+            self._disconnected_since = now
+        return now - (self._disconnected_since or now)
+
+    async def _call(
+        self,
+        method: str,
+        start: Callable[[float | None], Pending[T]],
+        why: Callable[[Pod | None], str] = why_going,
+        timeout: float | None = None,
+    ) -> T:
+        with doing(method, self._link.state):
+            try:
+                gone = partial(self._watch, why)
+                return await self._link.call(method, start, gone=gone, timeout=timeout)
+            except grpc.aio.AioRpcError as error:
+                if failure := _failure_in(error):
+                    raise Refused(failure) from None
+                # Not the runner's own verdict, so what became of tofu is unknown.
+                raise WorkerLost(method, error.code().name, error.details() or "") from None
+
+    async def _watch(self, why: Callable[[Pod | None], str]) -> str:
+        return why(await self._pods.until(self.pod.key, why))
+
+    def _heard(self, identity: pb.Identity) -> None:
+        self.identity, self.identity_read_at = identity, time.time()
+
+
+def _failure_in(error: grpc.aio.AioRpcError) -> pb.Failure | None:
+    status = rpc_status.from_call(error)  # type: ignore[arg-type]
+    failure = pb.Failure()
+    return failure if status and any(part.Unpack(failure) for part in status.details) else None

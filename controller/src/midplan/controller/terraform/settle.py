@@ -1,0 +1,70 @@
+"""What an earlier reconcile left open, whether it lost its runner or was itself killed.
+
+Every reconcile starts here, so recovering from a death is not a special path.
+"""
+
+import time
+
+from midplan.controller.terraform.api import CallRecord
+from midplan.controller.terraform.apply import see_through, warn_interrupted
+from midplan.controller.terraform.fencing import OUT_OF_SERVICE
+from midplan.controller.terraform.ledger import Ledger
+from midplan.controller.terraform.parts import Parts
+from midplan.controller.terraform.runner import why_going
+from midplan.controller.terraform.setbacks import Waiting
+from midplan.kube import Pod
+from midplan.link import WorkerLost
+
+LOOK_AGAIN = 1.0
+
+
+async def settle(parts: Parts, ledger: Ledger) -> None:
+    """On return no Apply is open, and the deletion of every other call's pod has been requested."""
+    for record in ledger.status.calls:
+        if record.stopped:
+            continue
+        pod = await parts.runners.find(ledger.tf, record)
+        if proof := await parts.fencing.proof(record, pod):
+            ended = record.ended(time.time(), stopped=True)
+            if proof.at and ended.until and record.since < proof.at < ended.until:
+                ended = ended.model_copy(update={"until": proof.at})
+            ledger.amend(record, ended)
+            if record.call == "Apply":
+                warn_interrupted(parts, ledger, record, proof.why)
+        elif record.call == "Apply":
+            await _reattach(parts, ledger, record, pod)
+        else:
+            ledger.amend(record, record.ended(time.time()))
+            if pod and not pod.deleting:
+                await parts.runners.delete(pod.key, pod.uid)
+    await ledger.write()
+    await parts.runners.sweep(ledger.tf, ledger.status)
+
+
+def awaiting_proof(parts: Parts, record: CallRecord) -> Waiting:
+    message = (
+        f"The {record.call} in {record.pod} may still be running, so its lock stays and nothing "
+        f"else is applied. Waiting for its node {record.node} to confirm that it stopped. If that "
+        f"machine is off, delete the Node or taint it {OUT_OF_SERVICE}."
+    )
+    return Waiting("WaitingForRunnerToStop", message, parts.fencing.delay / 3, in_run=True)
+
+
+async def _reattach(parts: Parts, ledger: Ledger, record: CallRecord, pod: Pod | None) -> None:
+    if pod is None or why_going(pod):
+        raise awaiting_proof(parts, record)
+    try:
+        patience = parts.runners.options.policy.connect_timeout
+        async with parts.runners.connect(pod, patience) as runner:
+            await see_through(parts, ledger, runner, record)
+    except WorkerLost as lost:
+        if lost.call != "Health":
+            raise
+        if record.deadline and time.time() > record.deadline:
+            await parts.runners.delete(pod.key, pod.uid)
+            raise awaiting_proof(parts, record) from None
+        message = (
+            f"Cannot reach the Apply in {record.pod}, which may still be running: {lost.cause}. "
+            "Trying to re-attach. To stop it instead, delete the pod."
+        )
+        raise Waiting("RunnerLost", message, LOOK_AGAIN, in_run=True) from None

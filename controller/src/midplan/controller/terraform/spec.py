@@ -1,0 +1,164 @@
+"""What a user asks for. Names follow tofu-controller's, and the CRD is generated from these."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from midplan.base.durations import PATTERN, parse_duration
+from midplan.kube import Json, Model
+
+
+def rule(cel: str, message: str) -> Any:
+    """A check that the API server makes, so that a bad object is refused as it is applied."""
+    checks: Json = {"x-kubernetes-validations": [{"rule": cel, "message": message}]}
+    return Field(json_schema_extra=checks)
+
+
+Duration = Annotated[
+    str,
+    Field(pattern=PATTERN, max_length=32),
+    rule("duration(self) >= duration('1ms')", "must be longer than zero"),
+]
+Name = Annotated[str, Field(min_length=1, max_length=253)]
+Labels = dict[str, str]
+
+
+class Reference(Model):
+    name: Name
+    namespace: str | None = Field(None, description="If given, it must be this object's own.")
+
+
+class SourceRef(Reference):
+    kind: Literal["ConfigMap", "GitRepository", "OCIRepository", "Bucket"]
+    api_version: str | None = None
+
+
+class KeyRef(Model):
+    name: Name
+    key: Name
+    optional: bool = False
+
+
+class ValueFrom(Model):
+    secret_key_ref: KeyRef | None = None
+    config_map_key_ref: KeyRef | None = None
+
+
+class Variable(Model):
+    name: Name
+    value: Any = Field(None, description="Any JSON value. It keeps its type.")
+    value_from: ValueFrom | None = None
+
+
+class VarsFrom(Model):
+    kind: Literal["ConfigMap", "Secret"]
+    name: Name
+    vars_keys: tuple[str, ...] = Field((), description="KEY or KEY:VARIABLE. Empty means all.")
+    optional: bool = False
+
+
+class BackendConfig(Model):
+    disable: bool = Field(False, description="Use the module's own back end.")
+    custom_configuration: str = Field("", description="The body of a terraform {} block.")
+    secret_suffix: str = Field("", max_length=63, pattern=r"^([a-z0-9][-a-z0-9.]*)?$")
+    in_cluster_config: bool = Field(True, description="Accepted. The runner's own account is used.")
+    labels: Labels = Field(default_factory=dict)
+
+
+class PodMetadata(Model):
+    labels: Labels = Field(default_factory=dict)
+    annotations: Labels = Field(default_factory=dict)
+
+
+class RunnerPodSpec(Model):
+    image: str | None = None
+    env: tuple[Json, ...] = ()
+    env_from: tuple[Json, ...] | None = None
+    resources: Json | None = None
+    volume_mounts: tuple[Json, ...] = ()
+    volumes: tuple[Json, ...] = ()
+    init_containers: tuple[Json, ...] = ()
+    node_selector: Labels | None = None
+    affinity: Json | None = None
+    tolerations: tuple[Json, ...] | None = None
+    priority_class_name: str | None = None
+    host_aliases: tuple[Json, ...] | None = None
+    image_pull_secrets: tuple[Json, ...] | None = None
+
+
+class RunnerPodTemplate(Model):
+    metadata: PodMetadata = Field(default_factory=PodMetadata)
+    spec: RunnerPodSpec = Field(default_factory=RunnerPodSpec)
+
+
+class OutputsSecret(PodMetadata):
+    name: Name
+    outputs: tuple[str, ...] = Field((), description="OUTPUT or OUTPUT:KEY. Empty means all.")
+
+
+class TfState(Model):
+    force_unlock: Annotated[
+        Literal["yes", "no", "auto"],
+        rule(
+            "self != 'auto'", "auto is not supported: set yes, and name the lock in lockIdentifier"
+        ),
+    ] = "no"
+    lock_identifier: str = ""
+
+
+class Spec(Model):
+    source_ref: SourceRef
+    interval: Duration = Field(description="How often to look for drift.")
+    retry_interval: Duration = Field("15s", description="How long to wait after a failure.")
+    timeout: Duration | None = Field(None, description="A run's deadline, queueing included.")
+    approve_plan: str = Field("", description="auto, disable, or the ID of the plan to apply.")
+    destroy: bool = Field(False, description="Plan to destroy everything.")
+    path: str = Field("", description="The root module's folder in the source.")
+    workspace: str = Field("default", max_length=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    suspend: bool = False
+    service_account_name: Name = "tf-runner"
+    vars: tuple[Variable, ...] = ()
+    vars_from: tuple[VarsFrom, ...] = Field((), description="Later ones win, and beat vars.")
+    backend_config: BackendConfig = Field(default_factory=BackendConfig)
+    cli_config_secret_ref: Reference | None = None
+    runner_pod_template: RunnerPodTemplate = Field(default_factory=RunnerPodTemplate)
+    always_cleanup_runner_pod: bool = True
+    runner_termination_grace_period_seconds: int = Field(30, ge=0, le=86400)
+    write_outputs_to_secret: OutputsSecret | None = None
+    store_readable_plan: Literal["none", "human"] | None = Field(
+        None, description="By default a plan is stored unless approvePlan is auto."
+    )
+    depends_on: tuple[Reference, ...] = ()
+    destroy_resources_on_deletion: bool = False
+    disable_drift_detection: bool = False
+    tfstate: TfState = Field(default_factory=TfState)
+
+    @property
+    def interval_seconds(self) -> float:
+        return parse_duration(self.interval)
+
+    @property
+    def retry_seconds(self) -> float:
+        return parse_duration(self.retry_interval)
+
+
+UNSUPPORTED: dict[type[Model], dict[str, str]] = {
+    Spec: {
+        **dict.fromkeys(
+            ["cloud", "values", "enterprise", "branchPlanner", "remediation"], "object"
+        ),
+        **dict.fromkeys(
+            ["force", "planOnly", "breakTheGlass", "enableInventory", "refreshBeforeApply"],
+            "boolean",
+        ),
+        **dict.fromkeys(
+            ["backendConfigsFrom", "fileMappings", "readInputsFromSecrets", "healthChecks"], "array"
+        ),
+        **dict.fromkeys(["targets", "tfVarsFiles", "webhooks"], "array"),
+        "parallelism": "integer",
+    },
+    BackendConfig: {"configPath": "string"},
+    TfState: {"lockTimeout": "string"},
+}
+"""tofu-controller's fields that we lack, by JSON type. Left out of the schema, they would be
+dropped in silence by any client less strict than kubectl."""
