@@ -80,7 +80,7 @@ class Janitor:
         assert pod.controller
         if pause := self._backoff.remaining(pod.controller.uid, now):
             return Result(requeue_after=pause)
-        # Started first, so that another worker cannot take a sibling while the delete is in flight.
+        # Started first: another worker may hold a sibling, and a failed delete may still commit.
         self._backoff.start(pod.controller.uid, now)
         await self._carry_out(pod, decision)
         return None
