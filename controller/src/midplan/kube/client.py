@@ -17,7 +17,14 @@ from typing import Any, Self
 import aiohttp
 
 from midplan.kube.credentials import CredentialSource
-from midplan.kube.errors import AlreadyExists, ApiError, NotFound, Unavailable, error_from
+from midplan.kube.errors import (
+    AlreadyExists,
+    ApiError,
+    NotFound,
+    Unavailable,
+    Unreachable,
+    error_from,
+)
 from midplan.kube.resources import EVERYTHING, Json, Key, Resource, Selection
 from midplan.kube.transport import Request, Transport, lines
 
@@ -44,7 +51,7 @@ class Client:
         return replace(self, before_write=check)
 
     async def get(self, resource: Resource, key: Key) -> Json:
-        return await self.request(Request("GET", resource.path(*key)))
+        return await self.request(Request("GET", _path(resource, key)))
 
     async def find(self, resource: Resource, key: Key) -> Json | None:
         try:
@@ -104,12 +111,12 @@ class Client:
             request = Request("POST", resource.path(key.namespace), body=body)
             return await self.request(request, failures.append)
         except AlreadyExists:
-            if not any(isinstance(f, Unavailable) and f.status != 429 for f in failures):
+            if not any(map(_may_have_committed, failures)):
                 raise
             return await self.get(resource, key)
 
     async def update(self, resource: Resource, body: Json, subresource: str = "") -> Json:
-        path = resource.path(*Key.of(body), subresource)
+        path = _path(resource, Key.of(body), subresource)
         return await self.request(Request("PUT", path, body=_typed(resource, body)))
 
     async def patch(
@@ -117,7 +124,7 @@ class Client:
     ) -> Json:
         """A dict is a merge patch, and a list is a JSON Patch."""
         kind = "merge" if isinstance(patch, dict) else "json"
-        path = resource.path(*key, subresource)
+        path = _path(resource, key, subresource)
         return await self.request(
             Request("PATCH", path, {}, patch, f"application/{kind}-patch+json")
         )
@@ -125,7 +132,7 @@ class Client:
     async def apply(self, resource: Resource, body: Json, manager: str = "midplan") -> Json:
         """Server-side apply, taking over any field in conflict."""
         query = {"fieldManager": manager, "force": "true"}
-        path, body = resource.path(*Key.of(body)), _typed(resource, body)
+        path, body = _path(resource, Key.of(body)), _typed(resource, body)
         return await self.request(
             Request("PATCH", path, query, body, "application/apply-patch+yaml")
         )
@@ -138,7 +145,7 @@ class Client:
         if uid:
             options["preconditions"] = {"uid": uid}
         try:
-            await self.request(Request("DELETE", resource.path(*key), body=options))
+            await self.request(Request("DELETE", _path(resource, key), body=options))
         except NotFound:
             return False
         return True
@@ -164,7 +171,7 @@ class Client:
     ) -> Any:
         clock = asyncio.get_running_loop().time
         deadline = clock() + self.timeout
-        tries = 0
+        tries, denials = 0, 0
         while True:
             if request.method != "GET":
                 self.before_write()
@@ -172,7 +179,8 @@ class Client:
                 # Half the budget at most, so that one dead connection leaves time for another.
                 return parse(await self._try(request, min(deadline - clock(), self.timeout / 2)))
             except ApiError as error:
-                rotated_token = error.status == 401 and tries == 0
+                denials += error.status == 401
+                rotated_token = error.status == 401 and denials == 1
                 pause = error.retry_after + self.rng.uniform(0.5, 1) * 0.1 * 2 ** min(tries, 5)
                 passing = isinstance(error, Unavailable) or rotated_token
                 if not passing or clock() + pause >= deadline:
@@ -210,6 +218,18 @@ async def connect(
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
         yield Client(Transport(session, credentials), timeout)
+
+
+def _path(resource: Resource, key: Key, subresource: str = "") -> str:
+    # An empty name addresses the whole collection, and the server decodes an escaped slash.
+    if key.name in ("", ".", "..") or "/" in key.name or "/" in key.namespace:
+        raise NotFound(404, f"no {resource.kind} can be named {str(key)[:300]!r}")
+    return resource.path(*key, subresource)
+
+
+def _may_have_committed(error: ApiError) -> bool:
+    turned_away = isinstance(error, Unreachable) or error.status == 429
+    return isinstance(error, Unavailable) and not turned_away
 
 
 def _typed(resource: Resource, body: Json) -> Json:

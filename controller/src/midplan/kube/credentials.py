@@ -7,11 +7,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import structlog
 import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client import Configuration
 
 from midplan.base.errors import UsageError
+
+log = structlog.get_logger()
 
 _RELOAD_AFTER = 60.0  # as client-go rereads a token file
 _LOAD_TIMEOUT = 60.0  # an exec plugin may have to log in
@@ -36,26 +39,40 @@ class CredentialSource:
         self._context = context
         self._current: Credentials | None = None
         self._fresh_until = 0.0
+        self._loading = asyncio.Lock()
         self._tls: dict[tuple[bytes, ...], ssl.SSLContext] = {}
 
     def expire(self) -> None:
-        self._fresh_until = 0.0
+        """The server has refused what we hold."""
+        self._current = None
 
     async def get(self) -> Credentials:
-        if self._current is None or time.monotonic() > self._fresh_until:
-            try:
-                async with asyncio.timeout(_LOAD_TIMEOUT):
-                    self._current = await self._load()
-            except (config.ConfigException, OSError, yaml.YAMLError) as error:
-                # A YAML error quotes the line, which may hold a key.
-                cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else error
-                where = self._kubeconfig or "the pod's service account"
-                raise UsageError(
-                    f"cannot load Kubernetes credentials from {where}: {cause}. "
-                    "Run in a pod, or set KUBECONFIG to a working kubeconfig."
-                ) from None
-            self._fresh_until = time.monotonic() + _RELOAD_AFTER
-        return self._current
+        if self._current and time.monotonic() < self._fresh_until:
+            return self._current
+        async with self._loading:  # or a burst of calls would each run the exec plugin
+            if self._current is None or time.monotonic() >= self._fresh_until:
+                try:
+                    self._current = await self._load_or_explain()
+                except UsageError as error:
+                    if self._current is None:
+                        raise
+                    log.warning("credentials.not_reloaded", error=str(error))
+                self._fresh_until = time.monotonic() + _RELOAD_AFTER
+            return self._current
+
+    async def _load_or_explain(self) -> Credentials:
+        try:
+            async with asyncio.timeout(_LOAD_TIMEOUT):
+                return await self._load()
+        except (config.ConfigException, OSError) as error:
+            cause = str(error) or "it timed out"
+        except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError):
+            cause = "it is not a valid kubeconfig"  # the error may quote a line that holds a key
+        where = self._kubeconfig or "the pod's service account"
+        raise UsageError(
+            f"cannot load Kubernetes credentials from {where}: {cause}. "
+            "Run in a pod, or set KUBECONFIG to a working kubeconfig."
+        )
 
     async def _load(self) -> Credentials:
         loaded = Configuration()

@@ -33,9 +33,14 @@ class Unavailable(ApiError):
     """A passing failure. A write that ends in this may still commit, even a minute later."""
 
 
+class Unreachable(Unavailable):
+    """No connection could be made, so this try did nothing."""
+
+
 def error_from(status: int, body: Json, retry_after: float = 0.0) -> ApiError:
     """The error for a Status object, whether it came as a response or as a watch event."""
-    causes = (body.get("details") or {}).get("causes") or []
+    details = body.get("details")  # from a gateway, it may be anything
+    causes = (details.get("causes") or []) if isinstance(details, dict) else []
     kind = ApiError
     if status == 404:
         kind = NotFound

@@ -11,7 +11,7 @@ import aiohttp
 from yarl import URL
 
 from midplan.kube.credentials import CredentialSource
-from midplan.kube.errors import ApiError, Unavailable, error_from
+from midplan.kube.errors import ApiError, Unavailable, Unreachable, error_from
 
 MAX_LINE = 64 * 2**20  # a valid ConfigMap can pass 4 MiB once escaped as JSON
 
@@ -63,7 +63,8 @@ class Transport:
             if response is None:
                 self.on_response("<error>", request.method, url.raw_authority)
             cause = f"silent for {timeout:.3g}s" if isinstance(error, TimeoutError) else error
-            raise Unavailable(0, f"{request.method} {request.path}: {cause}") from None
+            kind = Unreachable if isinstance(error, aiohttp.ClientConnectorError) else Unavailable
+            raise kind(0, f"{request.method} {request.path}: {cause}") from None
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
         text = await response.text(errors="replace")

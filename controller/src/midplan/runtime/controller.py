@@ -95,6 +95,8 @@ class Controller:
             finally:
                 self.busy.pop(task, None)
                 self.queue.done(item.key)
+            # Neither `get` nor a reconcile need wait, and a backlog must not hold up the lease.
+            await asyncio.sleep(0)
 
     def stop(self) -> None:
         """Idle workers return, and reconciles in progress are cancelled."""
@@ -130,6 +132,9 @@ class Controller:
             self._metrics.errors.inc()
 
     async def _call(self, key: Key) -> Result | None:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()  # before Python 3.13, a failed TaskGroup leaves it raised
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 return await self._reconcile(key)
@@ -139,7 +144,7 @@ class Controller:
             self._metrics.timeouts.inc()
             raise RetryError(f"the reconcile timed out after {self._timeout:g}s") from None
         except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if task.cancelling() > cancellations:
                 raise
             # Something that it awaited was cancelled, as when a gRPC channel closes. We were not.
             raise RuntimeError("the reconcile leaked a CancelledError") from error

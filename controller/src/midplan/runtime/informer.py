@@ -11,6 +11,7 @@ import structlog
 
 from midplan.base.errors import MidplanError
 from midplan.kube import ApiError, Client, Expired, Json, Key, Resource, Selection
+from midplan.kube.errors import Unreachable
 from midplan.kube.resources import EVERYTHING
 
 T = TypeVar("T")
@@ -101,8 +102,7 @@ class Informer(Generic[T]):
                 else:
                     await self._watch(self._version)
             except MidplanError as error:
-                # With no answer at all, we cannot tell how far behind the next server is.
-                if isinstance(error, Expired) or (isinstance(error, ApiError) and not error.status):
+                if _calls_for_a_list(error):
                     self._version = None
                 await self._back_off(error)
 
@@ -117,6 +117,7 @@ class Informer(Generic[T]):
         for key in missing:
             self._remove(key, self._objects[key])
         self._version = version
+        self._failing_since = asyncio.get_running_loop().time()  # the cache is current again
         self.synced.set()
 
     async def _watch(self, version: str) -> None:
@@ -132,7 +133,8 @@ class Informer(Generic[T]):
                 if kind in ("ADDED", "MODIFIED"):
                     self._store(raw)
                 elif kind == "DELETED" and (key := Key.of(raw)) in self._objects:
-                    self._remove(key, self._try_decode(raw) or self._objects[key])
+                    last = self._try_decode(raw)
+                    self._remove(key, self._objects[key] if last is None else last)
                 self._version, self._failures = raw["metadata"]["resourceVersion"], 0
         if self._version == version and clock() - opened < 0.5:
             raise MidplanError("the server closed the watch at once")
@@ -141,10 +143,10 @@ class Informer(Generic[T]):
     async def _back_off(self, error: MidplanError) -> None:
         if not self._failures:
             self._failing_since = asyncio.get_running_loop().time()
-        pause = FIRST_BACKOFF * (1 << min(self._failures, 10)) * self._rng.uniform(1, 2)
-        pause = max(
-            min(pause, MAX_BACKOFF), error.retry_after if isinstance(error, ApiError) else 0
-        )
+        pause = min(FIRST_BACKOFF * (1 << min(self._failures, 10)), MAX_BACKOFF / 2)
+        pause *= self._rng.uniform(1, 2)
+        if isinstance(error, ApiError):
+            pause = max(pause, error.retry_after)
         self._failures += 1
         self._error = error
         log.warning("watch.failed", resource=self.resource.plural, error=str(error), pause=pause)
@@ -169,7 +171,7 @@ class Informer(Generic[T]):
     def _try_decode(self, raw: Json) -> T | None:
         try:
             return self._decode(raw)
-        except ValueError as error:  # one bad object must not stop the rest
+        except (ValueError, LookupError, TypeError) as error:  # it must not stop the rest
             kind, key = self.resource.kind, str(Key.of(raw))
             log.error("watch.unreadable", kind=kind, key=key, error=str(error))
             return None
@@ -189,3 +191,9 @@ class Informer(Generic[T]):
             self._waiters[key].remove(wake)
             if not self._waiters[key]:
                 del self._waiters[key]
+
+
+def _calls_for_a_list(error: MidplanError) -> bool:
+    """A watch that broke or fell silent may do so again, and a list still brings the news."""
+    broke = isinstance(error, ApiError) and not error.status and not isinstance(error, Unreachable)
+    return broke or isinstance(error, Expired)

@@ -21,7 +21,7 @@ from midplan.kube import Client, Json, Resource, Selection
 from midplan.kube.resources import EVERYTHING
 from midplan.runtime.activity import await_stack
 from midplan.runtime.controller import Controller, Reconciler
-from midplan.runtime.election import Election, Elector
+from midplan.runtime.election import Election, Elector, LeadershipLost
 from midplan.runtime.endpoints import serve
 from midplan.runtime.events import Recorder
 from midplan.runtime.informer import Informer
@@ -56,12 +56,14 @@ class Manager:
         self.informers: list[Informer[Any]] = []
         self._http = http
         self._grace = grace
+        self._election = election
         self._controllers: list[Controller] = []
         self._jobs: dict[str, Job] = {"events": self.events.run}
         self._groups: dict[str, list[asyncio.Task[None]]] = {
             group: [] for group in ("startup", "workers", "jobs", "election", "caches")
         }
         self._stop = asyncio.Event()
+        self._stopping = False
         self._failure: BaseException | None = None
         kube.transport.on_response = lambda *labels: self.metrics.requests.labels(*labels).inc()
         if election and (elector := self._elector):
@@ -80,6 +82,8 @@ class Manager:
 
     def controller(self, name: str, reconcile: Reconciler, **options: Any) -> Controller:
         """`options` are those of `Controller`: workers, queue, trace, timeout, max_backoff."""
+        if name in self.metrics.queues:
+            raise ValueError(f"there is already a controller named {name}")
         self._controllers.append(Controller(name, reconcile, self.metrics, **options))
         return self._controllers[-1]
 
@@ -142,12 +146,22 @@ class Manager:
         self._groups[group].append(task)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if task.cancelled() and not self._stopping:
+            error = RuntimeError(f"task {task.get_name()} was cancelled, and not by the manager")
+        if error:
+            # Logged now, since an overrun may be raised in its place.
+            log.error("manager.task_failed", task=task.get_name(), error=repr(error))
             self._failure = self._failure or error
             self.stop()
 
     async def _shut_down(self) -> None:
         log.info("manager.stopping")
+        self._stopping = True
+        if self._election and isinstance(self._failure, LeadershipLost):
+            # Work that will not stop must be gone, with the process, before a successor starts.
+            margin = self._election.duration - self._election.renew_deadline
+            self._grace = min(self._grace, margin / 2)
         deadline = asyncio.get_running_loop().time() + self._grace
         for controller in self._controllers:
             controller.stop()
