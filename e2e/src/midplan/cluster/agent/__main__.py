@@ -10,19 +10,18 @@ from midplan.cluster.agent.log_server import serve_logs
 from midplan.cluster.agent.node import AddressPool, Node
 from midplan.cluster.agent.pods import Pods
 from midplan.cluster.agent.settings import Settings
+from midplan.cluster.exempt import exempt_connector
 from midplan.cluster.waiting import await_api_server
 from midplan.kube import connect
 
 
 async def serve() -> None:
     settings = Settings.model_validate_json(sys.argv[1])
-    # Probes come from the node's own address, which is how a partition knows to let them pass.
-    probes = aiohttp.TCPConnector(
-        local_addr=(settings.address, 0), force_close=True, limit=0, ssl=False
-    )
     async with (
         connect(settings.kubeconfig, timeout=10.0) as kube,
-        aiohttp.ClientSession(connector=probes, headers={"User-Agent": "kube-probe"}) as http,
+        aiohttp.ClientSession(
+            connector=exempt_connector(), headers={"User-Agent": "kube-probe"}
+        ) as http,
     ):
         manager = runtime.Manager(kube, "midplan-agent")
         node = Node(settings, kube, http, manager.events, AddressPool(settings.address))

@@ -12,6 +12,7 @@ import aiohttp
 from midplan.cluster.agent.process import Launch, Process, StartError
 from midplan.cluster.agent.sandbox import Sandbox
 from midplan.cluster.agent.spec import ContainerSpec, Endpoint, Probe
+from midplan.cluster.exempt import exempt_socket
 
 _EAGER_PERIOD, _EAGER_FOR = 0.1, 10.0
 
@@ -82,9 +83,8 @@ class Prober:
             return None if response.status < 400 else f"HTTP status {response.status}"
 
     async def _connect(self, endpoint: Endpoint) -> None:
-        source = self.sandbox.node.settings.address, 0
-        _, writer = await asyncio.open_connection(*self._address(endpoint), local_addr=source)
-        writer.close()
+        with exempt_socket() as client:
+            await asyncio.get_running_loop().sock_connect(client, self._address(endpoint))
 
     def _address(self, endpoint: Endpoint) -> tuple[str, int]:
         if endpoint.host not in ("", "localhost", "127.0.0.1", self.sandbox.ip):

@@ -12,6 +12,7 @@ import psutil
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.agent.settings import Settings
+from midplan.cluster.exempt import exempt_connector
 from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported
 from midplan.cluster.local.control_plane import ControlPlane
 from midplan.cluster.local.directory import Layout
@@ -55,7 +56,7 @@ class LocalCluster(Cluster):
         self._images: dict[str, list[str]] = {}
         self._free_subnets = deque(range(_NODES + 1, MAX_NODES + 1))
         self._spare_numbers = itertools.count(1)
-        self._partitions = Partitions(network.host)
+        self._partitions = Partitions()
         layout.images.write_text("{}")
 
     async def start(self) -> None:
@@ -89,13 +90,11 @@ class LocalCluster(Cluster):
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         url = f"http://{_address(pod)}:{port}/{path.removeprefix('/')}"
-        # From the host's address, which a partition lets through.
-        connector = aiohttp.TCPConnector(local_addr=(self.host_address, 0))
         timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT)
         body = bytearray()
         try:
             async with (
-                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
+                aiohttp.ClientSession(connector=exempt_connector(), timeout=timeout) as session,
                 session.get(url, allow_redirects=False) as response,
             ):
                 async for chunk in response.content.iter_any():

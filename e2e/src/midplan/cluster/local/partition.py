@@ -1,8 +1,10 @@
 """True packet loss between two pods, with no firewall change and no privilege.
 
-An ancestor may borrow a descendant's socket (`pidfd_getfd`) and attach a filter to it. The kernel
-then discards what arrives before TCP sees it: no ACK, no RST, no answer to a SYN. A borrowed socket
-is closed again at once, because holding it would keep a connection open after its owner closed it.
+An ancestor may borrow a descendant's socket (`pidfd_getfd`) and demand of it the highest TTL
+(`IP_MINTTL`). Ordinary packets have less, so the kernel discards them before TCP sees them: no ACK,
+no RST, no answer to a SYN. A socket filter does the same, but newer kernels keep that for root.
+
+A borrowed socket is closed again at once: holding it would keep open what its owner has closed.
 """
 
 import ctypes
@@ -17,17 +19,14 @@ from dataclasses import dataclass
 
 import psutil
 
+from midplan.cluster.exempt import HIGHEST_TTL
 from midplan.cluster.interface import Unsupported
 
 _SYS_PIDFD_GETFD = 438
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
-_LOAD_WORD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
-_SOURCE_ADDRESS = 0xFFF00000 + 12  # SKF_NET_OFF, and the field's place in an IPv4 header.
+_IP_MINTTL = 21
 _libc = ctypes.CDLL(None, use_errno=True)
 
-_Program = Sequence[tuple[int, int, int, int]]
 _Address = tuple[str, int]
-_DROP_ALL: _Program = [(_RETURN, 0, 0, 0)]
 
 
 @dataclass(frozen=True)
@@ -45,60 +44,48 @@ class _Socket:
 
 
 class Partitions:
-    """Counts filters by socket, since two partitions can share a peer's listener."""
+    """Counts its holds on each socket, since two partitions can share a peer's listener."""
 
-    def __init__(self, host_address: str) -> None:
-        self._filtered: Counter[int] = Counter()
-        # A pod's connections all come from 127.0.0.1, so a listener cannot tell one pod from
-        # another. It can tell the nodes and the host, 127.C.*.1, whose probes must still pass.
-        self._drop_pods: _Program = [
-            (_LOAD_WORD, 0, 0, _SOURCE_ADDRESS),
-            (_AND, 0, 0, 0xFFFF00FF),
-            (_JUMP_IF_EQUAL, 0, 1, int.from_bytes(socket.inet_aton(host_address))),
-            (_RETURN, 0, 0, 0xFFFFFFFF),
-            *_DROP_ALL,
-        ]
+    def __init__(self) -> None:
+        self._holds: Counter[int] = Counter()
 
     @contextmanager
     def between(self, one: Side, other: Side) -> Iterator[None]:
+        _require_lower_default_ttl()
         ours: set[int] = set()
         try:
             # Listeners first, so that no connection can slip in after the second look.
             for listener in (s for s in _sockets(one) + _sockets(other) if s.remote is None):
-                self._attach(listener, self._drop_pods, ours)
+                self._deafen(listener, ours)
             near, far = _sockets(one), _sockets(other)
             for end in _leading_to(other, far, near) + _leading_to(one, near, far):
-                self._attach(end, _DROP_ALL, ours)
+                self._deafen(end, ours)
             yield
         finally:
-            self._filtered -= Counter(ours)
-            if healed := ours - self._filtered.keys():
+            self._holds -= Counter(ours)
+            if healed := ours - self._holds.keys():
                 for end in _sockets(one) + _sockets(other):
-                    _detach(end, healed)
+                    _heal(end, healed)
 
-    def _attach(self, end: _Socket, program: _Program, ours: set[int]) -> None:
-        code = b"".join(struct.pack("HBBI", *instruction) for instruction in program)
-        buffer = ctypes.create_string_buffer(code)
-        option = struct.pack("HP", len(program), ctypes.addressof(buffer))
+    def _deafen(self, end: _Socket, ours: set[int]) -> None:
         try:
             with _borrow(end) as fd:
-                _set_option(fd, _SO_ATTACH_FILTER, option)
+                _demand_ttl(fd, HIGHEST_TTL)
                 if (inode := os.fstat(fd).st_ino) not in ours:
                     ours.add(inode)
-                    self._filtered[inode] += 1
+                    self._holds[inode] += 1
         except OSError as error:
             if error.errno not in (errno.ESRCH, errno.EBADF, errno.ENOTSOCK):  # Closed meanwhile.
                 raise Unsupported(
-                    "a partition needs pidfd_getfd and SO_ATTACH_FILTER on a pod's sockets, and "
-                    f"the kernel refused: {error.strerror}. It takes Linux 5.6 or later, and the "
-                    "right to trace one's own child processes"
+                    f"the kernel refused access to a pod's sockets: {error.strerror}. A partition "
+                    "takes Linux 5.6 or later, and the right to trace one's own child processes"
                 ) from error
 
 
-def _detach(end: _Socket, inodes: set[int]) -> None:
+def _heal(end: _Socket, inodes: set[int]) -> None:
     with suppress(OSError), _borrow(end) as fd:
         if os.fstat(fd).st_ino in inodes:
-            _set_option(fd, _SO_DETACH_FILTER, struct.pack("i", 0))
+            _demand_ttl(fd, 0)
 
 
 def _leading_to(side: Side, its: list[_Socket], candidates: list[_Socket]) -> list[_Socket]:
@@ -134,9 +121,16 @@ def _borrow(end: _Socket) -> Iterator[int]:
         yield fd
 
 
-def _set_option(fd: int, option: int, value: bytes) -> None:
+def _demand_ttl(fd: int, minimum: int) -> None:
     # Not through a socket object, which could change the blocking mode that the pod relies on.
-    _checked(_libc.setsockopt(fd, socket.SOL_SOCKET, option, value, len(value)))
+    value = struct.pack("i", minimum)
+    _checked(_libc.setsockopt(fd, socket.IPPROTO_IP, _IP_MINTTL, value, len(value)))
+
+
+def _require_lower_default_ttl() -> None:
+    with socket.socket() as plain:
+        if plain.getsockopt(socket.IPPROTO_IP, socket.IP_TTL) == HIGHEST_TTL:
+            raise Unsupported(f"a partition needs net.ipv4.ip_default_ttl below {HIGHEST_TTL}")
 
 
 def _checked(result: int) -> int:
