@@ -1,10 +1,10 @@
 import pytest_asyncio
 
-from midplan.cluster import local_cluster
-from midplan.testbed.stage import Stage
+from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.venue import open_stage
 
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def midplan_stage():
-    async with local_cluster() as cluster:
-        yield Stage(cluster)
+    async with open_stage(TestbedSettings.load()) as stage:
+        yield stage

@@ -1,0 +1,1 @@
+"""Faults, the witness that times them, and a fault proxy for the API server."""

@@ -72,7 +72,7 @@ def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure)
         ledger.amend(record, record.model_copy(update={"deadline": None}))
         message = (
             f"The Apply's state could not be saved, and exists only in the pod {record.pod}: "
-            f"{failure.message} Saving is being retried. Do not delete the pod until you have a copy."
+            f"{failure.message} Saving is being retried. Copy it before you delete the pod."
         )
         parts.tell(ledger.tf, "StateNotSaved", message, warning=True)
         return Waiting("StateNotSaved", message, in_run=True)

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from midplan.controller.terraform.api import Terraform
 from midplan.controller.terraform.locks import Lock
-from midplan.kube import Client, Key
+from midplan.kube import Client, Json, Key
 from midplan.kube.resources import LEASES, SECRETS
 
 _LOCK_INFO = "app.terraform.io/lock-info"
@@ -42,15 +42,7 @@ class ClusterState:
         return ClusterState(kube, tf.sibling(name), tf.sibling(f"lock-{name}"))
 
     async def lock(self) -> Lock | None:
-        lease = await self.kube.find(LEASES, self.lease)
-        if not lease or not (holder := lease["spec"].get("holderIdentity")):
-            return None
-        try:
-            info = json.loads(lease["metadata"]["annotations"][_LOCK_INFO])
-            created = datetime.fromisoformat(info["Created"]).timestamp()
-            return Lock(holder, info["Who"], info["Operation"], created)
-        except (KeyError, TypeError, ValueError):
-            return Lock(holder, "someone unknown", "an unknown operation", 0)
+        return lock_in(await self.kube.find(LEASES, self.lease))
 
     async def unlock(self, lock_id: str) -> None:
         lease = await self.kube.find(LEASES, self.lease)
@@ -62,6 +54,17 @@ class ClusterState:
     async def delete(self) -> None:
         await self.kube.delete(SECRETS, self.secret)
         await self.kube.delete(LEASES, self.lease)
+
+
+def lock_in(lease: Json | None) -> Lock | None:
+    if not lease or not (holder := lease["spec"].get("holderIdentity")):
+        return None
+    try:
+        info = json.loads(lease["metadata"]["annotations"][_LOCK_INFO])
+        created = datetime.fromisoformat(info["Created"]).timestamp()
+        return Lock(holder, info["Who"], info["Operation"], created)
+    except (KeyError, TypeError, ValueError):
+        return Lock(holder, "someone unknown", "an unknown operation", 0)
 
 
 def _suffix(tf: Terraform) -> str:

@@ -55,7 +55,8 @@ class TerraformReconciler:
         await ledger.set_finalizer(True)
         await settle(parts, ledger)
         if tf.deleting and not tf.spec.destroy_resources_on_deletion:
-            return await self.let_go(destroyed=False)
+            await self.let_go(destroyed=False)
+            return None
         if tf.spec.suspend and not tf.deleting:
             if (ready := ledger.status.condition("Ready")) and ready.status == "True":
                 return None
@@ -69,7 +70,8 @@ class TerraformReconciler:
                 await await_dependencies(parts.kube, parts.terraforms, tf)
             await self.admit(inputs)
             if tf.deleting:
-                return await self.let_go(destroyed=True)
+                await self.let_go(destroyed=True)
+                return None
         rest = ledger.status.rest
         return Result(max(rest.until - time.time(), 0)) if rest and rest.until else None
 

@@ -41,7 +41,7 @@ class Runners:
 
     @asynccontextmanager
     async def start(self, ledger: Ledger, kept: str | None) -> AsyncIterator[Runner]:
-        """A healthy runner: the one kept from the last run if it is still fit, or else a new one."""
+        """A healthy runner: the one kept from the last run if it is fit, or else a new one."""
         tf, keys = ledger.tf, await self._trust.keys()
         manifest = runner_pod(tf, secrets.token_hex(4), self.options)
         digest = keys.digest(runner_pod(tf, "", self.options))[:16]
@@ -89,7 +89,7 @@ class Runners:
         return Pod.model_validate(raw) if raw and raw["metadata"]["uid"] == record.pod_uid else None
 
     async def sweep(self, tf: Terraform, status: Status) -> None:
-        """Deletes every pod of `tf` that `status`, which must be stored, gives no reason to keep."""
+        """Deletes each pod of `tf` that the stored `status` gives no reason to keep."""
         wanted = {status.kept_runner, status.open_apply and status.open_apply.pod}
         for pod in filter(None, map(self._pods.get, list(self._by_owner.get(tf.uid, ())))):
             if pod.metadata.name not in wanted and not pod.deleting:

@@ -1,0 +1,3 @@
+from midplan.controller.main import main
+
+main()

@@ -1,0 +1,208 @@
+"""The faults. To add one, write a small class like these and put it in FAULTS."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator
+from typing import ClassVar
+
+from midplan.chaos.points import POINTS, Point
+from midplan.chaos.victim import Missed, Victim
+from midplan.kube import Key, Node
+from midplan.kube.resources import NODES, PODS
+from midplan.kube.transport import Request
+
+
+class Fault:
+    """The class's docstring is what `midplan list` prints."""
+
+    name: ClassVar[str]
+    points: ClassVar[tuple[str, ...]] = tuple(POINTS)
+    harmless = False
+    """A good policy does not even notice it."""
+    silent = False
+    """No socket closes. It lands after some quiet, since pings have been known to stop early."""
+    lasting = False
+    """It ends some time after it has been noticed, and a safe controller may wait for that."""
+    spares_run = False
+    """The run under it can still finish, so the witness lets go of it afterwards."""
+    needs_node = False
+    needs_runner = False
+    """It works through our runner or our witness, so it cannot be aimed at another operator."""
+
+    def chaos(self, point: Point, scale: float) -> str:
+        """MIDPLAN_CHAOS for the victim."""
+        return ""
+
+    def strike(self, victim: Victim) -> AsyncIterator[str]:
+        """Injects the fault, and yields the proof that it landed. What follows the yield ends it."""
+        raise NotImplementedError
+
+
+class Kill(Fault):
+    """SIGKILL, as from the OOM killer."""
+
+    name = "kill"
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        await victim.cluster.signal(victim.pod, signal.SIGKILL)
+        yield await victim.prove_process("gone")
+
+
+class Delete(Fault):
+    """The pod is deleted, with its grace period."""
+
+    name = "delete"
+    grace: int | None = None
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        pod = victim.pod
+        if not await victim.cluster.kube.delete(PODS, pod.key, uid=pod.uid, grace=self.grace):
+            raise Missed("the pod had already gone")
+        yield await victim.prove_process("gone")
+
+
+class ForceDelete(Delete):
+    """The Pod object vanishes at once, before its process does."""
+
+    name = "force-delete"
+    grace = 0
+
+
+class Evict(Fault):
+    """The pod is evicted, as by a node drain."""
+
+    name = "evict"
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        key = victim.pod.key
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": key._asdict()}
+        await victim.cluster.kube.request(
+            Request("POST", PODS.path(*key, "eviction"), body=eviction)
+        )
+        yield await victim.prove_process("gone")
+
+
+class NodeLoss(Fault):
+    """The node and its pods go silent. Then it is deleted, or with an odd seed it comes back."""
+
+    name = "node-loss"
+    silent = lasting = needs_node = True
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        node, kube = victim.node, victim.cluster.kube
+        if node is None or victim.pod.spec.node_name != node.name:
+            raise Missed("the worker is not on the node that was to be lost")
+
+        async def noticed() -> bool:
+            return not Node.model_validate(await kube.get(NODES, Key("", node.name))).ready
+
+        # Or the replacement could be sent there too, before the node is known to be lost.
+        await kube.patch(NODES, Key("", node.name), {"spec": {"unschedulable": True}})
+        await node.silence()
+        await victim.prove_process("stopped")
+        victim.start_call()
+        yield await victim.prove(f"the node controller finds {node.name} not Ready", noticed)
+        await (node.restore() if victim.seed % 2 else node.destroy())
+
+
+class Freeze(Fault):
+    """SIGSTOP to every process in the pod. Its sockets stay open."""
+
+    name = "freeze"
+    silent = True
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        await victim.cluster.signal(victim.pod, signal.SIGSTOP, everything=True)
+        yield await victim.prove_process("stopped")
+
+
+class Partition(Fault):
+    """Packets to and from the controller are dropped, while the runner goes on working."""
+
+    name = "partition"
+    silent = lasting = spares_run = True
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        async with victim.cluster.partition(victim.pod, await victim.controller()):
+            yield "packets are dropped, and " + await victim.prove_process("running")
+
+
+class Hang(Fault):
+    """The handler never answers, while the transport stays healthy."""
+
+    name = "hang"
+    silent = needs_runner = True
+
+    def chaos(self, point: Point, scale: float) -> str:
+        return "Upload:hang" if point.name == "upload" else ""  # elsewhere, the hold never ends
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        victim.start_call()
+        if victim.point.name == "upload":
+            yield await victim.prove_chaos("hang")
+        else:
+            yield "the call is held for good, and " + await victim.prove_process("running")
+
+
+class ControllerKill(Fault):
+    """SIGKILL to the controller. The runner lives on."""
+
+    name = "controller-kill"
+    spares_run = True
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        controller = await victim.controller()
+        await victim.cluster.signal(controller, signal.SIGKILL)
+        yield await victim.prove_process("gone", controller)
+
+
+class Harmless(Fault):
+    harmless = spares_run = needs_runner = True
+
+
+class Blip(Harmless):
+    """The runner answers UNAVAILABLE twice, or after an Apply drops one reply."""
+
+    name = "blip"
+
+    def chaos(self, point: Point, scale: float) -> str:
+        return "Apply:drop" if point.name == "after-apply" else f"{point.call}:unavailable*2"
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        victim.start_call()
+        dropped = victim.point.name == "after-apply"
+        yield await (
+            victim.prove_chaos("drop") if dropped else victim.prove_chaos("unavailable", 2)
+        )
+
+
+class SlowStart(Harmless):
+    """The runner's port opens five seconds late."""
+
+    name = "slow-start"
+
+    def chaos(self, point: Point, scale: float) -> str:
+        return f"Start:delay@{5 * scale:g}s"
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        yield await victim.prove_chaos("delay")
+
+
+class SlowPlan(Harmless):
+    """The call is quiet for eight keepalive periods."""
+
+    name = "slow-plan"
+    points = tuple(name for name in POINTS if name != "upload")
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        await asyncio.sleep(8 * victim.quiet)
+        yield f"the witness kept the call quiet for {8 * victim.quiet:g}s"
+
+
+FAULTS: dict[str, Fault] = {
+    fault.name: fault()
+    for fault in (
+        *(Kill, Delete, ForceDelete, Evict, NodeLoss, Freeze, Partition, Hang, ControllerKill),
+        *(Blip, SlowStart, SlowPlan),
+    )
+}

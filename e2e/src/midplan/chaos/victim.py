@@ -1,0 +1,67 @@
+"""What a fault is aimed at, and the means to prove that it landed."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from midplan.base.errors import MidplanError
+
+if TYPE_CHECKING:
+    from midplan.chaos.points import Point
+    from midplan.cluster import Cluster, SpareNode
+    from midplan.kube import Pod
+
+PROOF_TIMEOUT = 60.0
+
+
+class Missed(MidplanError):
+    """The fault did not land where it was aimed."""
+
+
+@dataclass(frozen=True)
+class Victim:
+    cluster: Cluster
+    point: Point
+    pod: Pod
+    """The worker, busy at that point."""
+    controller: Callable[[], Awaitable[Pod]]
+    start_call: Callable[[], None]
+    """At `upload` the call has not begun. This lets it, and elsewhere does nothing."""
+    node: SpareNode | None
+    quiet: float
+    """One keepalive period."""
+    scale: float
+    seed: int
+
+    async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
+        """Returns `claim` once it is true. Raises Missed."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PROOF_TIMEOUT * self.scale):
+                while not await check():
+                    await asyncio.sleep(0.05 * self.scale)
+                return claim
+        raise Missed(f"it never became true that {claim}")
+
+    async def prove_process(self, state: str, pod: Pod | None = None) -> str:
+        target = pod or self.pod
+
+        async def reached() -> bool:
+            return await self.cluster.process_state(target) == state
+
+        return await self.prove(f"the process of {target.metadata.name} is {state}", reached)
+
+    async def prove_chaos(self, action: str, times: int = 1) -> str:
+        async def fired() -> bool:
+            return chaos_firings(await self.cluster.logs(self.pod), action) >= times
+
+        return await self.prove(f"the runner logged {times} x {action}", fired)
+
+
+def chaos_firings(log: str, action: str) -> int:
+    lines = (json.loads(line) for line in log.splitlines() if '"event": "chaos.fired"' in line)
+    return sum(line.get("action") == action for line in lines)

@@ -1,0 +1,112 @@
+"""What must hold whatever the fault. Each is a pure function that yields its violations."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from midplan.testbed.timeline import Entry
+
+_SKEW = 1.0
+"""The witness and the API server report by different routes, so their order is good to this."""
+
+Entries = Sequence[Entry]
+
+
+def applies_never_overlap(entries: Entries) -> Iterator[str]:
+    for (_, end), (start, _) in pairwise(_effects(entries)):
+        if start < end:
+            yield f"at {start:.1f}s an Apply began its side effect while another was still at it"
+
+
+def live_apply_keeps_its_lock(entries: Entries) -> Iterator[str]:
+    for held, released in _lock_releases(entries):
+        live = any(start < released < end - _SKEW for start, end in _effects(entries))
+        if live and held.data["operation"] == "OperationTypeApply":
+            yield f"at {released:.1f}s the lock was taken from an Apply that was still running"
+
+
+def foreign_lock_is_left_alone(entries: Entries) -> Iterator[str]:
+    ours = {owner for e in entries if e.kind == "status" for owner in e.data["lockOwners"]}
+    for held, released in _lock_releases(entries):
+        if held.data["owner"] not in ours:
+            yield f"at {released:.1f}s the lock of {held.data['owner']} was released"
+
+
+def lost_state_is_reported(entries: Entries) -> Iterator[str]:
+    """A side effect is made again only because state does not have the first."""
+    reports = [
+        entry.t
+        for entry in entries
+        if (entry.kind == "event" and entry.data["reason"] == "DriftDetected")
+        or (entry.kind == "status" and _conditions(entry).get("Apply", {}).get("status") == "False")
+    ]
+    for (first, _), (again, _) in pairwise(_effects(entries)):
+        if not any(first < t < again + _SKEW for t in reports):
+            yield f"at {again:.1f}s a side effect was repeated, with no word of the earlier Apply"
+
+
+def nothing_leaks(entries: Entries) -> Iterator[str]:
+    for entry in entries:
+        if entry.kind == "finished":
+            yield from (f"leaked {leak}" for leak in entry.data.get("leaks", ()))
+
+
+def conditions_follow_flux(entries: Entries) -> Iterator[str]:
+    for entry in entries:
+        if entry.kind != "status" or not (conditions := _conditions(entry)):
+            continue
+        ready, observed = conditions.get("Ready", {}), entry.data["observedGeneration"]
+        abnormal = [conditions[kind] for kind in ("Reconciling", "Stalled") if kind in conditions]
+        settled = ready.get("status") == "True" or "Stalled" in conditions
+        rules = {
+            "Ready is missing": not ready,
+            "Reconciling and Stalled are both present": len(abnormal) == 2,
+            "Reconciling or Stalled is present but not True": any(
+                condition["status"] != "True" for condition in abnormal
+            ),
+            "Ready is True beside Reconciling or Stalled": abnormal
+            and ready.get("status") == "True",
+            "a condition has no generation": any(
+                not condition.get("observedGeneration") for condition in conditions.values()
+            ),
+            "observedGeneration is ahead of the generation": observed > entry.data["generation"],
+            "observedGeneration is not that of Ready": settled
+            and observed != ready.get("observedGeneration"),
+        }
+        yield from (f"at {entry.t:.1f}s {rule}" for rule, broken in rules.items() if broken)
+
+
+INVARIANTS = (
+    applies_never_overlap,
+    live_apply_keeps_its_lock,
+    foreign_lock_is_left_alone,
+    lost_state_is_reported,
+    nothing_leaks,
+    conditions_follow_flux,
+)
+
+
+def violations(entries: Entries) -> list[str]:
+    return [f"{check.__name__}: {found}" for check in INVARIANTS for found in check(entries)]
+
+
+def _conditions(entry: Entry) -> dict[str, dict[str, Any]]:
+    return {condition["type"]: condition for condition in entry.data["conditions"]}
+
+
+def _effects(entries: Entries) -> list[tuple[float, float]]:
+    """When each side effect started and ended."""
+    spans: dict[int, tuple[float, float]] = {}
+    for entry in entries:
+        if entry.kind == "visit" and entry.data["gate"] == "apply":
+            number = entry.data["number"]
+            spans[number] = (spans[number][0], entry.t) if number in spans else (entry.t, math.inf)
+    return list(spans.values())
+
+
+def _lock_releases(entries: Entries) -> Iterator[tuple[Entry, float]]:
+    """Each lock that was let go, and when. A Lease that passes straight to another counts."""
+    for held, after in pairwise(entry for entry in entries if entry.kind == "lock"):
+        if held.data["id"]:
+            yield held, after.t

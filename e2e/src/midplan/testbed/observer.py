@@ -1,0 +1,137 @@
+"""Turns what a rig shows from outside (API server, witness, metrics) into one object's timeline."""
+
+from contextlib import suppress
+from typing import Any
+
+from midplan.base.errors import MidplanError
+from midplan.chaos.witness import Visit
+from midplan.controller.manifests import NAME
+from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
+from midplan.controller.terraform.backend import lock_in
+from midplan.controller.terraform.fencing import termination
+from midplan.kube import Json, Pod
+from midplan.runtime import Change
+from midplan.testbed.rig import Rig
+from midplan.testbed.timeline import Kind, Lane, Timeline
+
+_METRICS = {
+    "longest": "workqueue_longest_running_processor_seconds",
+    "depth": "workqueue_depth",
+    "errors": "controller_runtime_reconcile_errors_total",
+    "retries": "workqueue_retries_total",
+    "started": "process_start_time_seconds",
+}
+
+
+def note_pod(timeline: Timeline, change: Change[Pod]) -> None:
+    pod = change.new or change.old
+    if pod and (state := _pod_state(change.new)) != (change.old and _pod_state(change.old)):
+        name = pod.metadata.name
+        timeline.note("pod", "pod", f"{name} {state}", uid=pod.uid, name=name, state=state)
+
+
+def _pod_state(pod: Pod | None) -> str:
+    if pod is None:
+        return "gone"
+    if ended := termination(pod):
+        return f"exited {ended.exit_code}"
+    return "terminating" if pod.deleting else pod.status.phase.lower()
+
+
+class Observer:
+    def __init__(self, rig: Rig, name: str, timeline: Timeline) -> None:
+        self.nudge: str | None = None
+        self._rig = rig
+        self._name = name
+        self._timeline = timeline
+        self._previous: dict[Kind, dict[str, Any]] = {
+            "lock": {"id": "", "owner": "", "operation": ""}
+        }
+        rig.terraforms.on_change(self._terraform)
+        rig.pods.on_change(self._pod)
+        rig.leases.on_change(self._lease)
+        rig.events.on_change(self._event)
+
+    def visit(self, visit: Visit) -> None:
+        doing = "side effect" if visit.gate == "apply" else visit.gate
+        state = {"open": "held" if visit.held else "begun"}.get(visit.outcome, visit.outcome)
+        data = {"number": visit.number, "gate": visit.gate, "outcome": visit.outcome}
+        self._timeline.note("witness", "visit", f"{doing} {state}", **data)
+
+    async def sample(self, controller: Pod) -> None:
+        with suppress(MidplanError):  # a controller that was killed answers nothing for a while
+            workers = await self._rig.workers(controller)
+            self._worker(
+                next((w for w in workers if w["key"] == str(self._rig.key(self._name))), {})
+            )
+            metrics = await self._rig.metrics(controller)
+            self._metrics({short: metrics.get(name, 0) for short, name in _METRICS.items()})
+
+    def _worker(self, worker: Json) -> None:
+        call, channel = worker.get("call"), worker.get("channel")
+        text = f"{call}, channel {channel}" if channel else call or "no call"
+        stack = worker.get("stack", []) if call else []
+        self._on_change("call", "call", text, call=call, channel=channel, stack=stack)
+
+    def _metrics(self, now: dict[str, float]) -> None:
+        before = self._previous.get("metrics", {"errors": 0, "retries": 0})
+        if now["errors"] > before["errors"] and now["retries"] > before["retries"]:
+            self._timeline.note(
+                "queue", "requeued", "the reconcile failed, and its key was requeued"
+            )
+        text = f"longest running {now['longest']:.0f}s, depth {now['depth']:.0f}"
+        self._on_change("queue", "metrics", text, **now)
+
+    def _terraform(self, change: Change[Terraform]) -> None:
+        old, tf = change.old, change.new
+        if tf is None or change.key.name != self._name or (old and old.status == tf.status):
+            return
+        ready, status = tf.status.condition("Ready"), tf.status
+        self._on_change(
+            "conditions",
+            "status",
+            f"Ready={ready.status} {ready.reason}: {ready.message}"
+            if ready
+            else "no conditions yet",
+            generation=tf.metadata.generation,
+            observedGeneration=status.observed_generation,
+            conditions=[condition.wire() for condition in status.conditions],
+            lockOwners=[call.lock_owner for call in status.calls],
+        )
+        failures = old.status.reconciliation_failures if old else 0
+        if ready and status.reconciliation_failures > failures:
+            self._timeline.note("call", "failed", ready.message, reason=ready.reason)
+        if self.nudge and status.last_handled_reconcile_at == self.nudge:
+            self._timeline.note("queue", "nudge-handled", "the nudge was acted on")
+            self.nudge = None
+        if tf.ready != bool(old and old.ready):
+            kind: Kind = "ready" if tf.ready else "not-ready"
+            self._timeline.note("conditions", kind, "Ready" if tf.ready else "no longer Ready")
+
+    def _pod(self, change: Change[Pod]) -> None:
+        if (pod := change.new or change.old) and pod.metadata.labels.get(
+            RUNNER_LABEL
+        ) == self._name:
+            note_pod(self._timeline, change)
+
+    def _lease(self, change: Change[Json]) -> None:
+        if change.key.name == f"lock-tfstate-default-{self._name}":
+            lock = lock_in(change.new)
+            text = f"held for {lock.operation.removeprefix('OperationType')}" if lock else "free"
+            fields = {name: getattr(lock, name, "") for name in ("id", "owner", "operation")}
+            self._on_change("lock", "lock", text, **fields)
+        elif change.key.name.startswith(NAME) and change.old and change.new:
+            old, new = (lease["spec"].get("holderIdentity") for lease in (change.old, change.new))
+            if new and new != old:  # the old leader's calls died with it, and a new one lists all
+                self._timeline.note("call", "failed", "a new leader took over", reason="NewLeader")
+                self._timeline.note("queue", "requeued", "the new leader queued every object")
+
+    def _event(self, change: Change[Json]) -> None:
+        if (event := change.new) and event["involvedObject"].get("name") == self._name:
+            text = f"event {event['reason']}: {event['message']}"
+            self._timeline.note("conditions", "event", text, reason=event["reason"])
+
+    def _on_change(self, lane: Lane, kind: Kind, text: str, **data: Any) -> None:
+        if self._previous.get(kind) != data:
+            self._previous[kind] = data
+            self._timeline.note(lane, kind, text, **data)

@@ -1,0 +1,161 @@
+"""midplan's own controller and runner, as a Target."""
+
+import shlex
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+from midplan.base.errors import MidplanError
+from midplan.chaos.victim import Missed, chaos_firings
+from midplan.chaos.witness import Gate, Hold
+from midplan.controller import policies
+from midplan.kube import Json, Pod
+from midplan.kube.resources import CONFIG_MAPS
+from midplan.testbed.observer import Observer
+from midplan.testbed.rig import Rig, Setup, open_rig
+from midplan.testbed.stage import GaveUp
+from midplan.testbed.target import Scene, Subject, Target
+
+NAME = "demo"
+SPARE = "midplan.dev/spare"
+_GATES: dict[str, Gate] = {"upload": "upload", "init": "init", "apply": "apply"}
+
+
+class Reference(Target):
+    name = "midplan"
+
+    def __init__(
+        self, policy: str = "hardened", setup: Setup | None = None, chaos: str = ""
+    ) -> None:
+        """`setup`, if given, already has the policy resolved. `chaos` arms the first runner."""
+        self.setup = setup or Setup(policies.resolve(policy))
+        self.policy = self.setup.policy.name
+        self.flags = f"--policy {shlex.quote(policy)}"
+        self.timers = self.setup.timers
+        self._chaos = chaos
+
+    def timers_in_force(self, scale: float) -> dict[str, float]:
+        timers = self.timers.scaled(scale)
+        policy = timers.shorten(self.setup.policy)
+        found = {"connect timeout": policy.connect_timeout}
+        if keepalive := policy.keepalive:
+            found |= {"keepalive time": keepalive.time, "keepalive timeout": keepalive.timeout}
+        found |= {f"{call} deadline": seconds for call, seconds in policy.deadlines.items()}
+        return found | {
+            "runner grace period": timers.grace_period,
+            "fencing delay": timers.fencing_delay,
+            "leader lease": timers.lease_duration,
+        }
+
+    @asynccontextmanager
+    async def deploy(self, scene: Scene) -> AsyncIterator[Subject]:
+        setup = self.setup
+        if scene.fault.name != "controller-kill":  # no need for a Lease that load could expire
+            lease = {"MIDPLAN_LEASE_DURATION": f"{60 * scene.stage.scale:g}s"}
+            setup = replace(setup, variables={**lease, **setup.variables})
+        async with open_rig(scene.stage, f"{scene.fault.name}-{scene.point.name}", setup) as rig:
+            (controller,) = await rig.controllers()
+            yield _Pair(rig, scene, controller, self._chaos)
+
+
+class _Pair(Subject):
+    def __init__(self, rig: Rig, scene: Scene, controller: Pod, chaos: str) -> None:
+        self._rig, self._scene, self._controller, self._chaos = rig, scene, controller, chaos
+        self._at = scene.point.name
+        self._observer = Observer(rig, NAME, scene.timeline)
+        self._holds: list[Hold] = []
+        self._worker: Pod | None = None
+        rig.witness.on_visit = self._observer.visit
+
+    async def busy_worker(self) -> Pod:
+        rig = self._rig
+        try:
+            if self._at == "drift":
+                await self._create()
+                await rig.ready(NAME)
+                await self._arm()
+                await rig.nudge(NAME)
+            else:
+                await self._arm()
+                await self._create()
+            await self._reach_point()
+            self._worker = await rig.runner(NAME)
+        except GaveUp as error:
+            last = self._scene.timeline.last("status")
+            raise Missed(f"{error}; last seen: {last and last.text}") from None
+        await rig.kube.delete(CONFIG_MAPS, rig.key("chaos"))  # the next runner is left in peace
+        if self._at in ("plan", "drift", "apply") and not await rig.lock(NAME):
+            raise Missed("tofu does not hold the state lock")
+        return self._worker
+
+    async def controller(self) -> Pod:
+        return self._controller
+
+    async def nudge(self) -> None:
+        self._observer.nudge = await self._rig.nudge(NAME)
+
+    def still_busy(self) -> bool:
+        return self._at == "after-apply" or self._holds[0].holding
+
+    def start_call(self) -> None:
+        if self._at == "upload":
+            self._holds[0].release()
+
+    async def release(self) -> None:
+        for hold in self._holds:
+            hold.release()
+        if self._at == "after-apply" and self._worker:
+            with suppress(MidplanError):  # it may have answered a re-attached call, and gone
+                await self._rig.cluster.signal(self._worker, signal.SIGUSR1)
+
+    async def sample(self) -> None:
+        await self._observer.sample(self._controller)
+
+    async def leaks(self) -> list[str]:
+        return await self._rig.leaks(NAME)
+
+    async def logs(self) -> dict[str, str]:
+        return await self._rig.logs()
+
+    async def _arm(self) -> None:
+        scene, witness = self._scene, self._rig.witness
+        rules = [self._chaos, scene.fault.chaos(scene.point, scene.stage.scale)]
+        if self._at == "after-apply":
+            rules.append("Apply:pause")
+        else:
+            self._holds.append(witness.hold(NAME, _GATES.get(self._at, "plan")))
+        if self._at == "upload" and scene.fault.harmless:  # keeps the pod until its log is read
+            self._holds.append(witness.hold(NAME, "plan"))
+        await self._rig.put(CONFIG_MAPS, "chaos", data={"rules": ",".join(filter(None, rules))})
+
+    async def _create(self) -> None:
+        rig = self._rig
+        files = rig.witness.module(NAME, init_gate=self._at == "init")
+        source = {"sourceRef": await rig.publish(NAME, files)} if self._at == "upload" else {}
+        await rig.create(NAME, files, runnerPodTemplate={"spec": self._pod_spec()}, **source)
+
+    def _pod_spec(self) -> Json:
+        # Through a ConfigMap, since editing the spec to disarm it would itself queue the object.
+        rules = {"configMapKeyRef": {"name": "chaos", "key": "rules", "optional": True}}
+        spec: Json = {"env": [{"name": "MIDPLAN_CHAOS", "valueFrom": rules}]}
+        if node := self._scene.node:
+            there = {"matchExpressions": [{"key": SPARE, "operator": "In", "values": [node.name]}]}
+            wish = [{"weight": 100, "preference": there}]
+            spec["affinity"] = {
+                "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}
+            }
+            spec["tolerations"] = [{"key": SPARE, "value": node.name, "effect": "NoSchedule"}]
+        return spec
+
+    async def _reach_point(self) -> None:
+        rig = self._rig
+
+        async def reached() -> object:
+            if self._at != "after-apply":
+                return self._holds[0].reached.is_set()
+            if not rig.witness.effects(NAME):
+                return False
+            return chaos_firings(await rig.cluster.logs(await rig.runner(NAME)), "pause")
+
+        await rig.stage.eventually(f"the run to reach {self._at}", reached, 90)

@@ -1,0 +1,278 @@
+"""A controller of one's own, in a namespace of its own, with a witness and ways to look at both."""
+
+import asyncio
+import hashlib
+import math
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from json import loads
+from typing import Any
+
+from midplan.base.durations import format_duration
+from midplan.base.errors import MidplanError
+from midplan.chaos.witness import Witness, archive, serve_witness
+from midplan.controller import policies
+from midplan.controller.manifests import HTTP_PORT, LABELS, NAME, Install, controller_objects
+from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
+from midplan.controller.terraform.backend import ClusterState
+from midplan.controller.terraform.crd import crd
+from midplan.controller.terraform.locks import Lock
+from midplan.controller.terraform.sources import FLUX_SOURCES
+from midplan.kube import Json, Key, Object, Pod, Resource, Selection
+from midplan.kube.resources import CONFIG_MAPS, CRDS, DEPLOYMENTS, EVENTS, LEASES, PODS, SECRETS
+from midplan.link import Policy
+from midplan.runtime import Informer
+from midplan.runtime.conditions import REQUESTED_AT
+from midplan.testbed.scrape import parse_metrics
+from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.timers import Timers
+
+_RBAC = "rbac.authorization.k8s.io/v1"
+_CLUSTER_GRANTS = [
+    Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindings"),
+    Resource(_RBAC, "ClusterRole", "clusterroles"),
+]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a rig's controller differs from the usual one."""
+
+    policy: Policy = field(default_factory=lambda: policies.resolve("hardened"))
+    timers: Timers = field(default_factory=Timers)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    command: Sequence[str] = ()
+    replicas: int = 1
+    kubeconfig: str | None = None
+    """The text of a kubeconfig that the controller is to use, such as a fault proxy's."""
+
+
+class Rig:
+    """Made by `open_rig`. Objects are named within its namespace."""
+
+    def __init__(self, stage: Stage, namespace: str, witness: Witness, setup: Setup) -> None:
+        self.stage, self.namespace, self.witness = stage, namespace, witness
+        self.cluster, self.kube = stage.cluster, stage.cluster.kube
+        self.timers = setup.timers.scaled(stage.scale)
+        self.policy = self.timers.shorten(setup.policy)
+        self.here = Selection(namespace)
+        self.terraforms = Informer(self.kube, TERRAFORMS, Terraform.model_validate, self.here)
+        self.pods = Informer(self.kube, PODS, Pod.model_validate, self.here)
+        self.leases = Informer(self.kube, LEASES, dict, self.here)
+        self.events = Informer(self.kube, EVENTS, dict, self.here)
+
+    def key(self, name: str) -> Key:
+        return Key(self.namespace, name)
+
+    async def put(self, resource: Resource, name: str, **body: Any) -> Json:
+        return await self.kube.apply(resource, {"metadata": self.key(name)._asdict(), **body})
+
+    async def create(self, name: str, files: Mapping[str, str] | None = None, **spec: Any) -> None:
+        """A Terraform object. Its source is a ConfigMap of `files`: by default, the witness's."""
+        if "sourceRef" not in spec:
+            await self.put(CONFIG_MAPS, name, data=files or self.witness.module(name))
+        defaults = {
+            "sourceRef": {"kind": "ConfigMap", "name": name},
+            "interval": "1h",
+            "retryInterval": format_duration(self.timers.retry_interval),
+            "approvePlan": "auto",
+            "runnerTerminationGracePeriodSeconds": math.ceil(self.timers.grace_period),
+        }
+        body = {"metadata": self.key(name)._asdict(), "spec": defaults | spec}
+        await self.kube.create(TERRAFORMS, body)
+
+    async def publish(
+        self, name: str, files: Mapping[str, str | bytes], kind: str = "GitRepository"
+    ) -> Json:
+        """Plays Flux's source-controller, with the witness serving the artifact. Gives a sourceRef."""
+        resource = FLUX_SOURCES[kind]
+        await self.cluster.apply([_source_crd(resource)])
+        body = self.witness.artifacts[name] = archive(files)
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        url, revision = f"{self.witness.url}/{name}/upload", f"main@{digest[:19]}"
+        artifact = {"url": url, "revision": revision, "digest": digest, "size": len(body)}
+        await self.put(resource, name, status={"artifact": artifact})
+        return {"kind": kind, "name": name}
+
+    async def edit(self, name: str, **spec: Any) -> None:
+        await self.kube.patch(TERRAFORMS, self.key(name), {"spec": spec})
+
+    async def nudge(self, name: str) -> str:
+        token = secrets.token_hex(4)
+        patch = {"metadata": {"annotations": {REQUESTED_AT: token}}}
+        await self.kube.patch(TERRAFORMS, self.key(name), patch)
+        return token
+
+    async def until(
+        self, name: str, holds: Callable[[Terraform], object], within: float = 90.0
+    ) -> Terraform:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within * self.stage.scale):
+                if found := await self.terraforms.until(self.key(name), lambda t: t and holds(t)):
+                    return found
+        last = self.terraforms.get(self.key(name))
+        raise GaveUp(f"gave up on {self.key(name)}, whose status is {last and last.status.wire()}")
+
+    async def reason(self, name: str, reason: str, within: float = 90.0) -> str:
+        """Waits for Ready to give this reason, and returns its message."""
+        tf = await self.until(
+            name, lambda t: (c := t.status.condition("Ready")) and c.reason == reason, within
+        )
+        return next(c.message for c in tf.status.conditions if c.type == "Ready")
+
+    async def ready(self, name: str, within: float = 90.0) -> Terraform:
+        return await self.until(name, lambda tf: tf.ready, within)
+
+    def runners(self, name: str) -> list[Pod]:
+        return [pod for pod in self.pods.values() if pod.metadata.labels.get(RUNNER_LABEL) == name]
+
+    async def runner(self, name: str) -> Pod:
+        """The one runner pod that is running and is not on its way out."""
+
+        async def find() -> Pod | None:
+            live = [p for p in self.runners(name) if _is_running(p) and not p.deleting]
+            return live[0] if len(live) == 1 else None
+
+        return await self.stage.eventually(f"a runner for {name}", find)
+
+    async def controllers(self, count: int = 1) -> list[Pod]:
+        async def find() -> list[Pod] | None:
+            ours = [p for p in self.pods.values() if LABELS.items() <= p.metadata.labels.items()]
+            ready = [pod for pod in ours if pod.ready and not pod.deleting]
+            return ready if len(ready) >= count else None
+
+        return await self.stage.eventually(f"the controller in {self.namespace}", find, 90)
+
+    async def leader(self) -> Pod:
+        async def find() -> Pod | None:
+            for pod in await self.controllers():
+                with suppress(MidplanError):  # it may have just died
+                    if (await self.metrics(pod)).get("leader_election_master_status"):
+                        return pod
+            return None
+
+        return await self.stage.eventually("a leader", find)
+
+    async def metrics(self, pod: Pod) -> dict[str, float]:
+        return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
+
+    async def workers(self, pod: Pod) -> list[Json]:
+        return list(loads(await self.cluster.fetch(pod, HTTP_PORT, "/debug/workers"))["workers"])
+
+    async def lock(self, name: str) -> Lock | None:
+        state = f"tfstate-default-{name}"
+        return await ClusterState(self.kube, self.key(state), self.key(f"lock-{state}")).lock()
+
+    async def event(self, name: str, reason: str) -> Json:
+        async def find() -> Json | None:
+            about = (e for e in self.events.values() if e["involvedObject"]["name"] == name)
+            return next((event for event in about if event["reason"] == reason), None)
+
+        return await self.stage.eventually(f"the event {reason} on {name}", find)
+
+    async def leaks(self, *names: str, slots: bool = True, within: float = 20.0) -> list[str]:
+        """What these objects have left behind, once they have had time to tidy up."""
+        found: list[str] = []
+
+        async def tidy() -> bool:
+            found[:] = [leak for name in names for leak in await self._leaks(name)]
+            if slots and (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
+                found.append("a slot")
+            return not found
+
+        with suppress(GaveUp):
+            await self.stage.eventually("tidiness", tidy, within)
+        return found
+
+    async def logs(self) -> dict[str, str]:
+        logs = {}
+        for pod in self.pods.values():
+            with suppress(MidplanError, TimeoutError):  # its node may be lost
+                async with asyncio.timeout(2 * self.stage.scale):
+                    logs[pod.metadata.name] = await self.cluster.logs(pod)
+        return logs
+
+    async def _leaks(self, name: str) -> list[str]:
+        # A pod that a lost node cannot confirm the end of is not the controller's leak.
+        pods = self.runners(name)
+        leaks = [f"the pod {pod.metadata.name}" for pod in pods if not pod.deleting]
+        listing = await self.kube.list(SECRETS, Selection(self.namespace, metadata_only=True))
+        for secret in map(Object.model_validate, listing.items):
+            owned = secret.controller and secret.controller.uid in {pod.uid for pod in pods}
+            if secret.metadata.name.startswith(f"{name}-runner-") and not owned:
+                leaks.append(f"the Secret {secret.metadata.name}")
+        if lock := await self.lock(name):
+            leaks.append(f"the lock {lock}")
+        return leaks
+
+
+@asynccontextmanager
+async def open_rig(stage: Stage, prefix: str, setup: Setup | None = None) -> AsyncIterator[Rig]:
+    setup = setup or Setup()
+    await stage.cluster.apply([crd()])
+    async with AsyncExitStack() as stack:
+        namespace = await stack.enter_async_context(stage.namespace(prefix))
+        witness = await stack.enter_async_context(serve_witness(stage.cluster.host_address))
+        rig = Rig(stage, namespace, witness, setup)
+        stack.push_async_callback(_dismantle, rig)
+        informers: list[Informer[Any]] = [rig.terraforms, rig.pods, rig.leases, rig.events]
+        await stack.enter_async_context(running(*(informer.run() for informer in informers)))
+        await stage.cluster.apply(_objects(rig, setup))
+        await rig.controllers(setup.replicas)
+        yield rig
+
+
+def _objects(rig: Rig, setup: Setup) -> list[Json]:
+    scale = rig.stage.scale
+    variables = {
+        "MIDPLAN_NAMESPACE": rig.namespace,
+        "MIDPLAN_ALLOW_CHAOS": "true",
+        "MIDPLAN_FENCING_DELAY": format_duration(rig.timers.fencing_delay),
+        "MIDPLAN_LEASE_DURATION": format_duration(rig.timers.lease_duration),
+        "MIDPLAN_RUNNER_START_TIMEOUT": format_duration(60 * scale),
+        "MIDPLAN_API_TIMEOUT": format_duration(30 * scale),
+        **setup.variables,
+    }
+    if setup.kubeconfig:
+        variables["KUBECONFIG"] = "/midplan/policy/kubeconfig"
+    homes = rig.namespace, [rig.namespace]
+    install = Install(rig.policy, *homes, variables, command=setup.command, replicas=setup.replicas)
+    objects = controller_objects(install)
+    if setup.kubeconfig:
+        next(o for o in objects if o["kind"] == "ConfigMap")["data"]["kubeconfig"] = (
+            setup.kubeconfig
+        )
+    return objects
+
+
+async def _dismantle(rig: Rig) -> None:
+    """The controller goes with the namespace, so nobody would be left to remove its finalizers."""
+    kube = rig.kube
+    with suppress(MidplanError):  # the error that ended the block matters more
+        await kube.delete(DEPLOYMENTS, rig.key(NAME))
+        for resource in _CLUSTER_GRANTS:
+            await kube.delete(resource, Key("", f"{NAME}-cluster-{rig.namespace}"))
+        # Deleted first: a finalizer cannot be added back to an object that is being deleted.
+        await kube.delete_collection(TERRAFORMS, rig.here)
+        for raw in (await kube.list(TERRAFORMS, rig.here)).items:
+            with suppress(MidplanError):
+                await kube.patch(TERRAFORMS, Key.of(raw), {"metadata": {"finalizers": None}})
+
+
+def _is_running(pod: Pod) -> bool:
+    return any(status.state.running for status in pod.status.container_statuses)
+
+
+def _source_crd(resource: Resource) -> Json:
+    group, version = resource.api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": resource.kind, "plural": resource.plural},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    metadata = {"name": f"{resource.plural}.{group}"}
+    return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}

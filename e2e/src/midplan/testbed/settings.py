@@ -1,0 +1,43 @@
+"""The testbed's settings: MIDPLAN_* variables, which a flag of the same name beats."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from midplan.base.errors import choose
+from midplan.base.settings import Settings
+from midplan.chaos.faults import FAULTS
+from midplan.chaos.points import POINTS
+from midplan.runner.chaos import parse_chaos
+
+
+def _one_of(kind: str, known: Iterable[str]) -> Callable[[str], str]:
+    return lambda word: choose(kind, word, known)
+
+
+def _chaos(text: str) -> str:
+    parse_chaos(text)
+    return text
+
+
+class TestbedSettings(Settings):
+    __test__ = False
+
+    fault: Annotated[str, AfterValidator(_one_of("fault", FAULTS))] = Field(
+        "kill", description="The fault to inject."
+    )
+    at: Annotated[str, AfterValidator(_one_of("point", POINTS))] = Field(
+        "plan", description="The point at which to inject it."
+    )
+    seed: int = Field(0, ge=0, description="Seeds a soak's schedule, and how node-loss ends.")
+    cluster: Annotated[str, AfterValidator(_one_of("cluster", ["local", "kind"]))] | None = Field(
+        None, description="local or kind. Unset: local, but `make e2e` uses kind if it can."
+    )
+    keep: bool = Field(False, description="Keep a kind cluster that this run created.")
+    time_scale: float = Field(
+        1.0, ge=1, le=100, description="Multiplies every timer of the testbed, for a slow cluster."
+    )
+    chaos: Annotated[str, AfterValidator(_chaos)] = Field(
+        "", description="Rules for the runner's chaos interceptor, such as `Plan:exit@2s`."
+    )

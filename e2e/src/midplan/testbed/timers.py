@@ -1,0 +1,41 @@
+"""The testbed's timers. They reach the controller through the settings that any user has."""
+
+from dataclasses import asdict, dataclass
+
+from midplan.link import Keepalive, Policy
+
+
+@dataclass(frozen=True)
+class Timers:
+    keepalive_time: float = 1.0  # gRPC pings no faster
+    keepalive_timeout: float = 3.0
+    connect_timeout: float = 2.0
+    deadline: float = 20.0
+    grace_period: float = 5.0
+    fencing_delay: float = 2.0
+    retry_interval: float = 2.0
+    lease_duration: float = 9.0
+    bound: float = 12.0
+    """How long a death may go unnoticed, beyond any deadline or Lease that has to run out."""
+    nudge: float = 3.0
+    lasts: float = 5.0
+    """How long a lasting fault goes on once it has been noticed."""
+    recovery: float = 60.0
+    settle: float = 1.0
+    """How long Ready must last."""
+
+    def scaled(self, scale: float) -> "Timers":
+        return Timers(**{name: seconds * scale for name, seconds in asdict(self).items()})
+
+    def shorten(self, policy: Policy) -> Policy:
+        """Shortens the timers that the policy has, and adds none."""
+        keepalive = policy.keepalive and Keepalive(
+            time=min(policy.keepalive.time, self.keepalive_time),
+            timeout=min(policy.keepalive.timeout, self.keepalive_timeout),
+        )
+        changes = {
+            "keepalive": keepalive,
+            "connect_timeout": min(policy.connect_timeout, self.connect_timeout),
+            "deadlines": {call: min(s, self.deadline) for call, s in policy.deadlines.items()},
+        }
+        return policy.model_copy(update=changes)

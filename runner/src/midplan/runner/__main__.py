@@ -1,0 +1,3 @@
+from midplan.runner.main import main
+
+main()
