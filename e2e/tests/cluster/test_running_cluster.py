@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -21,35 +22,7 @@ OBEYS_TERM = "trap 'exit 0' TERM; echo up; sleep 600 & wait"
 IGNORES_TERM = "trap '' TERM; echo up; exec sleep 600"
 SPAWNS = "(setsid sleep 600 & echo $!); sleep 600 & echo $!; echo up; wait"
 START = ["Pending", "Pending ContainerCreating"]
-
-# Counts the bytes that it receives on port 7000, and sends a stream of them to $PEER. On port
-# 8000 it answers /count, and /dial with whether a new connection to $PEER is answered.
-TALKS = """
-import http.server, os, socket, threading, time
-ip, peer, count = os.environ["POD_IP"], os.environ.get("PEER"), 0
-def spawn(work, *arguments): threading.Thread(target=work, args=arguments, daemon=True).start()
-def send(link):
-    while True: link.send(b"x"); time.sleep(0.02)
-def receive(link):
-    global count
-    while data := link.recv(999): count += len(data)
-def talk(link): spawn(send, link); spawn(receive, link)
-def accept(server):
-    while True: talk(server.accept()[0])
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        answer = count
-        if self.path == "/dial":
-            try: answer = socket.create_connection((peer, 8000), 1).close() or "answered"
-            except OSError as error: answer = type(error).__name__
-        self.send_response(404 if self.path == "/missing" else 200); self.end_headers()
-        self.wfile.write(str(answer).encode())
-spawn(accept, socket.create_server((ip, 7000)))
-if peer: talk(socket.create_connection((peer, 7000)))
-server = http.server.ThreadingHTTPServer((ip, 8000), Handler, False)
-server.socket = socket.create_server((ip, 8000))
-print("up"); server.serve_forever()
-"""
+TALKS = Path(__file__).with_name("talker.py").read_text()
 
 
 def named(name, **fields):
