@@ -1,0 +1,333 @@
+"""A proxy in front of the real API server that fails chosen calls in the ways real ones fail.
+
+    async with api_proxy(cluster) as proxy, connect(proxy.kubeconfig) as kube:
+        lost = proxy.inject(Fault.COMMIT_THEN_FAIL, lambda call: call.method == "POST", times=1)
+        await kube.create(...)
+        assert lost.hits == 1
+
+A caller's own bearer token is passed on, so RBAC applies to it. Only the token in
+`proxy.kubeconfig` is exchanged for the cluster's credentials, and a caller with none is refused.
+"""
+
+import asyncio
+import base64
+import json
+import secrets
+import socket
+import ssl
+import struct
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from midplan.base.pki import Authority
+from midplan.cluster import Cluster
+from midplan.cluster.kubeconfig import render_kubeconfig
+from midplan.kube import Json
+from midplan.kube.credentials import CredentialSource
+
+_RETRY_AFTER = 1
+_UPSTREAM_TIMEOUT = 90.0  # longer than the API server's own limit on a request
+_PASSED_ON = ("Accept", "Content-Type", "Retry-After", "User-Agent")
+_RPC_UNAVAILABLE = "rpc error: code = Unavailable desc = error reading from server: EOF"
+_ETCD_TIMEOUT = "etcdserver: request timed out"
+
+
+class Fault(StrEnum):
+    NONE = "none"
+    """Only counts the calls."""
+    THROTTLE = "throttle"
+    """429, with Retry-After: 1."""
+    PLAIN_503 = "plain-503"
+    RPC_UNAVAILABLE = "rpc-unavailable"
+    ETCD_TIMEOUT = "etcd-timeout"
+    RESET = "reset"
+    SILENCE = "silence"
+    COMMIT_THEN_FAIL = "commit-then-fail"
+    FAIL_THEN_COMMIT = "fail-then-commit"
+    """The call is held back until `Injection.commit`."""
+    GONE_STATUS = "gone-status"
+    """410 to a new watch. Like the next, it passes over other calls."""
+    GONE_EVENT = "gone-event"
+    CLOSE_WATCHES = "close-watches"
+    """Like the next, it strikes the watches that are open when it is injected, and no others."""
+    SILENCE_WATCHES = "silence-watches"
+
+
+_ON_NEW_WATCHES = (Fault.GONE_STATUS, Fault.GONE_EVENT)
+_ON_OPEN_WATCHES = (Fault.CLOSE_WATCHES, Fault.SILENCE_WATCHES)
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    path: str
+    query: Mapping[str, str]
+    body: str = field(repr=False)
+
+    @property
+    def watch(self) -> bool:
+        return self.query.get("watch") in ("true", "1")
+
+
+class Injection:
+    def __init__(self, fault: Fault, when: Callable[[Call], object], times: int | None) -> None:
+        self.fault = fault
+        self.hits = 0
+        self._when = when
+        self._times = times
+        self._held: list[Callable[[], Awaitable[int]]] = []
+
+    def clear(self) -> None:
+        """Later calls pass. One that has been silenced stays so."""
+        self._times = 0
+
+    async def commit(self) -> list[int]:
+        """Sends on what FAIL_THEN_COMMIT has held back, and gives the API server's statuses."""
+        held, self._held = self._held, []
+        return [await send() for send in held]
+
+    def _strikes(self, call: Call) -> bool:
+        spent = self._times is not None and self.hits >= self._times
+        if spent or (self.fault in _ON_NEW_WATCHES and not call.watch) or not self._when(call):
+            return False
+        self.hits += 1
+        return True
+
+
+@dataclass
+class _Stream:
+    call: Call
+    deadline: asyncio.Timeout
+    cut_by: Fault | None = None
+
+
+class _Upstream:
+    """The real API server."""
+
+    def __init__(self, session: aiohttp.ClientSession, credentials: CredentialSource) -> None:
+        self.admin_token = secrets.token_urlsafe()
+        self._session = session
+        self._credentials = credentials
+        self._no_certificate: ssl.SSLContext | None = None
+
+    @asynccontextmanager
+    async def open(
+        self, request: web.BaseRequest, body: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        admin, token = await self._credentials.get(), _bearer(request)
+        authorization, tls = admin.authorization, admin.tls
+        if not secrets.compare_digest(token.encode(errors="replace"), self.admin_token.encode()):
+            authorization, tls = f"Bearer {token}", self._without_certificate(admin.tls)
+        headers = _passed_on(request.headers)
+        async with asyncio.timeout(_UPSTREAM_TIMEOUT):
+            response = await self._session.request(
+                request.method,
+                URL(admin.server + request.rel_url.raw_path_qs, encoded=True),
+                data=body or None,
+                headers=headers | ({"Authorization": authorization} if authorization else {}),
+                ssl=tls,
+                server_hostname=admin.server_name,
+                allow_redirects=False,
+            )
+        async with response:
+            yield response
+
+    async def send(self, request: web.BaseRequest, body: bytes) -> int:
+        async with self.open(request, body) as response:
+            return response.status
+
+    def _without_certificate(self, admin: ssl.SSLContext) -> ssl.SSLContext:
+        """The API server prefers a client certificate to a token, which would lift RBAC."""
+        if self._no_certificate is None:
+            self._no_certificate = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            self._no_certificate.load_verify_locations(cadata=b"".join(admin.get_ca_certs(True)))
+        return self._no_certificate
+
+
+class ApiProxy:
+    """Made by `api_proxy`."""
+
+    def __init__(self, upstream: _Upstream, url: str, authority: bytes, folder: Path) -> None:
+        self.url = url
+        self._upstream = upstream
+        self._authority = authority
+        self._injections: list[Injection] = []
+        self._streams: list[_Stream] = []
+        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig.write_text(self.kubeconfig_text(upstream.admin_token))
+
+    def kubeconfig_text(self, token: str) -> str:
+        authority = base64.b64encode(self._authority).decode()
+        cluster = {"server": self.url, "certificate-authority-data": authority}
+        return render_kubeconfig(cluster, {"token": token}, "default")
+
+    @property
+    def watches(self) -> list[Call]:
+        """Those that are open and being passed on."""
+        return [stream.call for stream in self._streams if stream.call.watch and not stream.cut_by]
+
+    def inject(
+        self,
+        fault: Fault,
+        when: Callable[[Call], object] = lambda _: True,
+        times: int | None = None,
+    ) -> Injection:
+        """Fails the next `times` calls that `when` is true of, or all. The oldest fault wins."""
+        injection = Injection(Fault(fault), when, times)
+        if injection.fault not in _ON_OPEN_WATCHES:
+            self._injections.append(injection)
+            return injection
+        for stream in self._streams:
+            if stream.call.watch and not stream.cut_by and injection._strikes(stream.call):
+                stream.cut_by = injection.fault
+                stream.deadline.reschedule(0)
+        return injection
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if not _bearer(request):
+            return _failure(401, "Unauthorized", "the fault proxy wants a bearer token")
+        body = await request.content.read()
+        call = Call(request.method, request.path, request.query, body.decode(errors="replace"))
+        injection = self._injection_for(call)
+        try:
+            match injection:
+                case None:
+                    return await self._pass_on(request, body, call)
+                case Injection(fault=Fault.RESET):
+                    return _reset(request)
+                case Injection(fault=Fault.SILENCE):
+                    await _until_the_caller_leaves()
+                case Injection(fault=Fault.COMMIT_THEN_FAIL):
+                    await self._upstream.send(request, body)
+                case Injection(fault=Fault.FAIL_THEN_COMMIT):
+                    injection._held.append(partial(self._upstream.send, request, body))
+        except (aiohttp.ClientError, OSError):  # the real server's failure, shown as ours
+            return _reset(request)
+        return _answer(injection.fault)
+
+    def _injection_for(self, call: Call) -> Injection | None:
+        for counter in self._injections:
+            if counter.fault is Fault.NONE:
+                counter._strikes(call)
+        faults = (each for each in self._injections if each.fault is not Fault.NONE)
+        return next((each for each in faults if each._strikes(call)), None)
+
+    async def _pass_on(
+        self, request: web.BaseRequest, body: bytes, call: Call
+    ) -> web.StreamResponse:
+        async with self._upstream.open(request, body) as answer:
+            response = web.StreamResponse(status=answer.status, headers=_passed_on(answer.headers))
+            await response.prepare(request)
+            stream = _Stream(call, asyncio.timeout(None))  # it is the caller who sets a limit
+            self._streams.append(stream)
+            try:
+                async with stream.deadline:
+                    async for chunk in answer.content.iter_any():
+                        await response.write(chunk)
+            except TimeoutError:
+                if not stream.cut_by:
+                    raise
+            finally:
+                self._streams.remove(stream)
+        if stream.cut_by is Fault.SILENCE_WATCHES:
+            await _until_the_caller_leaves()
+        return response
+
+
+@asynccontextmanager
+async def api_proxy(cluster: Cluster) -> AsyncIterator[ApiProxy]:
+    """Serves HTTPS on a free port of the address at which the cluster's pods reach us."""
+    host, authority = cluster.host_address, Authority.create("midplan-api-proxy")
+    with (
+        tempfile.TemporaryDirectory(prefix="midplan-proxy-") as folder,
+        socket.create_server((host, 0)) as listener,
+    ):
+        pair = authority.issue("midplan-api-proxy", server=True, hosts=[host])
+        (pem := Path(folder, "server.pem")).write_bytes(pair.certificate + pair.key)
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(pem)
+        async with _session() as session:
+            upstream = _Upstream(session, CredentialSource(cluster.kubeconfig, None))
+            url = f"https://{host}:{listener.getsockname()[1]}"
+            proxy = ApiProxy(upstream, url, authority.certificate, Path(folder))
+            server = web.Server(proxy._handle, handler_cancellation=True, access_log=None)
+            runner = web.ServerRunner(server, shutdown_timeout=0.01)
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener, ssl_context=tls).start()
+                yield proxy
+            finally:
+                await runner.cleanup()
+
+
+def _session() -> AbstractAsyncContextManager[aiohttp.ClientSession]:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=None),
+        skip_auto_headers=["Accept-Encoding", "Content-Type"],
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+def _bearer(request: web.BaseRequest) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    # Dropping a request to act as someone else would run it with the caller's greater rights.
+    names = [*_PASSED_ON, *(name for name in headers if name.lower().startswith("impersonate-"))]
+    return {name: headers[name] for name in names if name in headers}
+
+
+def _answer(fault: Fault) -> web.Response:
+    match fault:
+        case Fault.THROTTLE:
+            response = _failure(429, "TooManyRequests", "Too many requests, try again later.")
+            response.headers["Retry-After"] = str(_RETRY_AFTER)
+            return response
+        case Fault.PLAIN_503:
+            return web.Response(status=503, text="no healthy upstream\n")
+        case Fault.RPC_UNAVAILABLE:
+            return _failure(500, "", _RPC_UNAVAILABLE)
+        case Fault.GONE_STATUS:
+            return _failure(410, "Expired", "too old resource version")
+        case Fault.GONE_EVENT:
+            event = {"type": "ERROR", "object": _status(410, "Expired", "too old resource version")}
+            return web.json_response(text=json.dumps(event) + "\n")
+        case _:  # also how a write that commits is reported as failed
+            return _failure(500, "", _ETCD_TIMEOUT)
+
+
+def _status(code: int, reason: str, message: str) -> Json:
+    status = {"kind": "Status", "apiVersion": "v1", "status": "Failure"}
+    return status | {"code": code, "reason": reason, "message": message}
+
+
+def _failure(code: int, reason: str, message: str) -> web.Response:
+    return web.json_response(_status(code, reason, message), status=code)
+
+
+def _reset(request: web.BaseRequest) -> web.Response:
+    if transport := request.transport:
+        if connection := transport.get_extra_info("socket"):
+            no_linger = struct.pack("ii", 1, 0)  # so that the close sends RST, and not FIN
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        transport.abort()
+    return web.Response()
+
+
+async def _until_the_caller_leaves() -> NoReturn:
+    """The server cancels a handler when its connection closes, and when the proxy stops."""
+    await asyncio.Event().wait()
+    raise AssertionError("nothing sets that event")
