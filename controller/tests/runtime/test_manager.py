@@ -221,6 +221,18 @@ async def test_a_leader_that_cannot_renew_gives_up_on_its_work_before_a_successo
     assert looptime < 15
 
 
+async def test_a_leader_past_its_deadline_starts_no_work_even_before_its_renewer_notices(
+    api, start, monkeypatch
+):
+    monkeypatch.setattr(Elector, "hold", lambda self: sleep(9999))  # as just after a thaw
+    _, task, ran = start()
+    await sleep(11)
+    api.send("ADDED", api.put("b"))
+    await sleep(1)
+    assert ran == [A]
+    assert isinstance(task.exception(), LeadershipLost)
+
+
 async def test_a_leader_outlives_a_shorter_outage(api, start):
     _, task, _ = start()
     await sleep(1)

@@ -1,0 +1,58 @@
+"""The controllers of the blocked-shutdown scenario: two that cannot stop, and two that can.
+
+python -m midplan.testbed.known_bad.stoppers VARIANT NAMESPACE GRACE_SECONDS
+"""
+
+import asyncio
+import sys
+from contextlib import suppress
+
+import structlog
+
+from midplan.kube import Key, Selection, connect
+from midplan.kube.resources import CONFIG_MAPS
+from midplan.runtime import Manager, Reconciler, run
+from midplan.runtime.queue import PriorityQueue, Queue
+
+log = structlog.get_logger()
+
+
+class DeafQueue(PriorityQueue):
+    def shutdown(self) -> None:
+        self._closed = True  # the bug: workers that wait in `get` are not woken to see it
+
+
+async def finish_at_once(key: Key) -> None:
+    log.info("reconciling")
+
+
+async def work_until_cancelled(key: Key) -> None:
+    log.info("reconciling")
+    await asyncio.sleep(3600)
+
+
+async def refuse_to_stop(key: Key) -> None:
+    while True:
+        with suppress(asyncio.CancelledError):  # the bug
+            await work_until_cancelled(key)
+
+
+VARIANTS: dict[str, tuple[type[Queue], Reconciler]] = {
+    "deaf-queue": (DeafQueue, finish_at_once),
+    "stubborn": (PriorityQueue, refuse_to_stop),
+    "idle": (PriorityQueue, finish_at_once),
+    "busy": (PriorityQueue, work_until_cancelled),
+}
+
+
+async def main() -> None:
+    (queue, reconcile), namespace, grace = VARIANTS[sys.argv[1]], sys.argv[2], float(sys.argv[3])
+    async with connect() as kube:
+        manager = Manager(kube, "stopper", grace=grace)
+        work = manager.informer(CONFIG_MAPS, Key.of, Selection(namespace, "work"))
+        manager.controller("stopper", reconcile, queue=queue).watch(work)
+        await manager.run()
+
+
+if __name__ == "__main__":
+    run(main)

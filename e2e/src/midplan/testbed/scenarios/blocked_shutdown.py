@@ -1,0 +1,46 @@
+"""Controllers that SIGTERM cannot stop, the error that says where they wait, and the cure.
+
+From kubernetes-sigs/controller-runtime#3337. The controllers are in `known_bad.stoppers`.
+"""
+
+import asyncio
+
+from midplan.kube.resources import CONFIG_MAPS
+from midplan.testbed.known_bad import stoppers
+from midplan.testbed.known_bad.launch import launch
+from midplan.testbed.scenarios.act import Act
+from midplan.testbed.stage import Stage
+
+GRACE = 3.0
+
+_ACTS = {
+    "deaf-queue": ("a queue whose shutdown wakes no waiting worker", "overruns"),
+    "stubborn": ("a reconcile that swallows its cancellation", "overruns"),
+    "idle": ("the reference queue, with its worker waiting", "stops"),
+    "busy": ("a reconcile that lets itself be cancelled", "stops"),
+}
+
+
+async def play(stage: Stage) -> list[Act]:
+    async with stage.namespace("blocked-shutdown") as namespace:
+        metadata = {"namespace": namespace, "name": "work", "labels": {"work": "yes"}}
+        await stage.cluster.kube.create(CONFIG_MAPS, {"metadata": metadata})
+        async with asyncio.TaskGroup() as group:
+            acts = [group.create_task(_terminate(stage, namespace, variant)) for variant in _ACTS]
+    return [act.result() for act in acts]
+
+
+async def _terminate(stage: Stage, namespace: str, variant: str) -> Act:
+    grace, clock = GRACE * stage.scale, asyncio.get_running_loop().time
+    async with launch(stage, "-m", stoppers.__name__, variant, namespace, grace) as controller:
+        await controller.logs("reconciling")
+        sent = clock()
+        controller.process.terminate()
+        code = await controller.exit_code()
+        took = clock() - sent
+    if code == 1 and any("did not stop within the grace" in line for line in controller.text):
+        observed = "overruns"
+    else:
+        observed = "stops" if code == 0 else f"exits {code}"
+    summary = f"exit code {code}, {took:.2f}s after SIGTERM, with a grace period of {grace:g}s"
+    return Act(*_ACTS[variant], observed, (summary, *controller.text))
