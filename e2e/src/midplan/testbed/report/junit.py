@@ -1,0 +1,44 @@
+"""The report as JUnit XML, for a CI system."""
+
+from collections.abc import Callable, Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from midplan.testbed.report.moments import moments, origin
+from midplan.testbed.report.words import printable, title
+from midplan.testbed.verdict import Outcome
+
+
+def to_junit(outcomes: Sequence[Outcome], passes: Callable[[Outcome], bool]) -> str:
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="midplan")
+    suite.extend([_case(outcome, passes) for outcome in outcomes])
+    for element in (root, suite):
+        element.attrib |= {
+            "tests": str(len(outcomes)),
+            "failures": str(len(suite.findall("testcase/failure"))),
+            "errors": "0",
+            "skipped": str(len(suite.findall("testcase/skipped"))),
+            "time": f"{sum(map(_duration, outcomes)):.3f}",
+        }
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{printable(tostring(root, "unicode"))}\n'
+
+
+def _case(outcome: Outcome, passes: Callable[[Outcome], bool]) -> Element:
+    run, zero = outcome.recording, origin(outcome.recording)
+    case = Element(
+        "testcase", classname=run.target, name=title(run), time=f"{_duration(outcome):.3f}"
+    )
+    message = f"{outcome.verdict}: {' '.join(outcome.why)}"
+    if outcome.verdict == "skipped":
+        SubElement(case, "skipped", message=message)
+    elif not passes(outcome):
+        failure = SubElement(case, "failure", type=outcome.verdict, message=message)
+        failure.text = "\n".join([*outcome.why, f"Replay: {run.replay}"])
+    steps = [f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in moments(run)]
+    SubElement(case, "system-out").text = "\n".join([*steps, message])
+    return case
+
+
+def _duration(outcome: Outcome) -> float:
+    return max((entry.t for entry in outcome.recording.timeline), default=0.0)

@@ -1,0 +1,163 @@
+"""Turns a timeline's changes into swim lanes: what lasted, what happened, and what climbed."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Literal
+
+from midplan.testbed.timeline import Entry, Kind, Recording
+
+Tone = Literal["plain", "busy", "good", "bad"]
+State = tuple[str, Tone] | None
+Entries = Sequence[Entry]
+
+
+@dataclass(frozen=True)
+class Bar:
+    start: float
+    end: float | None
+    """None if it was still so at the last look."""
+    label: str
+    tone: Tone
+
+
+@dataclass(frozen=True)
+class Row:
+    """Holds bars, or marks, or a curve."""
+
+    name: str
+    bars: Sequence[Bar] = ()
+    marks: Sequence[float] = ()
+    curve: Sequence[tuple[float, float]] = ()
+    label: str = ""
+    tone: Tone = "plain"
+
+
+def lanes(run: Recording) -> dict[str, list[Row]]:
+    """Leaves out what the target did not report."""
+    entries = run.timeline
+    calls = _of(entries, "call")
+    found = {
+        "Fault": [*_fault(entries)],
+        "Pod": [*_pods(entries)],
+        "Channel and calls": [
+            Row("call", _bars(calls, _call)),
+            Row("channel", _bars(calls, _channel)),
+            _marks(entries, "failed", "call failed", "bad"),
+        ],
+        "Queue": [
+            _longest_running(entries),
+            _marks(entries, "requeued", "key requeued", "good"),
+            _marks(entries, "nudge-handled", "nudge acted on", "good"),
+        ],
+        "Lock": [Row("state lock", _bars(_of(entries, "lock"), _lock, merge=False))],
+        "Conditions": [
+            Row("Ready", _bars(_of(entries, "status"), _ready)),
+            _marks(entries, "ready", "Ready", "good"),
+            _marks(entries, "not-ready", "no longer Ready", "bad"),
+        ],
+        "Witness": [*_visits(entries)],
+    }
+    filled = {
+        lane: [row for row in rows if row.bars or row.marks or row.curve]
+        for lane, rows in found.items()
+    }
+    return {lane: rows for lane, rows in filled.items() if rows}
+
+
+def _of(entries: Entries, kind: Kind) -> list[Entry]:
+    return [entry for entry in entries if entry.kind == kind]
+
+
+def _by(entries: Entries, key: str) -> Iterable[list[Entry]]:
+    groups: dict[object, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.data[key], []).append(entry)
+    return groups.values()
+
+
+def _bars(changes: Entries, state_of: Callable[[Entry], State], merge: bool = True) -> list[Bar]:
+    """Each state lasts until the next change. A state of None leaves a gap."""
+    bars: list[Bar] = []
+    previous: State = None
+    for entry, following in zip_longest(changes, changes[1:]):
+        state, end = state_of(entry), following.t if following else None
+        if state and merge and state == previous:
+            bars[-1] = replace(bars[-1], end=end)
+        elif state:
+            bars.append(Bar(entry.t, end, *state))
+        previous = state
+    return bars
+
+
+def _marks(entries: Entries, kind: Kind, label: str, tone: Tone = "plain") -> Row:
+    marks = [entry.t for entry in _of(entries, kind)]
+    label += f", {len(marks)} times" * (len(marks) > 1)
+    return Row("", marks=marks, label=label, tone=tone)
+
+
+def _fault(entries: Entries) -> Iterator[Row]:
+    for entry in _of(entries, "injected")[:1]:
+        yield _marks(entries, "injected", entry.text, "bad")
+    yield _marks(entries, "missed", "the fault missed", "bad")
+    yield _marks(entries, "nudged", "nudged")
+    yield _marks(entries, "ended", "fault ended")
+
+
+def _pods(entries: Entries) -> Iterator[Row]:
+    for number, changes in enumerate(_by(_of(entries, "pod"), "uid"), 1):
+        yield Row(f"pod {number}", _bars(changes, _pod))
+
+
+def _pod(entry: Entry) -> State:
+    state = entry.data["state"]
+    if state == "gone":
+        return None
+    if state == "running":
+        return state, "busy"
+    return state, "plain" if state in ("pending", "terminating", "succeeded", "exited 0") else "bad"
+
+
+def _call(entry: Entry) -> State:
+    return (entry.data["call"], "busy") if entry.data["call"] else None
+
+
+def _channel(entry: Entry) -> State:
+    tones: dict[str, Tone] = {"READY": "good", "TRANSIENT_FAILURE": "bad"}
+    channel = entry.data.get("channel")
+    return (channel, tones.get(channel, "plain")) if channel else None
+
+
+def _lock(entry: Entry) -> State:
+    return (entry.text, "busy") if entry.data["id"] else None
+
+
+def _ready(entry: Entry) -> State:
+    tones: dict[str, Tone] = {"True": "good", "False": "bad"}
+    for condition in entry.data["conditions"]:
+        if condition["type"] == "Ready":
+            status = condition["status"]
+            return f"{status} {condition.get('reason', '')}".strip(), tones.get(status, "plain")
+    return None
+
+
+def _longest_running(entries: Entries) -> Row:
+    curve = [(entry.t, float(entry.data["longest"])) for entry in _of(entries, "metrics")]
+    if not curve:
+        return Row("")
+    peak, last = max(value for _, value in curve), curve[-1][1]
+    label = f"{last:.0f}s and climbing" if last == peak > 0 else f"peak {peak:.0f}s"
+    return Row("longest running", curve=curve, label=label)
+
+
+def _visits(entries: Entries) -> Iterator[Row]:
+    for at_gate in _by(_of(entries, "visit"), "gate"):
+        bars = []
+        for visit in _by(at_gate, "number"):
+            first, last = visit[0], visit[-1]
+            if (outcome := last.data["outcome"]) == "open":
+                bars.append(Bar(first.t, None, first.text, "busy"))
+            else:
+                tone: Tone = "good" if outcome == "answered" else "plain"
+                bars.append(Bar(first.t, last.t, f"{first.text}, then {outcome}", tone))
+        yield Row(at_gate[0].data["gate"], bars)

@@ -1,0 +1,102 @@
+"""Runs on disk. Only the recording is believed: the verdict is worked out again on loading."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from midplan.base.documents import KeyPath, dotted
+from midplan.base.errors import UsageError
+from midplan.testbed.report.shapes import LONGEST_RUN, SHAPES, Shape
+from midplan.testbed.report.words import printable
+from midplan.testbed.timeline import Recording
+from midplan.testbed.verdict import Outcome, judge
+
+VERSION = 1
+MAX_BYTES = 64 << 20
+_FIX = "Give a file written by `midplan run --json` or `midplan matrix --json`"
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class _Unfit(Exception):
+    def __init__(self, where: KeyPath, problem: str, fix: str = _FIX) -> None:
+        super().__init__(f"{dotted(where)}{': ' if where else ''}{problem}. {fix}")
+
+
+def to_json(outcomes: Sequence[Outcome]) -> str:
+    cells = [outcome.to_json() for outcome in outcomes]
+    return json.dumps({"version": VERSION, "cells": cells}, indent=1) + "\n"
+
+
+def load(path: Path) -> list[Outcome]:
+    """Reads one run or a matrix, of up to 64 MiB. Raises UsageError."""
+    try:
+        return [judge(_recording(cell, where)) for where, cell in _cells(_read(path))]
+    except _Unfit as error:
+        raise UsageError(printable(f"{str(path)[:300]}: {error}")) from None
+
+
+def _read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise _Unfit((), f"cannot be read: {reason}", "Check the path") from None
+    if len(data) > MAX_BYTES:
+        raise _Unfit((), f"over the limit of {MAX_BYTES >> 20} MiB", "Save fewer runs in a file")
+    try:
+        return json.loads(data)  # given bytes, it detects the encoding and skips a BOM
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise _Unfit((), f"not JSON, or cut short, at {place}") from None
+    except UnicodeDecodeError:
+        raise _Unfit((), "not text") from None
+    except (RecursionError, ValueError):
+        raise _Unfit((), "nested too deeply, or a number is too long") from None
+
+
+def _cells(document: Any) -> list[tuple[KeyPath, Any]]:
+    _check_version(document, ())
+    if "timeline" in document:
+        return [((), document)]
+    if not isinstance(cells := document.get("cells"), list):
+        raise _Unfit((), "not a midplan recording: it has no timeline and no list of cells")
+    if not cells:
+        raise _Unfit(("cells",), "it holds no runs")
+    return [(("cells", index), cell) for index, cell in enumerate(cells)]
+
+
+def _check_version(document: Any, where: KeyPath) -> None:
+    if not isinstance(document, dict) or not document.keys() & {"timeline", "cells"}:
+        raise _Unfit(where, "not a midplan recording")
+    if (version := document.get("version", VERSION)) != VERSION:
+        problem = f"its format is version {version!r:.40}, and this midplan reads version {VERSION}"
+        raise _Unfit(where, problem, "Open it with the midplan that wrote it, or a later one")
+
+
+def _recording(cell: Any, where: KeyPath) -> Recording:
+    _check_version(cell, where)
+    run = _validate(Recording, cell, where)
+    if not 0 <= run.bound <= LONGEST_RUN:
+        raise _Unfit((*where, "bound"), f"{run.bound:g} is not a plausible number of seconds")
+    previous = 0.0
+    for index, entry in enumerate(run.timeline):
+        here = (*where, "timeline", index)
+        if not previous <= entry.t <= LONGEST_RUN:
+            raise _Unfit((*here, "t"), f"{entry.t:g} is out of order or out of range")
+        _validate(SHAPES.get(entry.kind, Shape), entry.data, (*here, "data"))
+        previous = entry.t
+    return run
+
+
+def _validate(model: type[M], value: Any, where: KeyPath) -> M:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = "is missing" if first["type"] == "missing" else first["msg"]
+        raise _Unfit((*where, *first["loc"]), problem.replace("Input should", "must")) from None

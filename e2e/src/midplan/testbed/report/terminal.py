@@ -1,0 +1,77 @@
+"""The report for a terminal. Recorded text goes in as `Text`, so it is never read as markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from midplan.testbed.report import words
+from midplan.testbed.report.grid import Grid, grids
+from midplan.testbed.report.moments import moments, origin
+from midplan.testbed.verdict import Outcome
+
+
+def table(outcomes: Sequence[Outcome]) -> RenderableType:
+    if not outcomes:
+        return Text("No runs.")
+    key = Text("Under a verdict: time to detect / time to recover.", "dim")
+    return Group(*(_table(grid, outcomes) for grid in grids(outcomes)), key)
+
+
+def story(outcome: Outcome) -> RenderableType:
+    run, zero = outcome.recording, origin(outcome.recording)
+    steps = Table.grid(
+        Column(justify="right", no_wrap=True),
+        Column(style="dim", no_wrap=True),
+        Column(overflow="fold"),
+        padding=(0, 2),
+    )
+    for entry in moments(run):
+        style = "bold" if entry.kind in ("injected", "failed", "overdue", "ready") else ""
+        steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, _text(entry.text, style))
+    timers = ", ".join(f"{name} {value}" for name, value in words.timers(run))
+    return Group(
+        _text(words.title(run), "bold"),
+        steps,
+        Text(),
+        _verdict(outcome).append(_times(outcome), "not bold default"),
+        *(_text(sentence) for sentence in outcome.why),
+        Text(),
+        _text(f"Timers: {timers}", "dim"),
+        *(_text(f"Not checked: {check}") for check in run.not_checked),
+        _text(f"Replay: {run.replay}"),
+    )
+
+
+def _table(grid: Grid, outcomes: Sequence[Outcome]) -> Table:
+    names = [f"fault at {grid.at}", *grid.policies]
+    columns = (Column(_text(name), overflow="fold") for name in names)
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    drawn.show_edge = False
+    for fault, cells in grid.rows:
+        drawn.add_row(_text(fault), *("" if i is None else _cell(outcomes[i]) for i in cells))
+    drawn.add_row()
+    return drawn
+
+
+def _cell(outcome: Outcome) -> Text:
+    cell, times = _verdict(outcome), (outcome.detect_seconds, outcome.recover_seconds)
+    if times != (None, None):
+        cell.append("\n" + " / ".join(map(words.seconds, times)), "not bold default")
+    return cell
+
+
+def _verdict(outcome: Outcome) -> Text:
+    look = words.LOOKS[outcome.verdict]
+    return Text(f"{look.sign} {outcome.verdict}", f"bold {look.colour}")
+
+
+def _times(outcome: Outcome) -> str:
+    times = {"detected": outcome.detect_seconds, "Ready": outcome.recover_seconds}
+    return "".join(f", {what} in {words.seconds(t)}" for what, t in times.items() if t is not None)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(words.printable(text), style)
