@@ -7,10 +7,12 @@ from pydantic import AfterValidator, Field
 from midplan.base.documents import Seconds
 from midplan.base.errors import choose
 from midplan.base.settings import Settings
+from midplan.base.variables import PREFIX
 from midplan.controller import policies
 from midplan.link import Policy
 
 RUNNER_IMAGE = "midplan-runner:dev"
+_POLICY_FIELDS = {"policy", "service_config", "wait_for_ready"}
 QueueName = Annotated[str, AfterValidator(lambda v: choose("queue", v, ["priority", "classic"]))]
 
 
@@ -20,7 +22,8 @@ class ControllerSettings(Settings):
         None, description="A gRPC service config, as JSON or a path. It replaces the policy's."
     )
     wait_for_ready: bool | None = Field(None, description="Sets waitForReady for every method.")
-    queue: QueueName = Field("priority", description="The work queue: priority or classic.")
+    queue: _POLICY_FIELDS = {"policy", "service_config", "wait_for_ready"}
+QueueName = Field("priority", description="The work queue: priority or classic.")
     queue_trace: bool = Field(False, description="Log every queue operation with its reason.")
     workers: int = Field(24, ge=1, le=1000, description="Objects that can be reconciled at once.")
     max_parallel_runs: int = Field(0, ge=0, description="Runs in progress at once. 0: no limit.")
@@ -43,6 +46,11 @@ class ControllerSettings(Settings):
         "", description="Waiting reasons that count as stuck, with commas, in place of the usual."
     )
     janitor_dry_run: bool = Field(False, description="The janitor reports, and deletes nothing.")
+
+    def variables(self) -> dict[str, str]:
+        """What was set, beyond the policy, in the form that a Deployment passes on."""
+        given = self.model_dump(mode="json", exclude_unset=True, exclude=_POLICY_FIELDS)
+        return {PREFIX + name.upper(): str(value) for name, value in given.items()}
 
     def resolved_policy(self) -> Policy:
         return policies.resolve(self.policy, self.service_config, self.wait_for_ready)

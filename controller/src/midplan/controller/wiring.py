@@ -24,7 +24,7 @@ from midplan.controller.terraform.triggers import Triggers
 from midplan.controller.terraform.trust import Trust
 from midplan.kube import Key, Node, Pod, Selection, connect
 from midplan.kube.resources import NODES, PODS
-from midplan.runtime import Election, Informer, Manager
+from midplan.runtime import Election, Manager
 from midplan.runtime.queue import QUEUES
 
 MAX_BACKOFF = 60.0
@@ -63,7 +63,7 @@ async def serve(
         runners = Runners(kube, pods, trust, options)
         fencing = Fencing(kube, pods, settings.fencing_delay)
         slots = Slots(settings.max_parallel_runs, terraforms, wake)
-        parts = adapt(Parts(kube, terraforms, manager.events, trust, runners, fencing, slots))
+        parts = adapt(Parts(kube, terraforms, pods, manager.events, trust, runners, fencing, slots))
         controller = manager.controller(
             "terraform",
             partial(reconciler.reconcile, parts),
@@ -71,8 +71,8 @@ async def serve(
             timeout=settings.reconcile_timeout,
             **_queue_options(settings),
         )
-        Triggers(manager, controller, parts, settings.namespace).install(pods)
-        _add_janitor(manager, settings, parts, pods)
+        Triggers(manager, controller, parts, settings.namespace).install()
+        _add_janitor(manager, settings, parts)
         _add_gauges(manager, parts)
         await manager.run()
 
@@ -91,15 +91,14 @@ def _queue_options(settings: ControllerSettings) -> dict[str, Any]:
     }
 
 
-def _add_janitor(
-    manager: Manager, settings: ControllerSettings, parts: Parts, pods: Informer[Pod]
-) -> None:
+def _add_janitor(manager: Manager, settings: ControllerSettings, parts: Parts) -> None:
     def protected(pod: Pod) -> bool:
         if not (name := pod.metadata.labels.get(RUNNER_LABEL)):
             return False
         tf = parts.terraforms.get(Key(pod.key.namespace, name))  # None: another shard's
         return tf is None or any(c.pod_uid == pod.uid and not c.stopped for c in tf.status.calls)
 
+    pods = parts.pods
     if settings.janitor_namespace or settings.janitor_selector:
         wider = Selection(
             settings.janitor_namespace or settings.namespace, settings.janitor_selector

@@ -34,7 +34,7 @@ class Fault:
         return ""
 
     def strike(self, victim: Victim) -> AsyncIterator[str]:
-        """Injects the fault, and yields the proof that it landed. What follows the yield ends it."""
+        """Injects the fault, and yields the proof that it landed. The code after that ends it."""
         raise NotImplementedError
 
 

@@ -62,7 +62,7 @@ class Experiment:
         timeline, fault = scene.timeline, self.fault
         victim = await self._aim(scene, subject, timers)
         timeline.note("fault", "injected", f"{fault.name} injected")
-        async with asynccontextmanager(fault.strike)(victim) as proof:  # type: ignore[arg-type]
+        async with asynccontextmanager(fault.strike)(victim) as proof:
             timeline.note("fault", "landed", proof)
             subject.start_call()
             if fault.harmless:
@@ -118,7 +118,7 @@ class Experiment:
         self, stage: Stage, timers: Timers, entries: list[Entry], logs: dict[str, str]
     ) -> Recording:
         target, cluster = self.target, stage.cluster
-        replay = f"midplan run {target.flags} --fault {self.fault.name} --at {self.point.name}"
+        replay = f"{target.command} --fault {self.fault.name} --at {self.point.name}"
         replay += f" --seed {self.seed}" * bool(self.seed)
         replay += " --cluster kind" * (cluster.name == "kind")
         return Recording(

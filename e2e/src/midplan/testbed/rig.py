@@ -12,7 +12,7 @@ from typing import Any
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import MidplanError
-from midplan.chaos.witness import Witness, archive, serve_witness
+from midplan.chaos.witness import Hold, Witness, archive, serve_witness
 from midplan.controller import policies
 from midplan.controller.manifests import HTTP_PORT, LABELS, NAME, Install, controller_objects
 from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
@@ -86,7 +86,7 @@ class Rig:
     async def publish(
         self, name: str, files: Mapping[str, str | bytes], kind: str = "GitRepository"
     ) -> Json:
-        """Plays Flux's source-controller, with the witness serving the artifact. Gives a sourceRef."""
+        """Plays Flux's source-controller, with the witness as its server. Gives a sourceRef."""
         resource = FLUX_SOURCES[kind]
         await self.cluster.apply([_source_crd(resource)])
         body = self.witness.artifacts[name] = archive(files)
@@ -114,6 +114,13 @@ class Rig:
                     return found
         last = self.terraforms.get(self.key(name))
         raise GaveUp(f"gave up on {self.key(name)}, whose status is {last and last.status.wire()}")
+
+    async def reached(self, hold: Hold) -> None:
+        try:
+            await asyncio.wait_for(hold.reached.wait(), 90 * self.stage.scale)
+        except TimeoutError:
+            states = {tf.key.name: tf.status.condition("Ready") for tf in self.terraforms.values()}
+            raise GaveUp(f"tofu never reached the witness: {states}") from None
 
     async def reason(self, name: str, reason: str, within: float = 90.0) -> str:
         """Waits for Ready to give this reason, and returns its message."""
@@ -227,7 +234,6 @@ async def open_rig(stage: Stage, prefix: str, setup: Setup | None = None) -> Asy
 def _objects(rig: Rig, setup: Setup) -> list[Json]:
     scale = rig.stage.scale
     variables = {
-        "MIDPLAN_NAMESPACE": rig.namespace,
         "MIDPLAN_ALLOW_CHAOS": "true",
         "MIDPLAN_FENCING_DELAY": format_duration(rig.timers.fencing_delay),
         "MIDPLAN_LEASE_DURATION": format_duration(rig.timers.lease_duration),
@@ -237,6 +243,7 @@ def _objects(rig: Rig, setup: Setup) -> list[Json]:
     }
     if setup.kubeconfig:
         variables["KUBECONFIG"] = "/midplan/policy/kubeconfig"
+    variables["MIDPLAN_NAMESPACE"] = rig.namespace
     homes = rig.namespace, [rig.namespace]
     install = Install(rig.policy, *homes, variables, command=setup.command, replicas=setup.replicas)
     objects = controller_objects(install)

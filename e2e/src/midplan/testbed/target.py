@@ -1,4 +1,4 @@
-"""What an experiment needs of an operator. The built-in pair is one Target, and a file is another."""
+"""What an experiment needs of an operator. The built-in pair is one Target among others."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
@@ -63,8 +63,8 @@ class Target(ABC):
     name: str
     policy: str
     """The row that it has in a matrix."""
-    flags: str
-    """What selects it on the command line."""
+    command: str
+    """The command line that runs an experiment on it, up to the fault."""
     timers: Timers
     not_checked: tuple[str, ...] = ()
 

@@ -10,7 +10,7 @@ from midplan.controller.terraform.ledger import Ledger
 from midplan.controller.terraform.runners import Runners
 from midplan.controller.terraform.slots import Slots
 from midplan.controller.terraform.trust import Trust
-from midplan.kube import Client
+from midplan.kube import Client, Pod
 from midplan.runtime import Informer
 from midplan.runtime.events import Recorder
 
@@ -19,6 +19,7 @@ from midplan.runtime.events import Recorder
 class Parts:
     kube: Client
     terraforms: Informer[Terraform]
+    pods: Informer[Pod]
     events: Recorder
     trust: Trust
     runners: Runners

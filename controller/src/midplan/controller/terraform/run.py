@@ -96,7 +96,7 @@ class Run:
         return None
 
     async def _locking(self, call: Call, step: str, make: Callable[[], Awaitable[T]]) -> T:
-        """Records a call that can lock, and makes it: twice, if a dead call's lock is in the way."""
+        """Records a call that can lock, and makes it: twice, if a stale lock is in the way."""
         ledger, unlocked = self._ledger, False
         while True:
             record = self._record(call)

@@ -26,11 +26,11 @@ class Triggers:
         self._namespace = namespace
         self._users: dict[tuple[str, Key], set[Key]] = defaultdict(set)
 
-    def install(self, pods: Informer[Pod]) -> None:
+    def install(self) -> None:
         manager, controller = self._manager, self._controller
         self._parts.terraforms.on_change(self._index)
         controller.watch(self._parts.terraforms, self._terraform_changed)
-        controller.watch(pods, self._pod_changed)
+        controller.watch(self._parts.pods, self._pod_changed)
         # Names and versions only: no Secret's or ConfigMap's contents is ever cached.
         names = Selection(self._namespace, metadata_only=True)
         for resource in CONFIG_MAPS, SECRETS:

@@ -1,0 +1,3 @@
+from midplan.cli.main import main
+
+main()

@@ -1,0 +1,81 @@
+"""The demo's last screen. Every figure on it is read from the recordings."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from midplan.testbed.timeline import Entry, Kind
+from midplan.testbed.verdict import Outcome
+
+_LESSON = """\
+waitForReady parks the retry on a channel that will never be ready.
+fail-fast turns it off, which cures a kill: the socket closes, the call fails.
+A silent death closes nothing, so fail-fast still wedges. hardened adds
+keepalive, deadlines and a pod watch. Next: midplan matrix --html report.html"""
+
+
+def lesson(outcomes: Sequence[Outcome]) -> RenderableType:
+    """The first outcome is the wedge to look inside."""
+    wedge = outcomes[0].recording
+    return Group(
+        Text("\nThe runner dies in the middle of tofu plan. Seconds after the fault:", "bold"),
+        _comparison(outcomes),
+        Text(f"\nInside the wedge ({wedge.policy} + {wedge.fault})", "bold"),
+        Padding(_anatomy(outcomes[0]), (0, 0, 0, 2), expand=False),
+        Text("\nThe lesson", "bold"),
+        Padding(Text(_LESSON), (0, 0, 0, 2), expand=False),
+    )
+
+
+def _comparison(outcomes: Sequence[Outcome]) -> Table:
+    table = Table("policy", "fault", "verdict", box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for heading in ("call fails", "new pod", "lock freed", "Ready"):
+        table.add_column(heading, justify="right")
+    for outcome in outcomes:
+        (aimed,) = outcome.entries("aimed")
+        steps = [
+            _after(outcome, "failed"),
+            [entry for entry in _after(outcome, "pod") if entry.data["uid"] != aimed.data["uid"]],
+            [entry for entry in _after(outcome, "lock") if not entry.data["id"]],
+            _after(outcome, "ready"),
+        ]
+        times = [f"{_offset(outcome, found[0]):.2f}" if found else "-" for found in steps]
+        if not steps[0]:
+            times[0] = f"not by {_offset(outcome, outcome.entries('finished')[0]):.0f}"
+        verdict = Text(outcome.verdict, "bold red" if outcome.verdict == "wedged" else "green")
+        table.add_row(outcome.recording.policy, outcome.recording.fault, verdict, *times)
+    return table
+
+
+def _anatomy(outcome: Outcome) -> Table:
+    status, call = outcome.entries("status")[-1], outcome.entries("call")[-1]
+    conditions = ", ".join(f"{c['type']}={c['status']}" for c in status.data["conditions"])
+    message = status.data["conditions"][0]["message"]
+    samples = _after(outcome, "metrics")
+    climb = " > ".join(f"{e.data['longest']:.0f}" for e in samples[:: -(-len(samples) // 5)][:5])
+    (nudged,) = outcome.entries("nudged")
+    frames = [frame for frame in call.data["stack"] if frame.startswith(("midplan.link", "grpc"))]
+    rows = {
+        "the pod": outcome.entries("pod")[-1].text,
+        "conditions": f'{conditions} "{message}", unchanged since the fault',
+        "the nudge": f"requestedAt set at {_offset(outcome, nudged):.0f}s and ignored: it waits in "
+        f"the queue (depth {samples[-1].data['depth']:.0f})",
+        "the metric": f"workqueue_longest_running_processor_seconds\n{climb} > "
+        f"{samples[-1].data['longest']:.0f}, and climbing",
+        "parked in": "\n".join([call.text, *frames[-2:]]),
+    }
+    table = Table.grid(padding=(0, 2))
+    for name, text in rows.items():
+        table.add_row(Text(name, "dim", no_wrap=True), Text(text))
+    return table
+
+
+def _offset(outcome: Outcome, entry: Entry) -> float:
+    return entry.t - outcome.entries("injected")[0].t
+
+
+def _after(outcome: Outcome, kind: Kind) -> list[Entry]:
+    return [entry for entry in outcome.entries(kind) if _offset(outcome, entry) >= 0]

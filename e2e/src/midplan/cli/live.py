@@ -1,0 +1,97 @@
+"""Running experiments while a person watches."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.table import Column
+
+from midplan.testbed.experiment import Experiment
+from midplan.testbed.matrix import run_all
+from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.stage import Stage
+from midplan.testbed.timeline import Entry
+from midplan.testbed.venue import open_stage
+from midplan.testbed.verdict import Outcome
+
+errors = Console(stderr=True, markup=False, highlight=False)
+_WORTH_A_LINE = ("aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready")
+
+
+@asynccontextmanager
+async def stage_for(settings: TestbedSettings) -> AsyncIterator[Stage]:
+    errors.print(f"Starting the {settings.cluster or 'local'} cluster...")
+    async with open_stage(settings) as stage:
+        yield stage
+
+
+def watch(settings: TestbedSettings, experiments: Sequence[Experiment], jobs: int) -> list[Outcome]:
+    """A few experiments get a live line each. Many get one bar."""
+
+    async def main() -> list[Outcome]:
+        async with stage_for(settings) as stage:
+            view = _Lines(experiments) if len(experiments) <= jobs else _Bar(experiments)
+            with view.progress:
+                return await run_all(stage, experiments, jobs, view.entry, view.outcome)
+
+    return asyncio.run(main())
+
+
+def _label(experiment: Experiment) -> str:
+    return f"{experiment.target.policy} + {experiment.fault.name} at {experiment.point.name}"
+
+
+def _text(template: str, ratio: int | None = None) -> TextColumn:
+    column = Column(no_wrap=True, overflow="ellipsis", ratio=ratio)
+    return TextColumn(template, markup=False, table_column=column)
+
+
+class _Lines:
+    def __init__(self, experiments: Sequence[Experiment]) -> None:
+        columns = _text("{task.description}"), TimeElapsedColumn(), _text("{task.fields[now]}", 1)
+        self.progress = _progress(*columns)
+        self._tasks = {
+            one: self.progress.add_task(_label(one), total=1, now="starting a controller")
+            for one in experiments
+        }
+
+    def entry(self, experiment: Experiment, entry: Entry) -> None:
+        text = entry.text.partition("\n")[0]
+        if entry.kind not in ("visit", "event"):
+            self.progress.update(self._tasks[experiment], now=text)
+        if not errors.is_terminal and entry.kind in _WORTH_A_LINE:
+            errors.print(f"{entry.t:5.1f}s {_label(experiment)}: {text[:120]}", soft_wrap=True)
+
+    def outcome(self, experiment: Experiment, outcome: Outcome) -> None:
+        self.progress.update(self._tasks[experiment], now=outcome.verdict, completed=1)
+
+
+class _Bar:
+    def __init__(self, experiments: Sequence[Experiment]) -> None:
+        last = _text("{task.description}", 1)
+        self.progress = _progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), last)
+        self._task = self.progress.add_task("", total=len(experiments))
+
+    def entry(self, experiment: Experiment, entry: Entry) -> None:
+        pass
+
+    def outcome(self, experiment: Experiment, outcome: Outcome) -> None:
+        line = f"{_label(experiment)}: {outcome.verdict}"
+        self.progress.update(self._task, advance=1, description=line)
+        if not errors.is_terminal:
+            task = self.progress.tasks[0]
+            errors.print(f"[{task.completed:.0f}/{task.total}] {line}", soft_wrap=True)
+
+
+def _progress(*columns: ProgressColumn) -> Progress:
+    quiet = not errors.is_terminal
+    return Progress(*columns, console=errors, transient=True, expand=True, disable=quiet)

@@ -1,0 +1,49 @@
+"""The `midplan` program: its commands, and how it ends."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from midplan.base.errors import MidplanError, UsageError
+from midplan.base.variables import refuse_unknown
+from midplan.cli import clusters, demo, experiments, lint, listing, soak
+
+app = typer.Typer(
+    help="Kill a Kubernetes controller's worker pod mid-call, and see whether it recovers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    demo.demo,
+    experiments.run,
+    experiments.matrix,
+    experiments.report,
+    soak.soak,
+    lint.lint,
+    clusters.up,
+    clusters.down,
+    clusters.manifests,
+):
+    app.command()(command)
+app.command("list")(listing.list_all)
+
+
+@app.callback()
+def _before_any_command() -> None:
+    from midplan.base.logs import configure_logs
+
+    configure_logs(logging.WARNING)
+
+
+def main() -> None:
+    try:
+        refuse_unknown(os.environ)
+        app()
+    except MidplanError as error:
+        print(f"midplan: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,1 @@
+"""A seeded storm of faults over many objects, after which all must be well."""

@@ -1,0 +1,41 @@
+"""The schedule of faults. A seed replays it, though not the exact timing of what each one hits."""
+
+import random
+from dataclasses import dataclass
+
+MEAN_GAP = 1.0
+RUNNER_FAULTS = {"kill": 6, "delete": 3, "force-delete": 3, "evict": 3, "freeze": 1, "partition": 1}
+API_FAULTS = {
+    "throttle": 1,
+    "plain-503": 1,
+    "rpc-unavailable": 1,
+    "etcd-timeout": 1,
+    "reset": 1,
+    "commit-then-fail": 2,
+    "fail-then-commit": 2,
+    "close-watches": 1,
+}
+CONTROLLER_FAULT = "controller-kill"
+
+
+@dataclass(frozen=True)
+class Step:
+    at: float
+    fault: str
+    pick: int
+    """Chooses among the runners that are there when the time comes."""
+
+
+def schedule(seed: int, duration: float) -> list[Step]:
+    """The controller is killed only in the first third: a fresh process would hide any growth."""
+    rng = random.Random(seed)
+    weights = RUNNER_FAULTS | API_FAULTS
+    kills = range(max(1, round(duration / 100)))
+    steps = [
+        Step(duration / 3 * (n + rng.random()) / len(kills), CONTROLLER_FAULT, 0) for n in kills
+    ]
+    at = 0.0
+    while (at := at + rng.expovariate(1 / MEAN_GAP)) < duration:
+        (fault,) = rng.choices(list(weights), list(weights.values()))
+        steps.append(Step(at, fault, rng.randrange(1000)))
+    return sorted(steps, key=lambda step: step.at)

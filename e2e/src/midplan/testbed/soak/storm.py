@@ -1,0 +1,188 @@
+"""Runs a soak: keeps objects busy, strikes on schedule, and then waits for calm."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+from midplan.base.errors import MidplanError
+from midplan.chaos import api_proxy
+from midplan.chaos.faults import FAULTS
+from midplan.chaos.points import POINTS
+from midplan.chaos.victim import Missed, Victim
+from midplan.kube import Pod
+from midplan.testbed.invariants import violations
+from midplan.testbed.observer import Observer
+from midplan.testbed.rig import Rig, Setup, open_rig
+from midplan.testbed.soak.result import Footprint, SoakResult
+from midplan.testbed.soak.schedule import API_FAULTS, CONTROLLER_FAULT, Step, schedule
+from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.timeline import Timeline
+
+BUSY = 3
+"""Runners that are kept busy, so that there is always one to hit."""
+CALM_WITHIN = 90.0
+STAY_READY = 5.0
+
+
+async def soak(
+    stage: Stage,
+    setup: Setup,
+    *,
+    seed: int,
+    objects: int,
+    duration: float,
+    on_step: Callable[[Step], None] = lambda step: None,
+) -> SoakResult:
+    async with api_proxy.api_proxy(stage.cluster) as proxy:
+        setup = replace(setup, kubeconfig=proxy.kubeconfig.read_text())
+        async with open_rig(stage, "soak", setup) as rig:
+            storm = _Storm(rig, proxy, seed, objects)
+            await storm.populate()
+            before = await storm.footprint()
+            midway = await storm.rage(schedule(seed, duration), duration, on_step)
+            return await storm.aftermath(before, midway)
+
+
+class _Storm:
+    def __init__(self, rig: Rig, proxy: api_proxy.ApiProxy, seed: int, objects: int) -> None:
+        self._rig, self._proxy, self._seed = rig, proxy, seed
+        self._timelines = {f"object-{number}": Timeline() for number in range(objects)}
+        self._landed: Counter[str] = Counter()
+        self._missed = 0
+        self._struck: set[str] = set()
+        observers = {name: Observer(rig, name, line) for name, line in self._timelines.items()}
+        rig.witness.on_visit = lambda visit: observers[visit.name].visit(visit)
+        rig.witness.dwell = 0.5 * rig.stage.scale
+
+    async def populate(self) -> None:
+        names = list(self._timelines)
+        for index, name in enumerate(names):
+            await self._rig.create(name)
+            if index >= BUSY:
+                await self._rig.ready(names[index - BUSY])
+        for name in names:
+            await self._rig.ready(name)
+        await self._rig.leaks(*names)  # which waits until the last pods have gone
+
+    async def rage(
+        self, steps: list[Step], duration: float, on_step: Callable[[Step], None]
+    ) -> Footprint:
+        scale, clock = self._rig.stage.scale, asyncio.get_running_loop().time
+        began = clock()
+        async with running(self._keep_busy()), asyncio.TaskGroup() as tasks:
+            midway = tasks.create_task(self.footprint(after=duration * scale / 2))
+            for step in steps:
+                await asyncio.sleep(began + step.at * scale - clock())
+                tasks.create_task(self._strike(step))
+                on_step(step)
+        return midway.result()
+
+    async def aftermath(self, before: Footprint, midway: Footprint) -> SoakResult:
+        rig, names = self._rig, list(self._timelines)
+
+        async def calm() -> bool:
+            return not self._not_ready() and not await rig.workers(await rig.leader())
+
+        with suppress(GaveUp):
+            await rig.stage.eventually("calm", calm, CALM_WITHIN)
+        await asyncio.sleep(STAY_READY * rig.stage.scale)
+        not_ready, workers = self._not_ready(), await rig.workers(await rig.leader())
+        broken = [
+            f"{name}: {violation}"
+            for name, timeline in self._timelines.items()
+            for violation in violations(timeline.entries)
+        ]
+        if not not_ready:
+            broken += [f"leaked {leak}" for leak in await rig.leaks(*names)]
+        wedged = [
+            f"{w['key']} in {w['call']} for {w['age_seconds']:.0f}s, channel {w['channel']}"
+            for w in workers
+            if w["age_seconds"] > CALM_WITHIN * rig.stage.scale / 2
+        ]
+        applies = sum(len(rig.witness.effects(name)) for name in names)
+        counts = self._seed, len(names), dict(self._landed), self._missed, applies
+        return SoakResult(
+            *counts, wedged, not_ready, broken, before, midway, await self.footprint()
+        )
+
+    async def footprint(self, after: float = 0) -> Footprint:
+        await asyncio.sleep(after)
+        metrics = await self._rig.metrics(await self._rig.leader())
+        memory = round(metrics["process_resident_memory_bytes"] / 2**20, 1)
+        return Footprint(memory, int(metrics["asyncio_tasks"]), int(metrics["process_open_fds"]))
+
+    def _not_ready(self) -> list[str]:
+        return [
+            f"{tf.key.name}: {(ready := tf.status.condition('Ready')) and ready.message}"
+            for tf in self._rig.terraforms.values()
+            if not tf.ready or tf.requested_at != tf.status.last_handled_reconcile_at
+        ]
+
+    async def _keep_busy(self) -> None:
+        """Only an object at rest is given work, so this never rescues one that is stuck."""
+        rig, rng = self._rig, random.Random(self._seed)
+        while True:
+            objects = rig.terraforms.values()
+            idle = [
+                t
+                for t in objects
+                if t.ready and t.requested_at == t.status.last_handled_reconcile_at
+            ]
+            if idle and len(self._live_runners()) < BUSY:
+                name = rng.choice(idle).key.name
+                rig.witness.drift(name)
+                await rig.nudge(name)
+            await asyncio.sleep(0.4 * rig.stage.scale)
+
+    def _live_runners(self) -> list[Pod]:
+        pods = (pod for name in self._timelines for pod in self._rig.runners(name))
+        return [
+            pod for pod in pods if pod.ready and not pod.deleting and pod.uid not in self._struck
+        ]
+
+    async def _strike(self, step: Step) -> None:
+        try:
+            await (self._strike_api(step) if step.fault in API_FAULTS else self._strike_pod(step))
+        except MidplanError:  # as when the runner finished just before
+            self._missed += 1
+        else:
+            self._landed[step.fault] += 1
+
+    async def _strike_pod(self, step: Step) -> None:
+        rig, fault = self._rig, FAULTS[step.fault]
+
+        async def find() -> list[Pod]:
+            return [await rig.leader()] if step.fault == CONTROLLER_FAULT else self._live_runners()
+
+        pods = await rig.stage.eventually("a pod to hit", find, 20)
+        pod = pods[step.pick % len(pods)]
+        self._struck.add(pod.uid)
+        quiet, scale = rig.timers.keepalive_time, rig.stage.scale
+        victim = Victim(
+            rig.cluster,
+            POINTS["plan"],
+            pod,
+            rig.leader,
+            lambda: None,
+            None,
+            quiet,
+            scale,
+            self._seed,
+        )
+        async with asynccontextmanager(fault.strike)(victim):
+            await asyncio.sleep(2 * rig.timers.lasts * fault.lasting)
+
+    async def _strike_api(self, step: Step) -> None:
+        fault = api_proxy.Fault(step.fault)
+        writes_only = "commit" in step.fault
+        injection = self._proxy.inject(
+            fault, lambda call: call.method != "GET" or not writes_only, 1 + step.pick % 3
+        )
+        await asyncio.sleep(3 * self._rig.stage.scale)
+        injection.clear()
+        await injection.commit()
+        if not injection.hits:
+            raise Missed("no call met the fault")
