@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from midplan.testbed.report.moments import origin
 from midplan.testbed.timeline import Recording
 
-_MOST_TICKS = 7
+_MOST_TICKS = 8
 
 
 @dataclass(frozen=True)

@@ -36,13 +36,12 @@ class Row:
 def lanes(run: Recording) -> dict[str, list[Row]]:
     """Leaves out what the target did not report."""
     entries = run.timeline
-    calls = _of(entries, "call")
     found = {
         "Fault": [*_fault(entries)],
         "Pod": [*_pods(entries)],
         "Channel and calls": [
-            Row("call", _bars(calls, _call)),
-            Row("channel", _bars(calls, _channel)),
+            Row("call", [_pending(bar) for bar in _sampled(entries, _call)]),
+            Row("channel", _sampled(entries, _channel)),
             _marks(entries, "failed", "call failed", "bad"),
         ],
         "Queue": [
@@ -88,6 +87,21 @@ def _bars(changes: Entries, state_of: Callable[[Entry], State], merge: bool = Tr
             bars.append(Bar(entry.t, end, *state))
         previous = state
     return bars
+
+
+def _sampled(entries: Entries, state_of: Callable[[Entry], State]) -> list[Bar]:
+    """Calls are polled, so a failure tells when one ended better than the next sample does."""
+    failures = [entry.t for entry in _of(entries, "failed")]
+    return [
+        replace(bar, end=next((t for t in failures if bar.start < t < bar.end), bar.end))
+        if bar.end is not None
+        else bar
+        for bar in _bars(_of(entries, "call"), state_of)
+    ]
+
+
+def _pending(bar: Bar) -> Bar:
+    return replace(bar, label=f"{bar.label}, still pending") if bar.end is None else bar
 
 
 def _marks(entries: Entries, kind: Kind, label: str, tone: Tone = "plain") -> Row:
@@ -142,7 +156,13 @@ def _ready(entry: Entry) -> State:
 
 
 def _longest_running(entries: Entries) -> Row:
-    curve = [(entry.t, float(entry.data["longest"])) for entry in _of(entries, "metrics")]
+    curve: list[tuple[float, float]] = []
+    for entry in _of(entries, "metrics"):
+        value = float(entry.data["longest"])
+        if curve and value < curve[-1][1]:  # the gauge drops as a reconcile ends, and never slopes
+            drop = max(curve[-1][0], entry.t - value)
+            curve += [(drop, curve[-1][1]), (drop, 0.0)]
+        curve.append((entry.t, value))
     if not curve:
         return Row("")
     peak, last = max(value for _, value in curve), curve[-1][1]

@@ -48,8 +48,7 @@ def story(outcome: Outcome) -> RenderableType:
 def _table(grid: Grid, outcomes: Sequence[Outcome]) -> Table:
     names = [f"fault at {grid.at}", *grid.policies]
     columns = (Column(_text(name), overflow="fold") for name in names)
-    drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    drawn.show_edge = False
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     for fault, cells in grid.rows:
         drawn.add_row(_text(fault), *("" if i is None else _cell(outcomes[i]) for i in cells))
     drawn.add_row()

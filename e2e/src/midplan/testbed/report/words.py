@@ -42,7 +42,8 @@ def title(run: Recording) -> str:
 def seconds(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.2f}s" if abs(value) < 1 else f"{value:.1f}s"
+    decimals = 2 if value < 1 else 1 if value < 100 else 0
+    return f"{value:.{decimals}f}s"
 
 
 def timers(run: Recording) -> list[tuple[str, str]]:

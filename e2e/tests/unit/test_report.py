@@ -1,0 +1,257 @@
+"""Every form of the report but the page as a browser shows it.
+
+The files in data/ are real runs in format version 1, which must always open. Never rewrite them.
+"""
+
+import io
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+from midplan.base.errors import UsageError
+from midplan.testbed.report import load, saved, story, table, to_html, to_json, to_junit
+from midplan.testbed.report.lanes import lanes
+from midplan.testbed.report.words import LOOKS
+from midplan.testbed.timeline import Entry
+from midplan.testbed.verdict import VERDICTS, judge
+
+DATA = Path(__file__).parent / "data"
+INCIDENT = DATA / "incident-kill-plan.json"
+(WEDGED,) = load(INCIDENT)
+(RECOVERED,) = load(DATA / "hardened-kill-apply.json")
+(SURVIVED,) = load(DATA / "hardened-blip-plan.json")
+AWKWARD = "[/bold][red]<a>&\"']]>\x00\x1b[2J\ud800\uffff é"
+
+
+def edited(outcome, **changes):
+    return judge(outcome.recording.model_copy(update=changes))
+
+
+def missed(text="no such node", unsupported=True):
+    entry = Entry(t=0, lane="fault", kind="missed", text=text, data={"unsupported": unsupported})
+    return edited(WEDGED, timeline=(entry,))
+
+
+def shown(renderable, width=80):
+    console = Console(file=io.StringIO(), width=width, color_system=None)
+    console.print(renderable)
+    return console.file.getvalue()
+
+
+def render_everything(outcomes):
+    shown(table(outcomes)).encode()
+    for outcome in outcomes:
+        shown(story(outcome)).encode()
+    ElementTree.fromstring(to_junit(outcomes, lambda outcome: False).encode())
+    to_html(outcomes).encode()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content):
+        path = tmp_path / "run.json"
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return path
+
+    return write
+
+
+def test_the_report_needs_neither_kubernetes_nor_grpc():
+    code = "import sys, midplan.testbed.report; print({'kubernetes', 'grpc'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_every_verdict_has_a_sign_of_its_own():
+    assert len({LOOKS[verdict].sign for verdict in VERDICTS}) == len(VERDICTS)
+
+
+def test_version_1_recordings_keep_their_verdicts():
+    assert [o.verdict for o in (WEDGED, RECOVERED, SURVIVED)] == ["wedged", "recovered", "survived"]
+    assert RECOVERED.detect_seconds < RECOVERED.recover_seconds
+
+
+def test_a_matrix_loads_back_equal(write):
+    outcomes = [WEDGED, RECOVERED, missed(), edited(SURVIVED, policy="é\x00")]
+    text = to_json(outcomes)
+    assert json.loads(text) == {"version": 1, "cells": [o.to_json() for o in outcomes]}
+    assert load(write(text.encode())) == outcomes
+
+
+def test_the_stored_verdict_is_ignored(write):
+    forged = WEDGED.to_json() | {"verdict": "recovered", "why": [], "recover_seconds": 1}
+    assert load(write(forged)) == [WEDGED]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_loads(write, encoding):
+    assert load(write(INCIDENT.read_text().replace("\n", "\r\n").encode(encoding))) == [WEDGED]
+
+
+def with_entry(kind, t=0, **data):
+    entry = {"t": t, "lane": "pod", "kind": kind, "text": "", "data": data}
+    return WEDGED.to_json() | {"timeline": [entry]}
+
+
+REFUSED = {
+    "empty": (b"", "not JSON"),
+    "cut short": (INCIDENT.read_bytes()[:900], "cut short, at line"),
+    "the page": (b"<!doctype html>", "not JSON"),
+    "binary": (b"\x89PNG\r\n\x1a\n\xff", "not text"),
+    "deep": (b"[" * 100_000, "nested too deeply"),
+    "a list": ([], "not a midplan recording"),
+    "a service config": ({"methodConfig": []}, "not a midplan recording"),
+    "a notebook": ({"cells": [{"cell_type": "code"}]}, "cells[0]: not a midplan recording"),
+    "no cells": ({"version": 1, "cells": []}, "no runs"),
+    "a later matrix": ({"version": 2, "cells": []}, "version 2, and this midplan reads version 1"),
+    "a later format": ({"version": 2, "runs": []}, "not a midplan recording"),
+    "a later cell": ({"cells": [WEDGED.to_json() | {"version": 2}]}, "cells[0]: its format is"),
+    "no policy": ({"timeline": [], "target": ""}, "policy: is missing"),
+    "an endless bound": (WEDGED.to_json() | {"bound": float("inf")}, "bound: inf"),
+    "an unknown kind": (with_entry("exploded"), "timeline[0].kind: must be"),
+    "a negative time": (with_entry("ready", t=-1), "timeline[0].t: -1 is out of"),
+    "a bare pod": ({"cells": [with_entry("pod")]}, "cells[0].timeline[0].data.uid: is missing"),
+    "leaks as a number": (with_entry("finished", leaks=3), "data.leaks: must be a valid list"),
+}
+
+
+@pytest.mark.parametrize(("content", "cause"), REFUSED.values(), ids=REFUSED)
+def test_a_wrong_file_is_refused_with_its_cause_and_a_fix(write, content, cause):
+    with pytest.raises(UsageError, match=r"run\.json: .*\. (Give a file|Open it with)") as error:
+        load(write(content))
+    assert cause in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["absent.json", "."])
+def test_a_path_that_is_no_file_is_refused(tmp_path, name):
+    with pytest.raises(UsageError, match="Check the path"):
+        load(tmp_path / name)
+
+
+def test_the_size_limit_is_stated(write, monkeypatch):
+    monkeypatch.setattr(saved, "MAX_BYTES", 1 << 20)
+    padded = INCIDENT.read_bytes().ljust(1 << 20)
+    assert load(write(padded)) == [WEDGED]
+    with pytest.raises(UsageError, match="limit of 1 MiB"):
+        load(write(padded + b" "))
+
+
+def damaged(value):
+    """Copies of `value`, each with one part missing or of another type."""
+    yield from (None, [[]], {"": {}}, AWKWARD, 10**400, float("nan"))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield {other: value[other] for other in value if other != key}
+            yield from (value | {key: bad} for bad in damaged(item))
+    elif isinstance(value, list) and value:
+        yield from ([bad, *value[1:]] for bad in damaged(value[0]))
+
+
+@pytest.mark.parametrize(
+    "kind", ["pod", "status", "event", "lock", "call", "metrics", "visit", "finished"]
+)
+def test_damaged_data_is_refused_or_else_renders(write, kind):
+    run = RECOVERED.to_json()
+    entries = {entry["kind"]: entry for entry in run["timeline"] if all(entry["data"].values())}
+    entries = {entry["kind"]: entry for entry in run["timeline"]} | entries
+    accepted = []
+    for data in damaged(entries[kind]["data"]):
+        timeline = (entries | {kind: entries[kind] | {"data": data}}).values()
+        try:
+            accepted += load(write(run | {"timeline": sorted(timeline, key=lambda e: e["t"])}))
+        except UsageError:
+            continue
+    render_everything(accepted)
+
+
+@pytest.mark.parametrize("outcomes", [[], [missed()], [edited(WEDGED, timeline=())]])
+def test_little_or_nothing_still_renders(outcomes):
+    render_everything(outcomes)
+
+
+def test_junit_has_passes_failures_and_skips():
+    outcomes = [RECOVERED, WEDGED, missed(), missed(unsupported=False)]
+    suite = ElementTree.fromstring(to_junit(outcomes, lambda o: o.verdict == "recovered"))[0]
+    assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["4", "2", "1"]
+    assert [case[0].tag for case in suite] == ["system-out", "failure", "skipped", "failure"]
+    assert suite[1].get("name") == "incident + kill at plan"
+    assert WEDGED.recording.replay in suite[1].find("failure").text
+
+
+def test_junit_passes_a_wedge_that_was_expected():
+    assert "<failure" not in to_junit([WEDGED], lambda outcome: True)
+
+
+def test_junit_is_valid_whatever_the_text():
+    everything = "".join(map(chr, [*range(0x100), 0xD800, 0xFFFE, 0xFFFF, 0x1F4A5]))
+    outcome = edited(missed(everything, unsupported=False), policy=AWKWARD)
+    case = ElementTree.fromstring(to_junit([outcome], lambda outcome: False).encode())[0][0]
+    assert case.get("name").startswith("[/bold][red]<a>&\"']]>")
+
+
+def test_the_table_fits_80_columns_with_four_policies():
+    slow = replace(RECOVERED, verdict="inconclusive", detect_seconds=99.94, recover_seconds=119.7)
+    outcomes = [
+        replace(slow, recording=edited(slow, policy=policy, fault="controller-kill").recording)
+        for policy in ("incident", "fail-fast", "keepalive", "hardened")
+    ]
+    head, _, verdicts, times, *_ = shown(table(outcomes)).splitlines()
+    assert head.split()[-4:] == ["incident", "fail-fast", "keepalive", "hardened"]
+    assert verdicts.split() == ["controller-kill", *["?", "inconclusive"] * 4]
+    assert times.count("99.9s / 120s") == 4
+
+
+def test_the_table_has_a_part_for_each_point_and_hides_no_repeat():
+    text = shown(table([WEDGED, RECOVERED, SURVIVED, WEDGED]))
+    assert (text.count("fault at plan"), text.count("fault at apply")) == (1, 1)
+    assert text.count("wedged") == 2
+
+
+def test_recorded_text_is_neither_markup_nor_an_escape_sequence():
+    outcome = edited(missed(AWKWARD), policy=AWKWARD, replay=AWKWARD, not_checked=(AWKWARD,))
+    for text, times in [(shown(table([outcome]), 200), 1), (shown(story(outcome), 200), 5)]:
+        assert text.count("[/bold][red]<a>") == times
+        assert "\x1b" not in text
+
+
+def test_the_story_of_a_wedge():
+    text = " ".join(shown(story(edited(WEDGED, not_checked=("the lock",)))).split())
+    told = [
+        "+0.00s fault kill injected",
+        "exited 137",
+        "+0.37s call Plan, channel TRANSIENT_FAILURE",
+        "the bound has passed",
+        "longest running 18s",
+        "wedged",
+        "nudge was absorbed",
+        "bound 12s",
+        "Not checked: the lock",
+        "midplan run --policy incident --fault kill --at plan",
+    ]
+    places = [text.index(phrase) for phrase in told]
+    assert places == sorted(places)
+
+
+def test_the_story_of_a_recovery_is_short():
+    text = shown(story(RECOVERED), 200)
+    assert len(text.splitlines()) < 25 < len(RECOVERED.recording.timeline)
+    assert all(phrase in text for phrase in ("Lost the runner", "requeued", "free", "Ready in"))
+
+
+def test_a_call_bar_ends_when_the_call_fails_and_otherwise_never():
+    def last_call_before_the_fault(outcome):
+        bars = lanes(outcome.recording)["Channel and calls"][0].bars
+        return [bar for bar in bars if bar.start <= outcome.entries("injected")[0].t][-1]
+
+    assert last_call_before_the_fault(WEDGED).end is None
+    assert last_call_before_the_fault(RECOVERED).end == RECOVERED.entries("failed")[0].t
+
+
+def test_lanes_that_a_target_does_not_report_are_left_out():
+    outside = tuple(WEDGED.entries("pod", "injected", "landed", "nudged", "finished"))
+    assert list(lanes(edited(WEDGED, timeline=outside).recording)) == ["Fault", "Pod"]

@@ -1,0 +1,199 @@
+"""The judge and the invariants, on built timelines. Each case differs little from its control."""
+
+import pytest
+
+from midplan.testbed import invariants
+from midplan.testbed.timeline import Entry, Recording
+from midplan.testbed.verdict import EXIT_CODES, VERDICTS, judge
+
+
+def at(t, kind, text="", **data):
+    return Entry(t=t, lane="fault", kind=kind, text=text or kind, data=data)
+
+
+def pod(t, uid):
+    return at(t, "pod", uid=uid, name=uid, state="running")
+
+
+def call(t, name):
+    return at(t, "call", f"{name}, channel TRANSIENT_FAILURE", call=name)
+
+
+def lock(t, id="", owner="us@pod", operation="OperationTypeApply"):
+    return at(t, "lock", id=id, owner=id and owner, operation=id and operation)
+
+
+def effect(number, start, end=None, gate="apply"):
+    times = {"open": start} | ({"answered": end} if end else {})
+    return [at(t, "visit", number=number, gate=gate, outcome=how) for how, t in times.items()]
+
+
+def status(t=0, generation=1, observed=1, of=1, **conditions):
+    return at(
+        t,
+        "status",
+        generation=generation,
+        observedGeneration=observed,
+        conditions=[
+            {"type": kind, "status": value, "observedGeneration": of}
+            for kind, value in conditions.items()
+        ],
+        lockOwners=["us@pod"],
+    )
+
+
+def in_order(entries):
+    return sorted(entries, key=lambda entry: entry.t)
+
+
+def without(entries, kind):
+    return [entry for entry in entries if entry.kind != kind]
+
+
+def judged(entries):
+    names = dict.fromkeys(["target", "policy", "fault", "at", "cluster", "stand_ins", "replay"], "")
+    return judge(Recording(**names, timers={}, bound=10, timeline=in_order(entries)))
+
+
+STRUCK = [pod(1, "first"), call(2, "Plan"), at(5, "injected"), at(6, "landed"), at(50, "finished")]
+SURVIVED = [*STRUCK, at(9, "ready")]
+RECOVERED = [*STRUCK, at(7, "failed"), at(8, "requeued"), pod(9, "second"), at(20, "ready")]
+WEDGED = [*STRUCK, at(16, "overdue"), at(16, "nudged")]
+UNNOTICED = without(RECOVERED, "failed")
+
+CASES = {
+    "the same pod reaches Ready": (SURVIVED, "survived"),
+    "a failed call re-attaches to the same pod": ([*SURVIVED, at(7, "failed")], "survived"),
+    "a new pod reaches Ready": (RECOVERED, "recovered"),
+    "the call fails on the bound, counted from the landing": (
+        [*UNNOTICED, at(16, "failed")],
+        "recovered",
+    ),
+    "the call fails just after it": ([*UNNOTICED, at(16.01, "failed")], "inconclusive"),
+    "the only failure came before the fault": ([*UNNOTICED, at(4, "failed")], "inconclusive"),
+    "the call is pending and a nudge is absorbed": (WEDGED, "wedged"),
+    "the same, where calls cannot be seen": (without(WEDGED, "call"), "wedged"),
+    "the nudge is acted on": ([*WEDGED, at(17, "nudge-handled")], "inconclusive"),
+    "no nudge was tried": (without(WEDGED, "nudged"), "inconclusive"),
+    "no call is pending": ([*WEDGED, call(17, None)], "inconclusive"),
+    "the worker was replaced in silence": ([*WEDGED, pod(17, "second")], "inconclusive"),
+    "Ready never comes": (without(RECOVERED, "ready"), "stuck"),
+    "Ready does not stay": ([*RECOVERED, at(21, "not-ready")], "stuck"),
+    "Ready came only before the fault": ([*without(RECOVERED, "ready"), at(3, "ready")], "stuck"),
+    "the key is dropped": ([*STRUCK, at(7, "failed")], "stuck"),
+    "a recovery leaks": (
+        [*without(RECOVERED, "finished"), at(50, "finished", leaks=["a pod"])],
+        "unsafe",
+    ),
+    "a survivor's Applies overlap": ([*SURVIVED, *effect(0, 3, 8), *effect(1, 7, 8)], "unsafe"),
+    "the fault misses": ([*RECOVERED, at(6, "missed")], "inconclusive"),
+    "nothing proves that it landed": (without(RECOVERED, "landed"), "inconclusive"),
+    "it was never injected": (without(RECOVERED, "injected"), "inconclusive"),
+    "the run was cut short": (without(RECOVERED, "finished"), "inconclusive"),
+    "nothing was recorded": ([], "inconclusive"),
+    "the fault cannot be made here": ([at(0, "missed", unsupported=True)], "skipped"),
+}
+
+
+@pytest.mark.parametrize(("entries", "verdict"), CASES.values(), ids=CASES)
+def test_verdict(entries, verdict):
+    outcome = judged(entries)
+    assert outcome.verdict == verdict
+    assert outcome.why
+    assert (outcome.recover_seconds is not None) == (EXIT_CODES[verdict] == 0)
+
+
+def test_every_verdict_has_a_case_and_an_exit_code():
+    assert {verdict for _, verdict in CASES.values()} == set(VERDICTS) == set(EXIT_CODES)
+
+
+@pytest.mark.parametrize(
+    ("entries", "detect", "recover"),
+    [
+        pytest.param(RECOVERED, 2, 15, id="from the injection"),
+        pytest.param([*RECOVERED, at(12, "failed")], 2, 15, id="to the first failure"),
+        pytest.param([*RECOVERED, at(18, "ended")], 2, 2, id="from the end of a lasting fault"),
+        pytest.param([*RECOVERED, at(25, "ended")], 2, 15, id="unless Ready came first"),
+        pytest.param(SURVIVED, None, 4, id="nothing to detect"),
+        pytest.param(WEDGED, None, None, id="never"),
+    ],
+)
+def test_times(entries, detect, recover):
+    outcome = judged(entries)
+    assert (outcome.detect_seconds, outcome.recover_seconds) == (detect, recover)
+
+
+def test_a_wedge_says_where_the_call_is_parked():
+    assert "parked in Plan, channel TRANSIENT_FAILURE" in str(judged(WEDGED))
+
+
+TWICE = [*effect(0, 1, 2), *effect(1, 10, 11)]
+APPLYING = [status(), lock(1, "a"), *effect(0, 2, 10)]
+DRIFT = {"reason": "DriftDetected"}
+
+# For each invariant: a timeline that breaks it, and the nearest one that does not.
+BREACHES = {
+    invariants.applies_never_overlap: [
+        ([*effect(0, 1, 5), *effect(1, 4, 6)], [*effect(0, 1, 5), *effect(1, 5, 6)]),
+        ([*effect(0, 1), *effect(1, 4, 6)], [*effect(0, 1, gate="plan"), *effect(1, 4, 6)]),
+    ],
+    invariants.live_apply_keeps_its_lock: [
+        ([*APPLYING, lock(5)], [*APPLYING, lock(11)]),
+        ([*APPLYING, lock(8.9)], [*APPLYING, lock(9.1)]),
+        ([*APPLYING, lock(5, "b")], [*APPLYING, lock(11, "b")]),
+        (
+            [lock(1, "a"), *effect(0, 2), lock(5)],
+            [lock(1, "a", operation="OperationTypePlan"), *effect(0, 2), lock(5)],
+        ),
+    ],
+    invariants.foreign_lock_is_left_alone: [
+        ([status(), lock(1, "a", "them@laptop"), lock(2)], [status(), lock(1, "a"), lock(2)]),
+        (
+            [status(), lock(1, "a", "them@laptop"), lock(2, "b")],
+            [status(), lock(1, "a", "them@laptop")],
+        ),
+    ],
+    invariants.lost_state_is_reported: [
+        (TWICE, effect(0, 1, 2)),
+        ([*TWICE, status(5, Apply="True")], [*TWICE, status(5, Apply="False")]),
+        ([*TWICE, at(5, "event", reason="Planned")], [*TWICE, at(5, "event", **DRIFT)]),
+        ([*TWICE, at(0, "event", **DRIFT)], [*TWICE, at(3, "event", **DRIFT)]),
+        ([*TWICE, at(11.5, "event", **DRIFT)], [*TWICE, at(10.5, "event", **DRIFT)]),
+    ],
+    invariants.nothing_leaks: [
+        ([at(1, "finished", leaks=["a lock"])], [at(1, "finished", leaks=[])]),
+    ],
+    invariants.conditions_follow_flux: [
+        ([status(**broken)], [status(**(broken | cure))])
+        for broken, cure in [
+            ({"Reconciling": "True"}, {"Ready": "Unknown"}),
+            ({"Ready": "False", "Stalled": "False"}, {"Stalled": "True"}),
+            ({"Ready": "True", "Reconciling": "True"}, {"Ready": "Unknown"}),
+            ({"Ready": "Unknown", "of": 0}, {"of": 1}),
+            ({"Ready": "Unknown", "observed": 2}, {"generation": 2}),
+            ({"Ready": "True", "generation": 2, "of": 2}, {"observed": 2}),
+        ]
+    ]
+    + [
+        (
+            [status(Ready="False", Reconciling="True", Stalled="True")],
+            [status(Ready="False", Stalled="True")],
+        )
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("invariant", "broken", "control"),
+    [(invariant, *pair) for invariant, pairs in BREACHES.items() for pair in pairs],
+)
+def test_invariant(invariant, broken, control):
+    assert len(list(invariant(in_order(broken)))) == 1
+    assert list(invariant(in_order(control))) == []
+    outcome = judged([*RECOVERED, *broken])
+    assert outcome.verdict == "unsafe"
+    assert invariant.__name__ in str(outcome)
+
+
+def test_every_invariant_has_a_breach():
+    assert set(BREACHES) == set(invariants.INVARIANTS)
