@@ -22,8 +22,7 @@ class ControllerSettings(Settings):
         None, description="A gRPC service config, as JSON or a path. It replaces the policy's."
     )
     wait_for_ready: bool | None = Field(None, description="Sets waitForReady for every method.")
-    queue: _POLICY_FIELDS = {"policy", "service_config", "wait_for_ready"}
-QueueName = Field("priority", description="The work queue: priority or classic.")
+    queue: QueueName = Field("priority", description="The work queue: priority or classic.")
     queue_trace: bool = Field(False, description="Log every queue operation with its reason.")
     workers: int = Field(24, ge=1, le=1000, description="Objects that can be reconciled at once.")
     max_parallel_runs: int = Field(0, ge=0, description="Runs in progress at once. 0: no limit.")

@@ -29,6 +29,8 @@ class Visit:
     name: str
     gate: str
     held: bool
+    world: str
+    """For a side effect: how many drifts the plan behind it had seen."""
     outcome: Literal["open", "answered", "hung-up"] = "open"
 
 
@@ -88,7 +90,7 @@ resource "terraform_data" "effect" {{
   provisioner "local-exec" {{
     interpreter = ["python3", "-S", "-c"]
     command     = {json.dumps(_EFFECT)}
-    environment = {{ URL = "{base}/apply" }}
+    environment = {{ URL = "{base}/apply?world=${{self.triggers_replace}}" }}
   }}
 }}
 """
@@ -99,7 +101,9 @@ resource "terraform_data" "effect" {{
     async def handle(self, request: web.Request) -> web.Response:
         name, gate = request.match_info["name"], request.match_info["gate"]
         hold = self._holds.pop((name, gate), None)
-        visit = Visit(len(self.visits), name, gate, held=hold is not None)
+        visit = Visit(
+            len(self.visits), name, gate, hold is not None, request.query.get("world", "")
+        )
         self.visits.append(visit)
         self.on_visit(visit)
         try:

@@ -80,9 +80,9 @@ def _describe(result: SoakResult) -> str:
     return "\n".join(
         [
             f"{sum(result.landed.values())} faults landed and {result.missed} missed: {kinds}",
-            f"{result.objects} objects began {result.applies} side effects",
+            f"{result.objects} objects began {result.applies} side effects. The controller:",
             *(
-                f"controller {when}: {f.memory_mib} MiB, {f.tasks} tasks, {f.descriptors} descriptors"
+                f"{when}: {f.memory_mib} MiB, {f.tasks} tasks, {f.descriptors} descriptors"
                 for when, f in moments.items()
             ),
             *result.problems,

@@ -34,16 +34,17 @@ def foreign_lock_is_left_alone(entries: Entries) -> Iterator[str]:
 
 
 def lost_state_is_reported(entries: Entries) -> Iterator[str]:
-    """A side effect is made again only because state does not have the first."""
+    """Unless the world drifted, a side effect is made again only because state lacks the first."""
     reports = [
         entry.t
         for entry in entries
-        if (entry.kind == "event" and entry.data["reason"] == "DriftDetected")
-        or (entry.kind == "status" and _conditions(entry).get("Apply", {}).get("status") == "False")
+        if entry.kind == "status" and _conditions(entry).get("Apply", {}).get("status") == "False"
     ]
-    for (first, _), (again, _) in pairwise(_effects(entries)):
-        if not any(first < t < again + _SKEW for t in reports):
-            yield f"at {again:.1f}s a side effect was repeated, with no word of the earlier Apply"
+    visits = (e for e in entries if e.kind == "visit" and e.data["outcome"] == "open")
+    for first, again in pairwise(visit for visit in visits if visit.data["gate"] == "apply"):
+        repeat = first.data.get("world") == again.data.get("world")
+        if repeat and not any(first.t < t < again.t + _SKEW for t in reports):
+            yield f"at {again.t:.1f}s a side effect was repeated, with no word of the earlier Apply"
 
 
 def nothing_leaks(entries: Entries) -> Iterator[str]:

@@ -56,7 +56,7 @@ class Observer:
         doing = "side effect" if visit.gate == "apply" else visit.gate
         state = {"open": "held" if visit.held else "begun"}.get(visit.outcome, visit.outcome)
         data = {"number": visit.number, "gate": visit.gate, "outcome": visit.outcome}
-        self._timeline.note("witness", "visit", f"{doing} {state}", **data)
+        self._timeline.note("witness", "visit", f"{doing} {state}", world=visit.world, **data)
 
     async def sample(self, controller: Pod) -> None:
         with suppress(MidplanError):  # a controller that was killed answers nothing for a while

@@ -1,15 +1,19 @@
 """midplan's own controller and runner, as a Target."""
 
+import os
 import shlex
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from midplan.base.errors import MidplanError
+from midplan.base.variables import PREFIX
 from midplan.chaos.victim import Missed, chaos_firings
 from midplan.chaos.witness import Gate, Hold
 from midplan.controller import policies
+from midplan.controller.settings import ControllerSettings
 from midplan.kube import Json, Pod
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.observer import Observer
@@ -25,14 +29,25 @@ _GATES: dict[str, Gate] = {"upload": "upload", "init": "init", "apply": "apply"}
 class Reference(Target):
     name = "midplan"
 
-    def __init__(
-        self, policy: str = "hardened", setup: Setup | None = None, chaos: str = ""
-    ) -> None:
-        """`setup`, if given, already has the policy resolved. `chaos` arms the first runner."""
-        self.setup = setup or Setup(policies.resolve(policy))
+    def __init__(self, policy: str | None = None, chaos: str = "", **setup: Any) -> None:
+        """The controller's own MIDPLAN_* variables apply. `chaos` arms the first runner, and
+        `setup` overrides fields of `Setup`."""
+        settings = ControllerSettings.load(policy=policy)
+        self.setup = replace(
+            Setup(settings.resolved_policy(), variables=settings.variables()), **setup
+        )
         self.policy = self.setup.policy.name
-        self.flags = f"--policy {shlex.quote(policy)}"
         self.timers = self.setup.timers
+        self.preset = settings.policy.lower() in policies.PRESETS and not (
+            settings.service_config or settings.wait_for_ready is not None
+        )
+        given = [PREFIX + name.upper() for name in sorted(settings.model_fields_set - {"policy"})]
+        words = [
+            f"{n}={shlex.quote(os.environ[n])}"
+            for n in [*given, f"{PREFIX}CHAOS"]
+            if n in os.environ
+        ]
+        self.command = " ".join([*words, "midplan run --policy", shlex.quote(settings.policy)])
         self._chaos = chaos
 
     def timers_in_force(self, scale: float) -> dict[str, float]:

@@ -66,6 +66,8 @@ class Target(ABC):
     command: str
     """The command line that runs an experiment on it, up to the fault."""
     timers: Timers
+    preset: bool = False
+    """Its outcomes are documented, so a matrix can hold it to them."""
     not_checked: tuple[str, ...] = ()
 
     @abstractmethod

@@ -31,7 +31,7 @@ Kind = Literal[
     "lock",  # id, owner, operation; all empty once it is free
     "call",  # call, channel, stack; all empty when no worker has the key
     "metrics",  # longest, depth, errors, retries, started
-    "visit",  # number, gate, outcome
+    "visit",  # number, gate, outcome, world
 ]
 
 
