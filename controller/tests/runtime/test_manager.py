@@ -267,9 +267,12 @@ async def test_a_standby_that_wins_while_stopping_does_no_work(api, start, ticks
                 with suppress(asyncio.CancelledError):  # the answer has already arrived
                     await sleep(0)
 
+    async def job():
+        ran.append("job")
+
     held_by_other(api)
     api.before = stop_as_it_wins
-    manager, task, ran = start()
+    manager, task, ran = start(job=job)
     await asyncio.wait_for(task, 60)
     assert ran == []
 

@@ -12,6 +12,8 @@ from midplan.kube import Key
 from midplan.runtime.queue import ClassicQueue, PriorityQueue, ShutDown
 
 keys = st.sampled_from([Key("ns", name) for name in "abcd"])
+delays = st.sampled_from([0, 0, 1, 3])
+priorities = st.sampled_from([0, -100, 5])
 QUICK = settings(
     max_examples=50, stateful_step_count=40, derandomize=True, deadline=None, database=None
 )
@@ -115,13 +117,18 @@ class Machine(RuleBasedStateMachine):
         self.model.take(key)
         self.model.working.append(key)
 
-    @rule(key=keys, delay=st.sampled_from([0, 0, 1, 3]), priority=st.sampled_from([0, -100, 5]))
+    @rule(key=keys, delay=delays, priority=priorities)
     def add(self, key, delay, priority):
         self.timers_set += 1
-        delay = delay and delay - 0.5 + self.timers_set / 1000  # no two timers tie
+        delay = delay and delay - 0.5 + self.timers_set / 10000  # no two timers tie
         self.queue.add_after(key, delay, "", priority)
         if not self.model.closed:
             self.model.add(key, self.loop.time() + delay if delay else None, priority)
+
+    @rule(adds=st.lists(st.tuples(keys, delays, priorities), min_size=4, max_size=8))
+    def add_many(self, adds):
+        for add in adds:
+            self.add(*add)
 
     @rule(count=st.integers(1, 3), park=st.booleans())
     def get(self, count, park):
