@@ -252,7 +252,8 @@ async def api_proxy(cluster: Cluster) -> AsyncIterator[ApiProxy]:
         tempfile.TemporaryDirectory(prefix="midplan-proxy-") as folder,
         socket.create_server((host, 0)) as listener,
     ):
-        pair = authority.issue("midplan-api-proxy", server=True, hosts=[host])
+        hosts = sorted({host, cluster.advertised_address})
+        pair = authority.issue("midplan-api-proxy", server=True, hosts=hosts)
         (pem := Path(folder, "server.pem")).write_bytes(pair.certificate + pair.key)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(pem)

@@ -132,14 +132,14 @@ resource "terraform_data" "effect" {{
 
 
 @asynccontextmanager
-async def serve_witness(address: str) -> AsyncIterator[Witness]:
+async def serve_witness(address: str, advertised: str = "") -> AsyncIterator[Witness]:
     witness, app = Witness(), web.Application()
     app.router.add_get("/{name}/{gate:upload|init|plan|apply}", witness.handle, allow_head=False)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
     await runner.setup()
     try:
         await web.TCPSite(runner, address, 0).start()
-        witness.url = f"http://{address}:{runner.addresses[0][1]}"
+        witness.url = f"http://{advertised or address}:{runner.addresses[0][1]}"
         yield witness
     finally:
         await runner.cleanup()

@@ -7,12 +7,21 @@ The names load on first use. The Kubernetes client takes a second to import, and
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Cluster", "LocalCluster", "SpareNode", "Unsupported", "local_cluster", "stop_cluster"]
+__all__ = [
+    "Cluster",
+    "LocalCluster",
+    "SpareNode",
+    "Unsupported",
+    "kind_cluster",
+    "local_cluster",
+    "stop_cluster",
+]
 
 _HOMES = {
     "Cluster": "interface",
     "SpareNode": "interface",
     "Unsupported": "interface",
+    "kind_cluster": "kind.start",
     "LocalCluster": "local.cluster",
     "local_cluster": "local.start",
     "stop_cluster": "local.directory",
@@ -20,6 +29,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from midplan.cluster.interface import Cluster, SpareNode, Unsupported
+    from midplan.cluster.kind.start import kind_cluster
     from midplan.cluster.local.cluster import LocalCluster
     from midplan.cluster.local.directory import stop_cluster
     from midplan.cluster.local.start import local_cluster

@@ -49,9 +49,14 @@ class Cluster(ABC):
     """An administrator's client."""
     kubeconfig: Path
     host_address: str
-    """Where the testbed's own servers listen, and how pods reach them."""
+    """Where the testbed's own servers listen."""
     stand_ins: str
     """One sentence on what is real here and what stands in."""
+
+    @property
+    def advertised_address(self) -> str:
+        """How pods reach those servers. It differs where a virtual machine lies between."""
+        return self.host_address
 
     async def apply(self, manifests: Iterable[Json]) -> None:
         """Server-side apply, in order, of any kinds. Waits for each CRD to be established."""

@@ -221,7 +221,8 @@ async def open_rig(stage: Stage, prefix: str, setup: Setup | None = None) -> Asy
     await stage.cluster.apply([crd()])
     async with AsyncExitStack() as stack:
         namespace = await stack.enter_async_context(stage.namespace(prefix))
-        witness = await stack.enter_async_context(serve_witness(stage.cluster.host_address))
+        addresses = stage.cluster.host_address, stage.cluster.advertised_address
+        witness = await stack.enter_async_context(serve_witness(*addresses))
         rig = Rig(stage, namespace, witness, setup)
         stack.push_async_callback(_dismantle, rig)
         informers: list[Informer[Any]] = [rig.terraforms, rig.pods, rig.leases, rig.events]
@@ -248,9 +249,9 @@ def _objects(rig: Rig, setup: Setup) -> list[Json]:
     install = Install(rig.policy, *homes, variables, command=setup.command, replicas=setup.replicas)
     objects = controller_objects(install)
     if setup.kubeconfig:
-        next(o for o in objects if o["kind"] == "ConfigMap")["data"]["kubeconfig"] = (
-            setup.kubeconfig
-        )
+        ours, theirs = f"//{rig.cluster.host_address}:", f"//{rig.cluster.advertised_address}:"
+        files = next(o for o in objects if o["kind"] == "ConfigMap")["data"]
+        files["kubeconfig"] = setup.kubeconfig.replace(ours, theirs)
     return objects
 
 

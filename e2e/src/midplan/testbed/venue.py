@@ -2,16 +2,18 @@
 
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from midplan.base.errors import MidplanError
-from midplan.cluster import local_cluster
-from midplan.controller.manifests import CONTROLLER_IMAGE, Install, manifests
+from midplan.cluster import Cluster, kind_cluster, local_cluster
+from midplan.controller.manifests import CONTROLLER_IMAGE, NAME, Install, manifests
 from midplan.controller.settings import RUNNER_IMAGE
-from midplan.kube import Pod, Selection
-from midplan.kube.resources import PODS
+from midplan.kube import Client, Json, Key, Pod, Selection
+from midplan.kube.resources import DEPLOYMENTS, PODS
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
+
+DOCKERFILES = {CONTROLLER_IMAGE: "controller/Dockerfile", RUNNER_IMAGE: "runner/Dockerfile"}
 
 
 def local_images() -> dict[str, list[str]]:
@@ -25,8 +27,39 @@ def local_images() -> dict[str, list[str]]:
 
 @asynccontextmanager
 async def open_stage(settings: TestbedSettings) -> AsyncIterator[Stage]:
-    async with local_cluster(images=local_images()) as cluster:
+    async with _cluster(settings) as cluster:
         yield Stage(cluster, settings.time_scale)
+
+
+def _cluster(settings: TestbedSettings) -> AbstractAsyncContextManager[Cluster]:
+    if settings.cluster != "kind":
+        return local_cluster(images=local_images())
+    return kind_cluster(
+        DOCKERFILES,
+        keep=settings.keep,
+        scale=settings.time_scale,
+        check=refuse_rivals,
+        say=lambda line: print(line, file=sys.stderr),
+    )
+
+
+async def refuse_rivals(kube: Client) -> None:
+    """A second controller would reconcile an experiment's objects too, and spoil its verdict."""
+    installed = await kube.list(DEPLOYMENTS, Selection(fields=f"metadata.name={NAME}"))
+    for deployment in filter(_watches_all_namespaces, installed.items):
+        key = Key.of(deployment)
+        raise MidplanError(
+            f"the cluster already runs {key}, which watches every namespace and would reconcile "
+            "the experiments' objects too. Stop it first: kubectl --context kind-midplan "
+            f"--namespace {key.namespace} scale deployment {NAME} --replicas 0"
+        )
+
+
+def _watches_all_namespaces(deployment: Json) -> bool:
+    spec = deployment["spec"]
+    variables = spec["template"]["spec"]["containers"][0].get("env", [])
+    confined = any(v["name"] == "MIDPLAN_NAMESPACE" and v.get("value") for v in variables)
+    return bool(spec["replicas"]) and not confined
 
 
 async def install_controller(stage: Stage, install: Install) -> Pod:

@@ -1,0 +1,103 @@
+"""The `Cluster` interface over a kind cluster. Faults go through the nodes' containers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from signal import Signals
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported
+from midplan.cluster.kind.node import NodeContainer
+from midplan.cluster.kind.route import Route
+from midplan.cluster.kind.spare import Lender
+from midplan.cluster.kind.tools import Tools
+from midplan.kube import ApiError, Client, Pod, Selection
+from midplan.kube.resources import PODS
+from midplan.kube.transport import Request
+
+_FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
+
+
+class KindCluster(Cluster):
+    """Made by `kind_cluster`."""
+
+    name = "kind"
+    stand_ins = (
+        "The control plane, the kubelets and the container runtime are real; "
+        "a Docker container stands in for each node's machine."
+    )
+
+    def __init__(
+        self, tools: Tools, nodes: Sequence[NodeContainer], route: Route, kube: Client
+    ) -> None:
+        self.kube, self.kubeconfig, self.host_address = kube, tools.kubeconfig, route.listen
+        self._scale, self._route = tools.scale, route
+        self._nodes = {node.name: node for node in nodes}
+        self._lender = Lender(self._nodes, kube)
+
+    @property
+    def advertised_address(self) -> str:
+        return self._route.advertise
+
+    async def fetch(self, pod: Pod, port: int, path: str) -> str:
+        """Through the API server, and in one try: to the client, a dead pod is a 503 to retry."""
+        proxy = f"{PODS.path(*pod.key)}:{port}/proxy/{path.removeprefix('/')}"
+        limit, body = _FETCH_TIMEOUT * self._scale, bytearray()
+        try:
+            async with (
+                asyncio.timeout(limit),
+                self.kube.transport.open(Request("GET", proxy, accept="*/*"), limit) as response,
+            ):
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > _FETCH_LIMIT:
+                        raise ApiError(0, f"over {_FETCH_LIMIT >> 20} MiB")
+        except (ApiError, TimeoutError) as error:
+            cause = str(error) or f"no answer in {limit:g} s"
+            raise MidplanError(f"GET {path} from pod {pod.key} failed: {cause}") from error
+        return body.decode(errors="replace")
+
+    async def signal(self, pod: Pod, sig: Signals, *, everything: bool = False) -> None:
+        if not await self._node(pod).signal(_container_id(pod), sig, everything=everything):
+            raise MidplanError(f"cannot send {sig.name} to pod {pod.key}: its process is gone")
+
+    async def process_state(self, pod: Pod) -> ProcessState:
+        return await self._node(pod).process_state(_container_id(pod))
+
+    def partition(self, pod: Pod, peer: Pod) -> AbstractAsyncContextManager[None]:
+        # kind routes between pods and does not bridge, so one pod's node sees all their packets.
+        return self._node(pod).dropping(_address(pod), _address(peer))
+
+    def spare_node(self) -> AbstractAsyncContextManager[SpareNode]:
+        return self._lender.lend()
+
+    @asynccontextmanager
+    async def frozen_etcd(self) -> AsyncIterator[None]:
+        members = (await self.kube.list(PODS, Selection("kube-system", "component=etcd"))).items
+        if len(members) != 1:
+            raise Unsupported(f"only a lone etcd can be frozen, and there are {len(members)}")
+        etcd = Pod.model_validate(members[0])
+        try:
+            await self.signal(etcd, Signals.SIGSTOP)
+            yield
+        finally:
+            await self.signal(etcd, Signals.SIGCONT)
+
+    def _node(self, pod: Pod) -> NodeContainer:
+        if pod.spec.node_name not in self._nodes:
+            raise MidplanError(f"pod {pod.key} is not on any of kind's nodes")
+        return self._nodes[pod.spec.node_name]
+
+
+def _address(pod: Pod) -> str:
+    if not pod.status.pod_ip:
+        raise MidplanError(f"pod {pod.key} has no IP yet")
+    return pod.status.pod_ip
+
+
+def _container_id(pod: Pod) -> str:
+    statuses = pod.status.container_statuses
+    # An empty ID would match every process on the node.
+    if not statuses or not (found := statuses[0].container_id.partition("://")[2]):
+        raise MidplanError(f"pod {pod.key} has not started a container")
+    return found

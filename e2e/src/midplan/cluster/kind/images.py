@@ -1,0 +1,52 @@
+"""Builds images, and loads into the nodes those that they lack."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from midplan.cluster.kind.context import assemble_context, project_file
+from midplan.cluster.kind.node import NodeContainer
+from midplan.cluster.kind.tools import Tools
+
+_BUILD_TIMEOUT, _LOAD_TIMEOUT = 1200.0, 600.0
+
+
+async def build(tools: Tools, dockerfiles: Mapping[str, str], say: Callable[[str], None]) -> None:
+    """One after another, so that the second finds the layers that it shares with the first."""
+    with tempfile.TemporaryDirectory(prefix="midplan-build-") as context:
+        assemble_context(Path(context))
+        for image, dockerfile in dockerfiles.items():
+            say(f"Building {image}")
+            options = "--file", project_file(dockerfile), "--tag", image
+            await tools.run("docker", "build", *options, context, timeout=_BUILD_TIMEOUT)
+
+
+async def load(
+    tools: Tools,
+    cluster: str,
+    nodes: Sequence[NodeContainer],
+    images: Sequence[str],
+    say: Callable[[str], None],
+) -> None:
+    ids = (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", *images)).split()
+    listings = [await node.run("ctr", "--namespace", "k8s.io", "images", "list") for node in nodes]
+    missing = [
+        image
+        for image, image_id in zip(images, ids, strict=True)
+        if not all(holds(listing, image, image_id) for listing in listings)
+    ]
+    if missing:  # in one go, so that shared layers travel once
+        say(f"Loading {' and '.join(missing)} into the nodes")
+        command = "kind", "load", "docker-image", "--name", cluster
+        await tools.run(*command, *missing, timeout=_LOAD_TIMEOUT)
+
+
+def holds(listing: str, image: str, image_id: str) -> bool:
+    """Whether the name stands for that very image, in the output of `ctr images list`.
+
+    Docker's ID is a manifest's digest under its containerd image store. Otherwise it is the
+    configuration's, which the node keeps as a second name for the image.
+    """
+    rows = (line.split() for line in listing.splitlines())
+    digests = {row[0].removeprefix("docker.io/library/"): row[2] for row in rows if len(row) > 2}
+    return image in digests and digests[image] in (image_id, digests.get(image_id))

@@ -1,0 +1,102 @@
+"""A node's container, and the pods' processes inside it.
+
+Signals are sent from the node, because a container's PID 1 ignores SIGKILL and SIGSTOP that come
+from inside its own namespace.
+"""
+
+import json
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from midplan.cluster.interface import ProcessState, Unsupported
+from midplan.cluster.kind.tools import ToolFailed, Tools
+
+# Each script is given a container's ID, which is part of the cgroup path of all its processes.
+# Checking it guards against a PID that has been reused.
+_FIND_MAIN = """
+main=$(cat "/run/containerd/io.containerd.runtime.v2.task/k8s.io/$1/init.pid" 2>/dev/null)
+[ -n "$main" ] && grep -qs "$1" "/proc/$main/cgroup" || exit 0
+"""
+_STAT = _FIND_MAIN + 'cat "/proc/$main/stat" 2>/dev/null || true'
+_SIGNAL_MAIN = _FIND_MAIN + 'kill -s "$2" "$main" && echo sent'
+# Round after round, since a process may fork between being listed and being signalled.
+_SIGNAL_ALL = """
+sent=' '
+while before=$sent; do
+  for file in $(grep -ls "$1" /proc/[0-9]*/cgroup); do
+    pid=${file#/proc/}; pid=${pid%/cgroup}
+    case $sent in *" $pid "*) ;; *) kill -s "$2" "$pid" 2>/dev/null; sent="$sent$pid " ;; esac
+  done
+  [ "$sent" != "$before" ] || break
+done
+[ "$sent" = ' ' ] || echo sent
+"""
+
+
+@dataclass(frozen=True)
+class NodeContainer:
+    name: str
+    """Of the container, and of its Node."""
+    tools: Tools
+
+    async def docker(self, verb: str) -> None:
+        await self.tools.run("docker", verb, self.name)
+
+    async def run(self, *argv: str) -> str:
+        return await self.tools.run("docker", "exec", self.name, *argv)
+
+    async def status(self) -> str:
+        """Docker's word: running, paused, exited and so on."""
+        return (await self._inspect("{{.State.Status}}")).strip()
+
+    async def gateways(self) -> list[str]:
+        """The IPv4 address of the Docker engine's machine, on each of the node's networks."""
+        networks = json.loads(await self._inspect("{{json .NetworkSettings.Networks}}"))
+        return [network["Gateway"] for network in networks.values() if network.get("Gateway")]
+
+    async def signal(self, container: str, sig: signal.Signals, *, everything: bool) -> bool:
+        """False if there was no process to signal."""
+        # By name, since this machine's numbers may not be Linux's.
+        script, name = _SIGNAL_ALL if everything else _SIGNAL_MAIN, sig.name.removeprefix("SIG")
+        return bool(await self.run("sh", "-c", script, "sh", container, name))
+
+    async def process_state(self, container: str) -> ProcessState:
+        try:
+            return state_in(await self.run("sh", "-c", _STAT, "sh", container))
+        except ToolFailed:
+            # Nothing can be run on a silenced or dead node, but its processes share its fate.
+            match await self.status():
+                case "paused":
+                    return "stopped"
+                case "exited":
+                    return "gone"
+            raise
+
+    @asynccontextmanager
+    async def dropping(self, one: str, other: str) -> AsyncIterator[None]:
+        """Drops what this node forwards between two addresses.
+
+        The rules are in the node's network namespace and not a pod's, so they outlast the pods.
+        """
+        async with AsyncExitStack() as stack:
+            for source, destination in (one, other), (other, one):
+                rule = "FORWARD", "-s", source, "-d", destination, "-j", "DROP"
+                try:
+                    await self.run("iptables", "--wait", "--insert", *rule)
+                except ToolFailed as error:
+                    raise Unsupported(f"{self.name} cannot filter packets: {error}") from None
+                stack.push_async_callback(self.run, "iptables", "--wait", "--delete", *rule)
+            yield
+
+    async def _inspect(self, template: str) -> str:
+        return await self.tools.run("docker", "container", "inspect", "-f", template, self.name)
+
+
+def state_in(stat: str) -> ProcessState:
+    """`stat` is the text of /proc/PID/stat, or empty if there is no such process."""
+    letter = stat.rpartition(")")[2].strip()[:1]  # it follows the name, which may hold anything
+    if letter in ("", "Z", "X"):
+        return "gone"
+    return "stopped" if letter in ("T", "t") else "running"

@@ -1,0 +1,94 @@
+"""Runs `docker` and `kind`, each time with a deadline."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from midplan.base.errors import MidplanError
+
+_ENGINE_TIMEOUT = 60.0
+_QUOTED_LINES = 20
+
+
+class ToolFailed(MidplanError):
+    """The program ran to its end, and its exit code was not 0."""
+
+
+def kind_unavailable() -> str | None:
+    """Why kind cannot be used on this machine, or None if it can."""
+    for program in ("docker", "kind"):
+        if shutil.which(program) is None:
+            return f"there is no {program} on PATH"
+    try:
+        answer = subprocess.run(
+            ["docker", "version", "--format", "{{.Server.Version}}"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ENGINE_TIMEOUT,
+        )
+    except subprocess.TimeoutExpired:
+        return f"the Docker engine did not answer in {_ENGINE_TIMEOUT:.0f} s"
+    except OSError as error:
+        return f"docker cannot be run ({error.strerror})"
+    if answer.returncode:
+        cause = answer.stderr.strip().partition("\n")[0] or f"exit code {answer.returncode}"
+        return f"no Docker engine answers ({cause})"
+    return None
+
+
+@dataclass(frozen=True)
+class Tools:
+    kubeconfig: Path
+    """The only one that kind is shown, since it edits whichever it finds."""
+    scale: float = 1.0
+    """Multiplies every deadline."""
+
+    async def run(self, *argv: str | Path, timeout: float = 60.0) -> str:
+        """The program's standard output."""
+        words, limit = [str(word) for word in argv], timeout * self.scale
+        name = " ".join(words[:3])
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *words,
+                env=self._environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        except OSError as error:
+            raise MidplanError(f"cannot run {words[0]}: {error.strerror}") from None
+        try:
+            async with asyncio.timeout(limit):
+                output, errors = await process.communicate()
+        except TimeoutError:
+            raise MidplanError(
+                f"`{name}` did not finish in {limit:g} s. "
+                "On a slow machine, raise MIDPLAN_TIME_SCALE"
+            ) from None
+        finally:
+            await _end(process)
+        if process.returncode:
+            last = (errors or output).decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
+            raise ToolFailed("\n".join([f"`{name}` exited with {process.returncode}:", *last]))
+        return output.decode(errors="replace")
+
+    def _environment(self) -> dict[str, str]:
+        return os.environ | {
+            "KUBECONFIG": str(self.kubeconfig),
+            "KIND_EXPERIMENTAL_PROVIDER": "docker",  # the nodes are reached by `docker exec`
+            # An attestation holds the time, so an unchanged image would get a new ID.
+            "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
+        }
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError, TimeoutError):
+            process.kill()
+            await asyncio.wait_for(process.wait(), 5)  # its children may hold the pipes open

@@ -1,0 +1,33 @@
+# The cluster that `make e2e` and `--cluster kind` create.
+kind: Cluster
+apiVersion: kind.x-k8s.io/v1alpha4
+name: midplan
+nodes:
+  - role: control-plane
+  - role: worker
+  # The node that experiments lose. It is tainted from the start, so that no bystander is on it.
+  - role: worker
+    labels:
+      midplan.dev/spare: midplan-worker2
+    kubeadmConfigPatches:
+      - |
+        kind: JoinConfiguration
+        nodeRegistration:
+          taints:
+            - {key: midplan.dev/spare, value: midplan-worker2, effect: NoSchedule}
+# With the usual timers, a lost node's pods are evicted after about six minutes.
+kubeadmConfigPatches:
+  - |
+    kind: ClusterConfiguration
+    apiServer:
+      extraArgs:
+        default-not-ready-toleration-seconds: "5"
+        default-unreachable-toleration-seconds: "5"
+    controllerManager:
+      extraArgs:
+        node-monitor-period: 1s
+        node-monitor-grace-period: 16s
+  - |
+    kind: KubeletConfiguration
+    nodeLeaseDurationSeconds: 8 # renewed four times in that period
+    nodeStatusUpdateFrequency: 2s
