@@ -1,0 +1,75 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  MIDPLAN_TIME_SCALE: "2" # shared runners stall now and then
+
+jobs:
+  test:
+    name: make test (Python ${{ matrix.python }})
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/midplan
+          key: programs-${{ hashFiles('e2e/src/midplan/cluster/binaries.py') }}
+      - run: make test
+      - uses: actions/upload-artifact@v4
+        if: failure()
+        with:
+          name: test-${{ matrix.python }}
+          path: artifacts/
+          if-no-files-found: ignore
+
+  kind:
+    name: make e2e (kind)
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - uses: helm/kind-action@v1
+        with:
+          version: v0.30.0
+          install_only: true
+      # Named, so that a broken kind fails the job and is not replaced by the local cluster.
+      - run: MIDPLAN_CLUSTER=kind MIDPLAN_KEEP=1 make e2e
+      - name: Save the cluster's logs
+        if: failure()
+        run: kind export logs --name midplan artifacts/kind
+      - uses: actions/upload-artifact@v4
+        if: failure()
+        with:
+          name: kind
+          path: artifacts/
+          if-no-files-found: ignore
