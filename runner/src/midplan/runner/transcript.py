@@ -85,7 +85,9 @@ class Transcript:
     def may_hold_lock(self) -> bool:
         text = self._backend_errors()
         # A request for the lock that got no answer may still have been granted.
-        unanswered = _CANNOT_LOCK in text and "Lock Info:" not in text
+        # init has no set words for that, so any failure of its may be one.
+        asked = _CANNOT_LOCK in text or self.command == "init"
+        unanswered = asked and "Lock Info:" not in text
         return self.killed or unanswered or _CANNOT_UNLOCK in text
 
     @property
@@ -139,6 +141,11 @@ class Transcript:
                 self.changes = event["changes"]
             # The other fields can hold the values of outputs, or a whole state.
             line = event["@message"]
+            if event.get("@level") == "error" and self.command == "init":  # it has no diagnostic
+                summary, _, detail = line.strip().partition("\n")
+                self._errors.append(
+                    Diagnostic("error", summary.removeprefix("Error: "), "", detail)
+                )
         line = cut(self._redactor.redact(line), _LOG_LINE_BYTES)
         log.info("tofu.output", command=self.command, line=line)
 
