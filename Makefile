@@ -6,7 +6,7 @@ PROTO := proto/midplan/proto/v1/runner.proto
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTO)
 
-.PHONY: help demo test lint unit e2e proto clean
+.PHONY: help demo test lint unit e2e matrix soak bench proto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -14,7 +14,21 @@ help: ## List the targets
 demo: $(READY) ## Show the wedge and the cure side by side
 	@$(BIN)/midplan demo
 
-test: lint unit e2e ## Run every check and test
+test: lint ## Run every check and test, on the local cluster
+	MIDPLAN_CLUSTER=local $(BIN)/pytest
+
+unit: $(READY) ## Run the tests that need no cluster
+	$(BIN)/pytest controller/tests runner/tests e2e/tests/unit
+
+e2e: $(READY) ## Run the e2e tests on kind if there is one, or just the experiment that MIDPLAN_* names
+	@$(BIN)/python e2e/run.py
+
+matrix: $(READY) ## Run every policy against every fault, into artifacts/matrix.html
+	@mkdir -p artifacts
+	@$(BIN)/midplan matrix --json artifacts/matrix.json --html artifacts/matrix.html
+
+soak: $(READY) ## Run five minutes of random faults over 20 objects
+	@$(BIN)/midplan soak
 
 lint: $(READY) ## Run ruff, mypy, import-linter and the stub check
 	$(BIN)/ruff check
@@ -25,6 +39,9 @@ lint: $(READY) ## Run ruff, mypy, import-linter and the stub check
 	diff -r -x __pycache__ -x __init__.py -x '*.proto' $$out/midplan/proto/v1 $(dir $(PROTO)) || \
 	{ echo "The gRPC stubs are out of date: run 'make proto'."; exit 1; }
 
+bench: $(READY) ## Measure each figure beside its baseline. ARGS='--json FILE' saves them
+	@$(BIN)/python e2e/benchmarks/run.py $(ARGS)
+
 proto: $(READY) ## Regenerate the gRPC stubs
 	$(call protoc,proto)
 
@@ -34,7 +51,7 @@ clean: ## Remove .venv and saved test artifacts
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "midplan needs Python 3.11 or later: try 'make PYTHON=python3.11 $(MAKECMDGOALS)'."; exit 1; }
-	@echo "Installing into .venv (about a minute, once)"
+	@echo "Installing into .venv (about a minute, once)" >&2
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	@touch $@

@@ -23,9 +23,11 @@ def lock(t, id="", owner="us@pod", operation="OperationTypeApply"):
     return at(t, "lock", id=id, owner=id and owner, operation=id and operation)
 
 
-def effect(number, start, end=None, gate="apply"):
+def effect(number, start, end=None, gate="apply", **more):
     times = {"open": start} | ({"answered": end} if end else {})
-    return [at(t, "visit", number=number, gate=gate, outcome=how) for how, t in times.items()]
+    return [
+        at(t, "visit", number=number, gate=gate, outcome=how, **more) for how, t in times.items()
+    ]
 
 
 def status(t=0, generation=1, observed=1, of=1, **conditions):
@@ -50,9 +52,9 @@ def without(entries, kind):
     return [entry for entry in entries if entry.kind != kind]
 
 
-def judged(entries):
-    names = dict.fromkeys(["target", "policy", "fault", "at", "cluster", "stand_ins", "replay"], "")
-    return judge(Recording(**names, timers={}, bound=10, timeline=in_order(entries)))
+def judged(entries, point="apply"):
+    names = dict.fromkeys(["target", "policy", "fault", "cluster", "stand_ins", "replay"], "")
+    return judge(Recording(**names, at=point, timers={}, bound=10, timeline=in_order(entries)))
 
 
 STRUCK = [pod(1, "first"), call(2, "Plan"), at(5, "injected"), at(6, "landed"), at(50, "finished")]
@@ -79,6 +81,11 @@ CASES = {
     "the worker was replaced in silence": ([*WEDGED, pod(17, "second")], "inconclusive"),
     "Ready never comes": (without(RECOVERED, "ready"), "stuck"),
     "Ready does not stay": ([*RECOVERED, at(21, "not-ready")], "stuck"),
+    "Ready lapses and returns": ([*RECOVERED, at(21, "not-ready"), at(22, "ready")], "stuck"),
+    "the same pod runs tofu again": (
+        [*SURVIVED, at(7, "visit", number=0, gate="plan", outcome="hung-up")],
+        "inconclusive",
+    ),
     "Ready came only before the fault": ([*without(RECOVERED, "ready"), at(3, "ready")], "stuck"),
     "the key is dropped": ([*STRUCK, at(7, "failed")], "stuck"),
     "a recovery leaks": (
@@ -123,13 +130,16 @@ def test_times(entries, detect, recover):
     assert (outcome.detect_seconds, outcome.recover_seconds) == (detect, recover)
 
 
+def test_a_plan_has_no_reason_to_wait_for_a_faults_end():
+    assert judged([*RECOVERED, at(18, "ended")], point="plan").recover_seconds == 15
+
+
 def test_a_wedge_says_where_the_call_is_parked():
     assert "parked in Plan, channel TRANSIENT_FAILURE" in str(judged(WEDGED))
 
 
 TWICE = [*effect(0, 1, 2), *effect(1, 10, 11)]
 APPLYING = [status(), lock(1, "a"), *effect(0, 2, 10)]
-DRIFT = {"reason": "DriftDetected"}
 
 # For each invariant: a timeline that breaks it, and the nearest one that does not.
 BREACHES = {
@@ -156,9 +166,9 @@ BREACHES = {
     invariants.lost_state_is_reported: [
         (TWICE, effect(0, 1, 2)),
         ([*TWICE, status(5, Apply="True")], [*TWICE, status(5, Apply="False")]),
-        ([*TWICE, at(5, "event", reason="Planned")], [*TWICE, at(5, "event", **DRIFT)]),
-        ([*TWICE, at(0, "event", **DRIFT)], [*TWICE, at(3, "event", **DRIFT)]),
-        ([*TWICE, at(11.5, "event", **DRIFT)], [*TWICE, at(10.5, "event", **DRIFT)]),
+        (TWICE, [*effect(0, 1, 2), *effect(1, 10, 11, world="drifted")]),
+        ([*TWICE, status(0, Apply="False")], [*TWICE, status(3, Apply="False")]),
+        ([*TWICE, status(11.5, Apply="False")], [*TWICE, status(10.5, Apply="False")]),
     ],
     invariants.nothing_leaks: [
         ([at(1, "finished", leaks=["a lock"])], [at(1, "finished", leaks=[])]),

@@ -21,12 +21,12 @@ from midplan.controller.terraform.crd import crd
 from midplan.controller.terraform.locks import Lock
 from midplan.controller.terraform.sources import FLUX_SOURCES
 from midplan.kube import Json, Key, Object, Pod, Resource, Selection
-from midplan.kube.resources import CONFIG_MAPS, CRDS, DEPLOYMENTS, EVENTS, LEASES, PODS, SECRETS
+from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS, EVENTS, LEASES, PODS, SECRETS
 from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.scrape import parse_metrics
-from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.stage import GaveUp, Stage, loose_crd, running
 from midplan.testbed.timers import Timers
 
 _RBAC = "rbac.authorization.k8s.io/v1"
@@ -88,12 +88,15 @@ class Rig:
     ) -> Json:
         """Plays Flux's source-controller, with the witness as its server. Gives a sourceRef."""
         resource = FLUX_SOURCES[kind]
-        await self.cluster.apply([_source_crd(resource)])
+        await self.cluster.apply([loose_crd(resource)])
         body = self.witness.artifacts[name] = archive(files)
         digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
         url, revision = f"{self.witness.url}/{name}/upload", f"main@{digest[:19]}"
         artifact = {"url": url, "revision": revision, "digest": digest, "size": len(body)}
-        await self.put(resource, name, status={"artifact": artifact})
+        await self.put(resource, name)
+        await self.kube.patch(
+            resource, self.key(name), {"status": {"artifact": artifact}}, "status"
+        )
         return {"kind": kind, "name": name}
 
     async def edit(self, name: str, **spec: Any) -> None:
@@ -271,16 +274,3 @@ async def _dismantle(rig: Rig) -> None:
 
 def _is_running(pod: Pod) -> bool:
     return any(status.state.running for status in pod.status.container_statuses)
-
-
-def _source_crd(resource: Resource) -> Json:
-    group, version = resource.api_version.split("/")
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": group,
-        "scope": "Namespaced",
-        "names": {"kind": resource.kind, "plural": resource.plural},
-        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-    }
-    metadata = {"name": f"{resource.plural}.{group}"}
-    return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}

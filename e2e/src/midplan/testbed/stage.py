@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from midplan.base.errors import MidplanError
 from midplan.cluster import Cluster
-from midplan.kube import Key
-from midplan.kube.resources import NAMESPACES
+from midplan.kube import Json, Key, Resource
+from midplan.kube.resources import CRDS, NAMESPACES
 
 T = TypeVar("T")
 
@@ -62,3 +62,18 @@ async def running(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         for result in await asyncio.gather(*tasks, return_exceptions=True):
             if isinstance(result, Exception):
                 raise result
+
+
+def loose_crd(resource: Resource) -> Json:
+    """A definition of a namespaced kind that takes any spec and any status."""
+    group, version = resource.api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": resource.kind, "plural": resource.plural},
+        "versions": [served | {"schema": schema}],
+    }
+    metadata = {"name": f"{resource.plural}.{group}"}
+    return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}

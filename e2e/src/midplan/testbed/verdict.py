@@ -18,6 +18,8 @@ EXIT_CODES: dict[Verdict, int] = {
     "skipped": 3,
 }
 
+_MUST_AWAIT_PROOF = ("apply", "after-apply")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -27,7 +29,7 @@ class Outcome:
     detect_seconds: float | None = None
     """From the injection until the controller gave up on the call."""
     recover_seconds: float | None = None
-    """From the injection until Ready, or from the fault's end if recovery had to wait for it."""
+    """From the injection until Ready, or from the fault's end if an Apply had to wait for it."""
 
     def entries(self, *kinds: Kind) -> list[Entry]:
         return [entry for entry in self.recording.timeline if entry.kind in kinds]
@@ -64,7 +66,7 @@ def judge(recording: Recording) -> Outcome:
     detect = round(failed.t - injected, 3) if failed else None
     recover = None
     if ready and verdict in ("survived", "recovered"):
-        ended = first.get("ended")
+        ended = first.get("ended") if recording.at in _MUST_AWAIT_PROOF else None
         recover = round(ready.t - (ended.t if ended and ended.t < ready.t else injected), 3)
     why.insert(0, f"The fault landed: {first['landed'].text}.")
     return Outcome(recording, verdict, tuple(why), detect, recover)
@@ -74,11 +76,15 @@ def _decide(recording: Recording, first: dict[Kind, Entry]) -> tuple[Verdict, li
     """`first` has the first entry of each kind since the injection."""
     entries, bound = recording.timeline, recording.bound
     failed, injected = first.get("failed"), first["injected"].t
-    readiness = [entry.kind for entry in entries if entry.kind in ("ready", "not-ready")]
-    ready = "ready" in first and readiness[-1] == "ready"
+    lapses = [entry.t for entry in entries if entry.kind == "not-ready"]
+    ready = "ready" in first and all(t <= first["ready"].t for t in lapses)
     earlier = {e.data["uid"] for e in entries if e.kind == "pod" and e.t <= injected}
     replaced = any(e.kind == "pod" and e.data["uid"] not in earlier for e in entries)
+    if "unclear" in first:
+        return "inconclusive", [first["unclear"].text]
     if ready and not replaced:
+        if any(e.kind == "visit" and e.data["outcome"] == "hung-up" for e in entries):
+            return "inconclusive", ["The same worker finished, but it had to start its run again."]
         return "survived", ["The same worker finished its run, and the object is Ready."]
     if failed is None:
         calls = [entry for entry in entries if entry.kind == "call"]

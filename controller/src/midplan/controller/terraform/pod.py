@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
-from midplan.kube import Json
+from midplan.kube import Json, Pod
 from midplan.link import Policy
 
 PORT = 30000
@@ -28,6 +28,11 @@ class RunnerOptions:
     policy: Policy
     start_timeout: float
     allow_chaos: bool = False
+
+
+def server_name(pod: Pod) -> str:
+    """The name in its certificate. Pod IPs are reused, so the address proves nothing."""
+    return f"{pod.uid}.runner.midplan.dev"
 
 
 def field_variable(name: str, path: str) -> Json:

@@ -12,7 +12,7 @@ from midplan.controller.janitor.rules import STUCK_REASONS, diagnose
 from midplan.controller.terraform.api import CallRecord, Status, Terraform
 from midplan.controller.terraform.fencing import termination
 from midplan.controller.terraform.ledger import Ledger
-from midplan.controller.terraform.pod import PORT, RunnerOptions, runner_pod
+from midplan.controller.terraform.pod import PORT, RunnerOptions, runner_pod, server_name
 from midplan.controller.terraform.runner import Runner, why_going
 from midplan.controller.terraform.setbacks import Failed, Stalled
 from midplan.controller.terraform.trust import Keys, Trust, encoded
@@ -72,9 +72,7 @@ class Runners:
         """The dial: by pod IP, under the Policy, trusting only this pod's certificate."""
         keys = await self._trust.keys()
         own, ca = keys.controller, keys.authority.certificate
-        endpoint = Endpoint(
-            pod.status.pod_ip, PORT, _server_name(pod), ca, own.certificate, own.key
-        )
+        endpoint = Endpoint(pod.status.pod_ip, PORT, server_name(pod), ca, own.certificate, own.key)
         async with dial(endpoint, self.options.policy) as link:
             runner = Runner(pod, link, self._pods)
             await runner.ready(patience)
@@ -103,7 +101,7 @@ class Runners:
     async def _create(self, manifest: Json, keys: Keys) -> None:
         try:
             pod = Pod.model_validate(await self._kube.create(PODS, manifest))
-            leaf = keys.authority.issue("runner", server=True, hosts=[_server_name(pod)])
+            leaf = keys.authority.issue("runner", server=True, hosts=[server_name(pod)])
             ca = keys.authority.certificate
             # Made second and owned by the pod, so that no crash of ours can leave it behind.
             metadata = pod.key._asdict() | {"ownerReferences": [pod.as_owner(PODS)]}
@@ -148,10 +146,6 @@ class Runners:
                 del self._by_owner[owner.uid]
         if change.new and (owner := change.new.controller):
             self._by_owner[owner.uid].add(change.key)
-
-
-def _server_name(pod: Pod) -> str:
-    return f"{pod.uid}.runner.midplan.dev"
 
 
 def _running(pod: Pod) -> bool:

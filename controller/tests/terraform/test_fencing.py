@@ -1,0 +1,67 @@
+import pytest
+
+from midplan.controller.terraform.fencing import OUT_OF_SERVICE, Fencing
+from midplan.kube import Key, Pod
+from midplan.kube.models import timestamp
+from midplan.runtime import Change
+
+
+class World:
+    """Stands for the API server and the pod cache."""
+
+    def __init__(self):
+        self.objects = {"nodes": {"metadata": {"name": "n"}}}
+        self.renew(0)
+
+    def renew(self, at):
+        self.objects["leases"] = {"spec": {"renewTime": timestamp(at, micro=True)}}
+
+    async def find(self, resource, key):
+        return self.objects.get(resource.plural)
+
+    def on_change(self, handler):
+        self.tell = handler
+
+
+def pod(phase="Running", **state):
+    status = {"phase": phase, "containerStatuses": [{"name": "runner", "state": state}]}
+    return Pod.model_validate({"metadata": {"name": "p", "uid": "pod-uid"}, "status": status})
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.fixture
+def proof(world, record):
+    fencing = Fencing(world, world, delay=10)
+    return lambda pod: fencing.proof(record("Apply"), pod)
+
+
+async def test_only_the_kubelets_word_ends_a_pod_that_exists(proof):
+    assert await proof(pod(running={})) is None
+    assert await proof(pod("Failed", running={})) is None
+    assert "137" in (await proof(pod(terminated={"exitCode": 137}))).why
+
+
+async def test_an_end_that_was_seen_counts_after_the_pod_has_gone(world, proof):
+    assert await proof(None) is None
+    world.tell(Change(Key("", "p"), pod(terminated={"exitCode": 0}), None))
+    assert await proof(None)
+
+
+async def test_a_deleted_or_out_of_service_node_is_proof(world, proof):
+    world.objects["nodes"]["spec"] = {"taints": [{"key": "node.kubernetes.io/unreachable"}]}
+    assert await proof(pod(running={})) is None
+    world.objects["nodes"]["spec"] = {"taints": [{"key": OUT_OF_SERVICE}]}
+    assert await proof(pod(running={}))
+    del world.objects["nodes"]
+    assert await proof(pod(running={}))
+
+
+async def test_a_node_that_comes_back_is_given_the_grace_period_and_the_delay(world, proof):
+    assert await proof(None) is None
+    for renewed, proven in (5000, False), (5039, False), (5040, True):
+        world.renew(renewed)
+        assert bool(await proof(None)) == proven

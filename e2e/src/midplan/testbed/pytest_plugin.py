@@ -1,0 +1,86 @@
+"""Fixtures for killing a worker from an operator's own test suite.
+
+pytest loads this in every run, so it imports nothing of midplan until a fixture is used. Tests
+that use the fixtures must run on the session's loop: `pytest.mark.asyncio(loop_scope="session")`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from midplan.chaos.faults import Fault
+    from midplan.testbed.stage import Stage
+    from midplan.testbed.target import Target
+    from midplan.testbed.verdict import Outcome
+
+try:
+    from pytest_asyncio import fixture as _async_fixture
+
+    _session_fixture: Any = _async_fixture(scope="session", loop_scope="session")
+except (ImportError, TypeError):  # it is missing or too old, and pytest says so on first use
+    _session_fixture = pytest.fixture(scope="session")
+
+_FAILED = pytest.StashKey[bool]()
+
+
+@_session_fixture  # type: ignore[untyped-decorator]
+async def midplan_stage() -> AsyncIterator[Stage]:
+    """A cluster for the whole session. MIDPLAN_CLUSTER and MIDPLAN_TIME_SCALE apply."""
+    from midplan.testbed.settings import TestbedSettings
+    from midplan.testbed.venue import open_stage
+
+    async with open_stage(TestbedSettings.load()) as stage:
+        yield stage
+
+
+@pytest.fixture
+def midplan_experiment(
+    midplan_stage: Stage, request: pytest.FixtureRequest
+) -> Iterator[Callable[..., Awaitable[Outcome]]]:
+    """`await midplan_experiment(target, fault, at)` runs one experiment, and gives its Outcome.
+
+    If the test fails, a page with its timelines and logs is saved under artifacts/.
+    """
+    from midplan.testbed.experiment import Experiment
+    from midplan.testbed.report import to_html
+
+    outcomes: list[Outcome] = []
+
+    async def run(
+        target: str | os.PathLike[str] | Target,
+        fault: str | Fault = "kill",
+        at: str | None = None,
+        seed: int = 0,
+    ) -> Outcome:
+        if isinstance(target, str | os.PathLike):  # a target file, relative to the test's own
+            from midplan.testbed.external import load_target
+
+            target = load_target(request.path.parent / target)
+        outcomes.append(outcome := await Experiment(target, fault, at, seed).run(midplan_stage))
+        if outcome.verdict == "skipped":
+            pytest.skip(str(outcome))
+        return outcome
+
+    yield run
+    if outcomes and request.node.stash.get(_FAILED, False):
+        name = re.sub(r"[^\w.-]+", "_", request.node.nodeid)[-150:]
+        page = request.config.rootpath / "artifacts" / f"{name}.html"
+        page.parent.mkdir(exist_ok=True)
+        page.write_text(to_html(outcomes), encoding="utf-8")
+        print(f"The timelines and logs are in {page}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        item.stash[_FAILED] = True
+    return report

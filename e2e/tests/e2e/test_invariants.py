@@ -1,0 +1,65 @@
+"""Each invariant is broken by a real controller that has one bad part."""
+
+import asyncio
+import json
+
+import pytest
+
+from midplan.chaos.faults import Kill, Partition
+from midplan.kube import Key
+from midplan.kube.resources import LEASES
+from midplan.testbed.known_bad.controllers import command
+from midplan.testbed.reference import Reference
+from midplan.testbed.timers import Timers
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+
+class KillAndLoseTheLock(Kill):
+    """Someone else has the lock by the time that the next runner wants it."""
+
+    async def strike(self, victim):
+        kube, key = victim.cluster.kube, Key(victim.pod.key.namespace, "lock-tfstate-default-demo")
+        lease = await kube.get(LEASES, key)
+        notes = lease["metadata"]["annotations"]
+        info = json.loads(notes["app.terraform.io/lock-info"]) | {"ID": "theirs", "Who": "a@laptop"}
+        notes["app.terraform.io/lock-info"] = json.dumps(info)
+        await kube.update(LEASES, lease | {"spec": {"holderIdentity": "theirs"}})
+        async for proof in super().strike(victim):
+            yield proof
+
+
+class PartitionUnderALongApply(Partition):
+    spares_run = False
+
+
+CASES = {
+    "impatient": (
+        PartitionUnderALongApply(),
+        "apply",
+        ["applies_never_overlap", "live_apply_keeps_its_lock"],
+    ),
+    "lock-thief": (KillAndLoseTheLock(), "plan", ["foreign_lock_is_left_alone"]),
+    "secretive": ("kill", "apply", ["lost_state_is_reported"]),
+    "untidy": ("kill", "plan", ["leaked the pod"]),
+    "hoarder": ("kill", "plan", ["leaked a slot"]),
+    "optimist": ("kill", "plan", ["leaked the lock"]),
+    "sloppy": ("kill", "plan", ["conditions_follow_flux"]),
+}
+
+
+async def test_each_known_bad_controller_is_unsafe_for_its_own_reason(midplan_experiment):
+    patient = Timers(lasts=30)
+    runs = {
+        name: midplan_experiment(Reference("hardened", command=command(name), timers=patient), *aim)
+        for name, (*aim, _) in CASES.items()
+    }
+    control = midplan_experiment(
+        Reference("hardened", timers=Timers(recovery=8)), KillAndLoseTheLock()
+    )
+    reference, *outcomes = await asyncio.gather(control, *runs.values())
+    for (name, (*_, reasons)), outcome in zip(CASES.items(), outcomes, strict=True):
+        assert outcome.verdict == "unsafe", (name, str(outcome))
+        assert all(reason in str(outcome) for reason in reasons), (name, str(outcome))
+    assert reference.verdict == "stuck", reference
+    assert reference.entries("lock")[-1].data["id"] == "theirs"

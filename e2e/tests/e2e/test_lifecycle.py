@@ -1,0 +1,313 @@
+"""A Terraform object from creation to deletion."""
+
+import base64
+import json
+import secrets
+
+import pytest
+
+from midplan.chaos.witness import archive
+from midplan.cluster.binaries import ensure_providers
+from midplan.controller.terraform.api import TERRAFORMS
+from midplan.kube import ApiError
+from midplan.kube.resources import CONFIG_MAPS, LEASES, SECRETS
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+ROOT = """
+variable "folder" {}
+variable "words" { type = list(string) }
+variable "password" {}
+module "outer" {
+  source = "../modules/outer"
+  folder = var.folder
+  text   = "${join(" ", var.words)} ${var.password}"
+}
+resource "terraform_data" "echo" {
+  input = var.password
+  provisioner "local-exec" { command = "echo ${var.password}" }
+}
+output "pet" { value = module.outer.pet }
+output "words" { value = var.words }
+"""
+OUTER = """
+variable "folder" {}
+variable "text" {}
+module "inner" { source = "./inner" }
+resource "local_file" "note" {
+  filename = "${var.folder}/note.txt"
+  content  = var.text
+}
+output "pet" { value = module.inner.pet }
+"""
+INNER = 'resource "random_pet" "it" {}\noutput "pet" { value = random_pet.it.id }\n'
+ECHO = {"main.tf": 'variable "x" {}\noutput "x" { value = var.x }\n'}
+
+
+async def data_of(rig, name):
+    secret = await rig.kube.find(SECRETS, rig.key(name))
+    return secret and {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
+
+
+async def gone(rig, name):
+    async def probe():
+        return await rig.kube.find(TERRAFORMS, rig.key(name)) is None
+
+    await rig.stage.eventually(f"{name} to go", probe)
+
+
+async def handled(rig, name):
+    token = await rig.nudge(name)
+    return await rig.until(name, lambda tf: tf.status.last_handled_reconcile_at == token)
+
+
+async def pending(rig, name, other_than=None):
+    tf = await rig.until(name, lambda tf: tf.status.plan.pending not in (None, other_than))
+    return tf.status.plan.pending
+
+
+async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(rig, tmp_path):
+    if rig.cluster.name != "local":
+        pytest.skip("the provider mirror and the file are on this machine")
+    password, note, shown = secrets.token_hex(12), tmp_path / "note.txt", []
+    rig.terraforms.on_change(lambda change: shown.append(change.new and change.new.status.wire()))
+    files = {
+        "env/main.tf": ROOT,
+        "modules/outer/main.tf": OUTER,
+        "modules/outer/inner/main.tf": INNER,
+    }
+    packed = base64.b64encode(archive(files)).decode()
+    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
+    await rig.put(CONFIG_MAPS, "app", binaryData={"module.tar.gz": packed})
+    await rig.put(SECRETS, "cli", stringData={"tofu.tfrc": mirror})
+    await rig.put(SECRETS, "vars", stringData={"pw": password, "unused": "x"})
+    await rig.create(
+        "app",
+        sourceRef={"kind": "ConfigMap", "name": "app"},
+        path="./env",
+        workspace="staging",
+        approvePlan="",
+        vars=[
+            {"name": "folder", "value": str(tmp_path)},
+            {"name": "words", "value": ["a", "${b}"]},
+        ],
+        varsFrom=[{"kind": "Secret", "name": "vars", "varsKeys": ["pw:password"]}],
+        cliConfigSecretRef={"name": "cli"},
+        writeOutputsToSecret={"name": "outputs"},
+        destroyResourcesOnDeletion=True,
+        alwaysCleanupRunnerPod=False,
+    )
+    plan_id = await pending(rig, "app")
+    readable = (await rig.kube.get(CONFIG_MAPS, rig.key("tfplan-staging-app")))["data"]["tfplan"]
+    assert "module.outer.module.inner.random_pet.it" in readable
+    assert not note.exists()
+
+    await rig.edit("app", approvePlan=plan_id)
+    status = (await rig.ready("app")).status
+    assert (status.plan.pending, status.plan.last_applied) == (None, plan_id)
+    assert status.last_applied_revision == status.last_planned_revision
+    assert note.read_text() == f"a ${{b}} {password}"
+    outputs = await data_of(rig, "outputs")
+    assert (json.loads(outputs["words"]), "-" in outputs["pet"]) == (["a", "${b}"], True)
+
+    note.write_text("tampered")
+    await rig.edit("app", approvePlan="disable")
+    await rig.reason("app", "DriftDetected")
+    assert note.read_text() == "tampered"
+    await rig.edit("app", approvePlan="auto")
+    assert (await rig.ready("app")).status.last_drift_detected_at
+    assert note.read_text().endswith(password)
+
+    logs = await rig.logs()
+    assert any("local-exec" in log for log in logs.values()), "the secret was echoed to a log"
+    assert password not in str([logs, shown, rig.events.values(), readable])
+
+    await rig.kube.delete(TERRAFORMS, rig.key("app"))
+    await gone(rig, "app")
+    assert not note.exists()
+    assert await rig.kube.find(SECRETS, rig.key("tfstate-staging-app")) is None
+    assert await rig.kube.find(LEASES, rig.key("lock-tfstate-staging-app")) is None
+    assert await rig.leaks("app") == []
+
+
+async def test_an_approval_covers_one_plan_and_is_spent_by_it(rig):
+    await rig.create("manual", approvePlan="")
+    first = await pending(rig, "manual")
+    rig.witness.drift("manual")  # the world moves on before the approval comes
+    await rig.edit("manual", approvePlan=first)
+    second = await pending(rig, "manual", other_than=first)
+    assert rig.witness.effects("manual") == []
+
+    await rig.edit("manual", approvePlan=second)
+    await rig.ready("manual")
+    await rig.kube.delete(SECRETS, rig.key("tfstate-default-manual"))  # the same changes again
+    assert (await handled(rig, "manual")).status.plan.pending not in (None, second)
+    assert rig.witness.effects("manual") == ["answered"]
+
+
+async def test_drift_is_repaired_each_interval_unless_detection_is_off(rig):
+    for name, off in ("watched", False), ("unwatched", True):
+        await rig.create(name, interval="1s", disableDriftDetection=off)
+    for name in "unwatched", "watched":
+        await rig.until(name, lambda tf: tf.status.last_applied_revision)
+        rig.witness.drift(name)
+    await rig.until("watched", lambda tf: tf.status.applies == 2)
+    await rig.reason("watched", "NoDrift")
+    assert [len(rig.witness.effects(name)) for name in ("watched", "unwatched")] == [2, 1]
+    await rig.edit("watched", suspend=True)
+
+
+async def test_invalid_hcl_shows_tofus_diagnostic_and_a_fixed_source_reconciles_at_once(rig):
+    await rig.create(
+        "typo", {"main.tf": 'output "x" {\n  value = var.nope\n}\n'}, retryInterval="1h"
+    )
+    message = await rig.reason("typo", "TFExecPlanFailed")
+    assert "Reference to undeclared input variable" in message
+    assert "main.tf:2" in message
+    tf = await handled(rig, "typo")
+    assert (tf.status.reconciliation_failures, tf.status.observed_generation) == (2, -1)
+    assert tf.status.condition("Reconciling").reason == "ProgressingWithRetry"
+    await rig.put(CONFIG_MAPS, "typo", data={"main.tf": 'output "x" { value = 1 }'})
+    assert (await rig.ready("typo")).status.reconciliation_failures == 0
+
+
+async def test_what_is_missing_is_named_and_its_arrival_wakes_the_object(rig):
+    await rig.create(
+        "patient",
+        sourceRef={"kind": "ConfigMap", "name": "late"},
+        varsFrom=[{"kind": "ConfigMap", "name": "late-vars"}],
+        dependsOn=[{"name": "base"}],
+        writeOutputsToSecret={"name": "patient", "outputs": ["x:y"]},
+        retryInterval="1h",
+    )
+    assert "ConfigMap late" in await rig.reason("patient", "ArtifactFailed")
+    await rig.put(CONFIG_MAPS, "late", data=ECHO)
+    assert "late-vars" in await rig.reason("patient", "VarsGenerationFailed")
+    await rig.put(CONFIG_MAPS, "late-vars", data={"x": "1"})
+    assert "base" in await rig.reason("patient", "DependencyNotReady")
+    await rig.create("base", destroyResourcesOnDeletion=True, retryInterval="1h")
+    await rig.ready("patient")
+
+    async def shows(value):
+        async def probe():
+            return await data_of(rig, "patient") == {"y": value}
+
+        await rig.stage.eventually(f"the output {value}", probe)
+
+    await shows("1")
+    await rig.put(CONFIG_MAPS, "late-vars", data={"x": "2"})
+    await shows("2")
+    await rig.kube.delete(SECRETS, rig.key("patient"))
+    await shows("2")
+
+    await rig.kube.delete(TERRAFORMS, rig.key("base"))
+    assert "patient" in await rig.reason("base", "DeletionBlockedByDependants")
+    await rig.kube.delete(TERRAFORMS, rig.key("patient"))
+    await gone(rig, "base")
+    assert await rig.kube.find(SECRETS, rig.key("tfstate-default-patient"))
+
+
+async def test_a_cycle_is_named_and_stalls_until_it_is_broken(rig):
+    await rig.create("hen", dependsOn=[{"name": "egg"}], retryInterval="1h")
+    await rig.create("egg", dependsOn=[{"name": "hen"}], retryInterval="1h")
+    assert "hen -> egg -> hen" in await rig.reason("hen", "DependencyCycle")
+    status = rig.terraforms.get(rig.key("hen")).status
+    assert (status.condition("Stalled").status, status.observed_generation) == ("True", 1)
+    await rig.edit("egg", dependsOn=None)
+    await rig.ready("hen")
+
+
+async def test_a_destroy_that_cannot_run_keeps_the_finalizer_and_the_state(rig):
+    await rig.create("doomed", destroyResourcesOnDeletion=True)
+    await rig.ready("doomed")
+    await rig.edit("doomed", suspend=True)
+    await rig.kube.delete(CONFIG_MAPS, rig.key("doomed"))
+    await rig.kube.delete(TERRAFORMS, rig.key("doomed"))
+    await rig.until("doomed", lambda tf: tf.deleting and tf.status.condition("Reconciling"))
+    assert "destroyResourcesOnDeletion" in await rig.reason("doomed", "ArtifactFailed")
+    await rig.edit("doomed", destroyResourcesOnDeletion=False)
+    await gone(rig, "doomed")
+    await rig.event("doomed", "Finalized")
+    assert await rig.kube.find(SECRETS, rig.key("tfstate-default-doomed"))
+
+
+async def test_deleting_an_object_mid_apply_lets_the_apply_finish(rig):
+    hold = rig.witness.hold("hasty", "apply")
+    await rig.create("hasty")
+    await rig.reached(hold)
+    await rig.kube.delete(TERRAFORMS, rig.key("hasty"))
+    assert (await rig.until("hasty", lambda tf: tf.deleting)).metadata.finalizers
+    hold.release()
+    await gone(rig, "hasty")
+    assert rig.witness.effects("hasty") == ["answered"]
+    assert await rig.leaks("hasty") == []
+
+
+async def test_a_suspended_object_starts_no_runner(rig):
+    await rig.create("paused", suspend=True)
+    await rig.reason("paused", "Suspended")
+    assert rig.runners("paused") == []
+    await rig.edit("paused", suspend=False)
+    await rig.ready("paused")
+
+
+async def test_a_secret_that_is_not_ours_is_not_overwritten(rig):
+    await rig.put(SECRETS, "precious", stringData={"x": "mine"})
+    outputs, variables = {"name": "precious"}, [{"name": "x", "value": 1}]
+    await rig.create(
+        "greedy", ECHO, vars=variables, writeOutputsToSecret=outputs, retryInterval="1h"
+    )
+    assert "precious" in await rig.reason("greedy", "OutputsWritingFailed")
+    assert await data_of(rig, "precious") == {"x": "mine"}
+
+
+async def test_a_reference_to_another_namespace_stalls(rig):
+    await rig.create("nosy", sourceRef={"kind": "ConfigMap", "name": "x", "namespace": "default"})
+    assert "default/x" in await rig.reason("nosy", "AccessDenied")
+
+
+async def test_the_pod_template_reaches_the_runner(rig):
+    mount = {"name": "shared", "mountPath": "/shared"}
+    write = "import sys; open(sys.argv[1], 'w').write('from init')"
+    init = {"name": "setup", "image": "midplan-runner:dev", "volumeMounts": [mount]}
+    init |= {"command": ["python3", "-c", write], "args": ["/shared/greeting"]}
+    spec = {"env": [{"name": "TF_VAR_x", "value": "/shared/greeting"}], "initContainers": [init]}
+    spec |= {"volumes": [{"name": "shared", "emptyDir": {}}], "volumeMounts": [mount]}
+    await rig.create(
+        "custom",
+        {"main.tf": 'variable "x" {}\noutput "x" { value = file(var.x) }\n'},
+        runnerPodTemplate={"metadata": {"labels": {"team": "a"}}, "spec": spec},
+        backendConfig={"secretSuffix": "other", "labels": {"team": "a"}},
+        writeOutputsToSecret={"name": "custom"},
+        alwaysCleanupRunnerPod=False,
+    )
+    await rig.ready("custom")
+    assert await data_of(rig, "custom") == {"x": "from init"}
+    assert (await rig.runner("custom")).metadata.labels["team"] == "a"
+    state = await rig.kube.get(SECRETS, rig.key("tfstate-default-other"))
+    assert state["metadata"]["labels"]["team"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "complaint"),
+    [
+        ("bad", {"targets": ["a.b"]}, "targets is a tofu-controller field"),
+        ("bad", {"cloud": {"organization": "o"}}, "cloud is a tofu-controller field"),
+        ("bad", {"backendConfig": {"configPath": "/x"}}, "configPath is a tofu-controller field"),
+        ("bad", {"tfstate": {"forceUnlock": "auto"}}, "auto is not supported"),
+        ("bad", {"interval": "0s"}, "longer than zero"),
+        ("bad", {"interval": "10"}, "spec.interval"),
+        ("bad", {"interval": "99999999999h"}, "spec.interval"),
+        ("x" * 64, {}, "63 characters"),
+    ],
+)
+async def test_the_api_server_refuses_by_name(rig, name, spec, complaint):
+    source = {"sourceRef": {"kind": "ConfigMap", "name": "none"}, "suspend": True}
+    with pytest.raises(ApiError, match=complaint):
+        await rig.create(name, **source, **spec)
+
+
+async def test_tofu_controllers_defaults_are_accepted(rig):
+    defaults = {"force": False, "parallelism": 0, "targets": [], "refreshBeforeApply": False}
+    await rig.create("ported", storeReadablePlan="none", tfstate={"forceUnlock": "no"}, **defaults)
+    await rig.ready("ported")

@@ -1,0 +1,161 @@
+"""The controller as it is operated: outages, restarts, limits, shards and rights."""
+
+import asyncio
+import signal
+from collections import Counter
+
+import pytest
+
+from midplan.chaos.api_proxy import Fault, api_proxy
+from midplan.controller.manifests import NAME
+from midplan.controller.terraform.api import TERRAFORMS
+from midplan.kube import Resource
+from midplan.kube.resources import PODS, SECRETS
+from midplan.testbed.rig import Setup, open_rig
+from midplan.testbed.scenarios import script
+from midplan.testbed.timers import Timers
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+
+async def replace_leader(rig, kill=False):
+    old = await rig.leader()
+    if kill:
+        await rig.cluster.signal(old, signal.SIGKILL)
+    await rig.kube.delete(PODS, old.key)
+
+    async def replaced():
+        leader = await rig.leader()
+        return leader if leader.uid != old.uid else None
+
+    return await rig.stage.eventually("a new leader", replaced)
+
+
+async def test_scenario_lost_status_write(midplan_stage):
+    acts = await script("lost-status-write")(midplan_stage)
+    assert [act.observed for act in acts] == ["stays postponed", "records the result", "times out"]
+
+
+async def test_twenty_reconciles_outlast_forty_seconds_of_frozen_etcd(midplan_stage):
+    names = [f"o{number}" for number in range(20)]
+    timers = Timers(deadline=300, keepalive_time=10, keepalive_timeout=20, lease_duration=15)
+    async with open_rig(midplan_stage, "frozen", Setup(timers=timers)) as rig:
+        most_at_once = Counter()
+
+        def count_pods(_):
+            live = {name: sum(not pod.deleting for pod in rig.runners(name)) for name in names}
+            most_at_once.update(Counter(live) - most_at_once)
+
+        rig.pods.on_change(count_pods)
+        holds = [rig.witness.hold(name, ("plan", "apply")[i % 2]) for i, name in enumerate(names)]
+        for name in names:
+            await rig.create(name)
+        for hold in holds:
+            await rig.reached(hold)
+        async with rig.cluster.frozen_etcd():
+            for hold in holds:
+                hold.release()
+            await asyncio.sleep(40)
+            assert not any(tf.ready for tf in rig.terraforms.values()), (
+                "the freeze must have bitten"
+            )
+        for name in names:
+            await rig.ready(name, within=180)
+        assert [rig.witness.effects(name) for name in names] == [["answered"]] * 20
+        assert set(most_at_once.values()) == {1}
+        assert await rig.leaks(*names) == []
+
+
+async def test_a_restart_leaks_no_slot_and_overruns_no_limit(midplan_stage):
+    setup = Setup(
+        timers=Timers(deadline=120, lease_duration=4), variables={"MIDPLAN_MAX_PARALLEL_RUNS": "1"}
+    )
+    async with open_rig(midplan_stage, "slots", setup) as rig:
+        hold = rig.witness.hold("holder", "apply")
+        await rig.create("holder")
+        await rig.reached(hold)
+        await rig.create("a-waiter", retryInterval="1h")
+        await rig.reason("a-waiter", "Postponed")
+        await replace_leader(rig, kill=True)
+        token = await rig.nudge("a-waiter")
+        tf = await rig.until("a-waiter", lambda tf: tf.status.last_handled_reconcile_at == token)
+        assert tf.status.condition("Ready").reason == "Postponed"
+        hold.release()
+        await rig.ready("a-waiter")
+        assert await rig.leaks("holder", "a-waiter") == []
+
+
+async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midplan_stage):
+    async with api_proxy(midplan_stage.cluster) as proxy:
+        setup = Setup(kubeconfig=proxy.kubeconfig.read_text())
+        async with open_rig(midplan_stage, "idle", setup) as rig:
+            calls = []
+            proxy.inject(Fault.NONE, calls.append)
+            await rig.create("settled")
+            await rig.ready("settled")
+            assert await rig.leaks("settled") == []
+            assert [c for c in calls if c.method == "POST" and c.path.endswith("/pods")]
+
+            calls.clear()
+            leader = await replace_leader(rig)
+
+            async def reconciled():
+                return (await rig.metrics(leader))["controller_runtime_reconcile_total"]
+
+            await midplan_stage.eventually("the first reconcile", reconciled)
+            assert not [c for c in calls if c.method != "GET" and "/leases/" not in c.path]
+
+            calls.clear()
+            await asyncio.sleep(3 * midplan_stage.scale)
+            assert {(c.method, c.path.split("/")[-2]) for c in calls if not c.watch} == {
+                ("PUT", "leases")
+            }
+            (pods,) = (watch for watch in proxy.watches if watch.path.endswith("/pods"))
+            assert pods.query["labelSelector"] == "midplan.dev/terraform"
+
+
+async def test_a_lost_or_damaged_authority_is_named_and_replaced(rig):
+    await rig.create("trusting", alwaysCleanupRunnerPod=False)
+    kept = (await rig.ready("trusting")).status.kept_runner
+    await rig.kube.patch(SECRETS, rig.key("midplan-ca"), {"stringData": {"ca.key": "junk"}})
+    await replace_leader(rig)
+    assert "midplan-ca" in await rig.reason("trusting", "CertificateInvalid")
+    await rig.kube.delete(SECRETS, rig.key("midplan-ca"))
+    assert (await rig.ready("trusting")).status.kept_runner not in (None, kept)
+    assert rig.witness.effects("trusting") == ["answered"]
+
+
+async def test_a_shard_reconciles_only_what_its_selector_matches(midplan_stage):
+    variables = {"MIDPLAN_WATCH_LABEL_SELECTOR": "shard=a", "MIDPLAN_QUEUE": "classic"}
+    variables["MIDPLAN_QUEUE_TRACE"] = "1"
+    async with open_rig(midplan_stage, "shard", Setup(variables=variables)) as rig:
+        for name, shard in ("theirs", "b"), ("ours", "a"):
+            await rig.create(name)
+            await rig.kube.patch(
+                TERRAFORMS, rig.key(name), {"metadata": {"labels": {"shard": shard}}}
+            )
+        await rig.ready("ours")
+        assert rig.terraforms.get(rig.key("theirs")).status.conditions == ()
+        assert '"event": "queue.get"' in await rig.cluster.logs(await rig.leader())
+
+
+@pytest.mark.parametrize(
+    ("verb", "resource", "here", "allowed"),
+    [
+        ("create", "pods", True, True),
+        ("create", "pods", False, False),
+        ("get", "secrets", False, False),
+        ("patch", "pods", True, False),
+        ("delete", "configmaps", True, False),
+        ("delete", "nodes", False, False),
+    ],
+)
+async def test_the_controller_has_no_rights_to_spare(rig, verb, resource, here, allowed):
+    reviews = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
+    attributes = {"verb": verb, "resource": resource, "namespace": rig.namespace if here else ""}
+    spec = {
+        "user": f"system:serviceaccount:{rig.namespace}:{NAME}",
+        "resourceAttributes": attributes,
+    }
+    review = await rig.kube.create(reviews, {"metadata": {"name": ""}, "spec": spec})
+    assert review["status"]["allowed"] == allowed
