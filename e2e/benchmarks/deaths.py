@@ -1,0 +1,95 @@
+"""How soon a dead runner's call fails, and how soon the next Plan runs."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+from datetime import datetime
+
+import grpc
+from figure import Figure
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from midplan.controller import policies
+from midplan.controller.terraform.pod import PORT, server_name
+from midplan.controller.terraform.trust import Trust
+from midplan.kube import Pod
+from midplan.testbed.rig import Rig, Setup, open_rig
+from midplan.testbed.stage import Stage
+
+
+async def kills(stage: Stage, rounds: int) -> list[Figure]:
+    figures = []
+    again = Figure("kill to the next Plan running", "a new object's first Plan", "s", 1.75)
+    for policy in "fail-fast", "hardened":
+        failed = Figure(f"kill to the call failing, {policy}", "bare client", "ms", 50, True)
+        async with open_rig(stage, "kill", Setup(policies.resolve(policy))) as rig:
+            await rig.leader()
+            for number in range(3 * rounds):
+                name = f"o{number}"
+                pod, first_plan = await _held_in_plan(rig, name)
+                hold = rig.witness.hold(name, "plan")
+                killed, bare_failed = await _kill_under_a_bare_call(rig, pod)
+                await rig.reached(hold)
+                if policy == "hardened":
+                    again.add(time.time() - killed, first_plan)
+                hold.release()
+                failed.add(
+                    1000 * (await _lost_at(rig, name) - killed), 1000 * (bare_failed - killed)
+                )
+        figures.append(failed)
+    return [*figures, again]
+
+
+async def silence(stage: Stage, rounds: int) -> list[Figure]:
+    figure = Figure("freeze to the call failing", "keepalive and connect timers", "s", 1.1)
+    async with open_rig(stage, "silence") as rig:
+        keepalive = rig.policy.keepalive
+        assert keepalive
+        for number in range(rounds):
+            pod, _ = await _held_in_plan(rig, f"o{number}")
+            await asyncio.sleep((3 + number / rounds) * keepalive.time)  # each phase of the pings
+            frozen = time.time()
+            await rig.cluster.signal(pod, signal.SIGSTOP, everything=True)
+            floor = keepalive.time + keepalive.timeout + rig.policy.connect_timeout
+            figure.add(await _lost_at(rig, f"o{number}") - frozen, floor)
+    return [figure]
+
+
+async def _held_in_plan(rig: Rig, name: str) -> tuple[Pod, float]:
+    hold, began = rig.witness.hold(name, "plan"), time.time()
+    await rig.create(name)
+    await rig.reached(hold)
+    took = time.time() - began
+    return await rig.runner(name), took
+
+
+async def _kill_under_a_bare_call(rig: Rig, pod: Pod) -> tuple[float, float]:
+    """When the pod was killed, and when a plain grpc.aio call to that same pod failed."""
+    keys = await Trust(rig.kube, rig.namespace).keys()
+    own = keys.controller
+    credentials = grpc.ssl_channel_credentials(keys.authority.certificate, own.key, own.certificate)
+    options = [("grpc.ssl_target_name_override", server_name(pod)), ("grpc.enable_http_proxy", 0)]
+    async with grpc.aio.secure_channel(
+        f"{pod.status.pod_ip}:{PORT}", credentials, options
+    ) as channel:
+        call = health_pb2_grpc.HealthStub(channel).Watch(
+            health_pb2.HealthCheckRequest(), timeout=60
+        )
+        await call.read()
+        # Directly, since the cluster's own method would first spend time looking the process up.
+        pid = int(pod.status.container_statuses[0].container_id.removeprefix("process://"))
+        killed = time.time()
+        os.kill(pid, signal.SIGKILL)
+        assert await call.code() == grpc.StatusCode.UNAVAILABLE
+        return killed, time.time()
+
+
+async def _lost_at(rig: Rig, name: str) -> float:
+    """By the controller's log, which shares our clock. It is read once the object has recovered."""
+    await rig.ready(name)
+    assert await rig.leaks(name) == []
+    lines = map(json.loads, (await rig.cluster.logs(await rig.leader())).splitlines())
+    (lost,) = (x for x in lines if x["event"] == "RunnerLost" and x["about"] == str(rig.key(name)))
+    return datetime.fromisoformat(lost["time"]).timestamp()

@@ -1,0 +1,46 @@
+"""A measured figure beside its baseline."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+
+@dataclass
+class Figure:
+    name: str
+    baseline_name: str
+    unit: str
+    target: float | None
+    """The most that the ratio of the medians may be, or their difference if `additive`."""
+    additive: bool = False
+    ours: list[float] = field(default_factory=list)
+    baseline: list[float] = field(default_factory=list)
+
+    def add(self, ours: float, baseline: float) -> None:
+        self.ours.append(ours)
+        self.baseline.append(baseline)
+
+    @property
+    def result(self) -> float:
+        ours, baseline = median(self.ours), median(self.baseline)
+        return ours - baseline if self.additive else ours / baseline
+
+    @property
+    def met(self) -> bool:
+        return self.target is None or self.result <= self.target
+
+    def row(self) -> list[str]:
+        shown = f"{{:+.0f}} {self.unit}" if self.additive else "{:.2f}x"
+        target = "-" if self.target is None else shown.format(self.target)
+        return [
+            self.name,
+            self._spread(self.ours),
+            f"{self.baseline_name}: {self._spread(self.baseline)}",
+            shown.format(self.result),
+            target + ("" if self.met else ", MISSED"),
+        ]
+
+    def _spread(self, samples: list[float]) -> str:
+        low, middle, high = (
+            f"{float(f'{x:.3g}'):g}" for x in (min(samples), median(samples), max(samples))
+        )
+        return f"{middle} {self.unit} ({low} to {high})"

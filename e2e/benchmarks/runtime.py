@@ -1,0 +1,123 @@
+"""`midplan.runtime` beside kopf and beside a bare loop, and how it grows with the number of keys."""
+
+import asyncio
+import os
+import re
+import secrets
+import sys
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from figure import Figure
+
+from midplan.kube import Json, Key, Resource, Selection
+from midplan.runtime import Change, Informer
+from midplan.runtime.queue import QUEUES, Queue
+from midplan.testbed.stage import Stage, loose_crd, running
+
+WIDGETS = Resource("bench.midplan.dev/v1", "Widget", "widgets")
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+class Cost(NamedTuple):
+    cpu: float
+    memory: float
+    time: float
+
+
+async def queue_operations(_: Stage, rounds: int) -> list[Figure]:
+    figures = []
+    for name, kind in QUEUES.items():
+        figure = Figure(f"{name} queue operation, 100,000 keys", "1,000 keys", "µs", 2.0)
+        for _round in range(3 * rounds):
+            figure.add(await _operate(kind(), 100_000), await _operate(kind(), 1_000))
+        figures.append(figure)
+    return figures
+
+
+async def _operate(queue: Queue, size: int, cycles: int = 20_000) -> float:
+    """Half the keys are ready and half wait on timers, throughout."""
+    keys = [Key("bench", str(number)) for number in range(size)]
+    for key in keys[::2]:
+        queue.add(key, "event")
+    for number, key in enumerate(keys[1::2]):
+        queue.add_after(key, 3600 + number * 7919 % 1000, "interval")
+    began = time.process_time()
+    for number in range(cycles):
+        item = await queue.get()
+        queue.add_after(item.key, 3600 + number * 7919 % 1000, "interval")
+        queue.done(item.key)
+        queue.add(keys[(2 * number + 1 + number // (size // 2)) % size], "event")
+    took = time.process_time() - began
+    queue.shutdown()
+    return took / cycles / 4 * 1e6
+
+
+async def against_kopf(stage: Stage, rounds: int) -> list[Figure]:
+    await stage.cluster.apply([loose_crd(WIDGETS)])
+    job = "1,000 status writes"
+    kinds = [("CPU", "s", 1 / 3), ("peak RSS", "MiB", 1 / 2), ("time", "s", 0.7)]
+    to_kopf = [Figure(f"{job}: {what}", "kopf", unit, target) for what, unit, target in kinds]
+    to_bare = [Figure(f"{job}: {what}", "bare loop", unit, None) for what, unit, _ in kinds]
+    growth = Figure("10,000 status writes: CPU an object", "1,000", "ms", 1.2)
+    # The namespaces stay until the end, since deleting them would load the API server.
+    async with AsyncExitStack() as stack:
+        for _ in range(rounds):
+            namespace = await stack.enter_async_context(stage.namespace("widgets"))
+            await _populate(stage, namespace, 1_000)
+            ours, bare, kopf = [
+                await _run(stage, p, namespace) for p in ("ours", "bare", "with_kopf")
+            ]
+            for figures, theirs in (to_kopf, kopf), (to_bare, bare):
+                for figure, mine, other in zip(figures, ours, theirs, strict=True):
+                    figure.add(mine, other)
+        namespace = await stack.enter_async_context(stage.namespace("widgets"))
+        await _populate(stage, namespace, 10_000)
+        for small in to_kopf[0].ours:
+            growth.add((await _run(stage, "ours", namespace)).cpu / 10, small)
+    return [*to_kopf, *to_bare, growth]
+
+
+async def _populate(stage: Stage, namespace: str, count: int) -> None:
+    numbers = iter(range(count))
+
+    async def create() -> None:
+        for number in numbers:
+            metadata = {"namespace": namespace, "name": f"w{number}"}
+            await stage.cluster.kube.create(WIDGETS, {"metadata": metadata, "spec": {"n": number}})
+
+    await asyncio.gather(*(create() for _ in range(8)))
+
+
+async def _run(stage: Stage, program: str, namespace: str) -> Cost:
+    """From the program's start until each object's status has this run's token."""
+    token, converged = secrets.token_hex(4), asyncio.Event()
+
+    def has_token(raw: Json) -> bool:
+        return bool(raw.get("status", {}).get("token") == token)
+
+    def tally(change: Change[bool]) -> None:
+        (waiting.discard if change.new else waiting.add)(change.key)
+        if not waiting:
+            converged.set()
+
+    waiting: set[Key] = set()
+    widgets = Informer(stage.cluster.kube, WIDGETS, has_token, Selection(namespace))
+    widgets.on_change(tally)
+    async with running(widgets.run()), asyncio.timeout(600):
+        await widgets.synced.wait()
+        began = time.monotonic()
+        env = os.environ | {"KUBECONFIG": str(stage.cluster.kubeconfig)}
+        command = sys.executable, PROGRAMS / f"{program}.py", namespace, token
+        process = await asyncio.create_subprocess_exec(*command, env=env)
+        try:
+            await converged.wait()
+            took, times = time.monotonic() - began, psutil.Process(process.pid).cpu_times()
+            peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            return Cost(times.user + times.system, int(peak[0]) / 1024, took)
+        finally:
+            process.terminate()
+            await process.wait()
