@@ -5,7 +5,7 @@ import signal
 from collections.abc import AsyncIterator
 from typing import ClassVar
 
-from midplan.chaos.points import POINTS, Point
+from midplan.chaos.points import BUSY, POINTS, Point
 from midplan.chaos.victim import Missed, Victim
 from midplan.kube import Key, Node
 from midplan.kube.resources import NODES, PODS
@@ -28,6 +28,9 @@ class Fault:
     needs_node = False
     needs_runner = False
     """It works through our runner or our witness, so it cannot be aimed at another operator."""
+
+    def applies_at(self, point: str) -> bool:
+        return point in (*self.points, BUSY.name)
 
     def chaos(self, point: Point, scale: float) -> str:
         """MIDPLAN_CHAOS for the victim."""

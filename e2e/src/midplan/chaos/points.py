@@ -21,3 +21,6 @@ POINTS = {
         Point("after-apply", "Apply", "after the Apply's effect, before its reply"),
     ]
 }
+
+BUSY = Point("busy", "", "while the worker is busy, by the target file's sign")
+"""The one point that can be seen in another operator."""

@@ -53,7 +53,10 @@ class Victim:
         async def reached() -> bool:
             return await self.cluster.process_state(target) == state
 
-        return await self.prove(f"the process of {target.metadata.name} is {state}", reached)
+        claim = f"the process of {target.metadata.name} is {state}"
+        if self.cluster.name == "existing":  # no kernel can be asked there
+            claim = f"the API server reports {target.metadata.name} {state}"
+        return await self.prove(claim, reached)
 
     async def prove_chaos(self, action: str, times: int = 1) -> str:
         async def fired() -> bool:

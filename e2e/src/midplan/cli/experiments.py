@@ -22,10 +22,14 @@ Expect = Annotated[str | None, Option(metavar="VERDICT", help="Exit 0 on this ve
 def run(
     scenario: Annotated[str, Argument(help="See `midplan list`.")] = "runner-killed",
     policy: options.Policy = None,
+    target: Annotated[
+        Path | None, Option(metavar="FILE", help="Test the operator that this file describes.")
+    ] = None,
     fault: Annotated[str | None, Option(metavar="NAME", help="The fault. [MIDPLAN_FAULT]")] = None,
     at: Annotated[str | None, Option(metavar="POINT", help="Where it lands. [MIDPLAN_AT]")] = None,
     seed: options.Seed = None,
     cluster: options.Cluster = None,
+    context: options.Context = None,
     expect: Expect = None,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
@@ -40,25 +44,28 @@ def run(
     from midplan.cli.live import watch
     from midplan.cli.scenario import play
     from midplan.testbed.experiment import Experiment
+    from midplan.testbed.external import load_target
     from midplan.testbed.reference import Reference
     from midplan.testbed.report import story
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
     from midplan.testbed.verdict import EXIT_CODES, VERDICTS
 
-    settings = TestbedSettings.load(fault=fault, at=at, seed=seed, cluster=cluster)
+    settings = TestbedSettings.load(
+        fault=fault, at=None if target else at, seed=seed, cluster=cluster
+    )
+    options.check_target(target, policy, context, cluster)
     options.check_writable(json_file, html, junit)
     if (scenario := choose("scenario", scenario, SCENARIOS)) != EXPERIMENT:
-        if any([policy, fault, at, expect, html, junit]):
+        if any([policy, target, fault, at, expect, html, junit]):
             raise UsageError(
                 f"{scenario} takes only --cluster and --json: the rest is for {EXPERIMENT}"
             )
         raise Exit(play(scenario, settings, json_file))
     wanted = expect and choose("verdict", expect, VERDICTS)
-    target = Reference(policy, settings.chaos)
-    (outcome,) = watch(
-        settings, [Experiment(target, settings.fault, settings.at, settings.seed)], 1
-    )
+    tested = load_target(target) if target else Reference(policy, settings.chaos)
+    experiment = Experiment(tested, settings.fault, at if target else settings.at, settings.seed)
+    (outcome,) = watch(settings, [experiment], 1, context)
     code = EXIT_CODES[outcome.verdict]
     if wanted:
         code = 0 if outcome.verdict == wanted else code or 1
@@ -73,6 +80,9 @@ def matrix(
     policy: Annotated[
         list[str] | None, Option(metavar="NAME|FILE", help="Repeatable. Default: every preset.")
     ] = None,
+    target: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Repeatable. Your operator, not ours.")
+    ] = None,
     fault: Annotated[
         list[str] | None, Option(metavar="NAME", help="Repeatable. Default: all.")
     ] = None,
@@ -81,43 +91,51 @@ def matrix(
     ] = None,
     seed: options.Seed = None,
     cluster: options.Cluster = None,
+    context: options.Context = None,
     jobs: Annotated[int | None, Option(min=1, help="Cells at once. Default: 4 a core.")] = None,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
 ) -> None:
-    """Run policies against faults.
+    """Run policies, or your own operators, against faults.
 
-    Exits 0 if every cell was judged, and the presets' cells are as documented.
+    Exits 0 if every cell was judged, the presets' cells are as documented, and a target's passed.
     """
     from rich.console import Console
 
     from midplan.chaos.faults import FAULTS
-    from midplan.chaos.points import POINTS
     from midplan.cli.live import watch
     from midplan.controller.policies import PRESETS
+    from midplan.testbed.external import load_target
     from midplan.testbed.matrix import as_documented, cells
     from midplan.testbed.reference import Reference
     from midplan.testbed.report import table
     from midplan.testbed.settings import TestbedSettings
+    from midplan.testbed.verdict import EXIT_CODES
 
     settings = TestbedSettings.load(seed=seed, cluster=cluster)
+    options.check_target(target, policy, context, cluster)
     options.check_writable(json_file, html, junit)
-    targets = [Reference(name, settings.chaos) for name in dict.fromkeys(policy or PRESETS)]
-    points = list(POINTS) if at == ["all"] else at or [settings.at]
+    targets = [load_target(path) for path in dict.fromkeys(target or ())] or [
+        Reference(name, settings.chaos) for name in dict.fromkeys(policy or PRESETS)
+    ]
+    every = [point.name for point in targets[0].points]
+    points = every if at == ["all"] else at or (every if target else [settings.at])
     experiments = cells(targets, fault or list(FAULTS), points, settings.seed)
-    outcomes = watch(settings, experiments, jobs or min(4 * (os.cpu_count() or 1), 16))
+    outcomes = watch(settings, experiments, jobs or min(4 * (os.cpu_count() or 1), 16), context)
     odd = [
         outcome
         for experiment, outcome in zip(experiments, outcomes, strict=True)
-        if outcome.verdict != "skipped" and not as_documented(experiment, outcome)
+        if outcome.verdict != "skipped"
+        and (EXIT_CODES[outcome.verdict] if target else not as_documented(experiment, outcome))
     ]
     console = Console(markup=False, highlight=False)
     console.print(table(outcomes))
     skipped = [outcome for outcome in outcomes if outcome.verdict == "skipped"]
     for outcome in skipped + odd:
         console.print(str(outcome))
-    console.print(f"{len(outcomes)} cells, {len(odd)} not as documented, {len(skipped)} skipped.")
+    amiss = "did not pass" if target else "not as documented"
+    console.print(f"{len(outcomes)} cells, {len(odd)} {amiss}, {len(skipped)} skipped.")
     _save(outcomes, json_file, html, junit, lambda outcome: outcome not in odd)
     if odd or skipped == outcomes:
         raise Exit(3 if all(outcome.verdict == "inconclusive" for outcome in odd) else 1)

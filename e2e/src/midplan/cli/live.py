@@ -15,6 +15,7 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from midplan.cluster import existing_cluster
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.matrix import run_all
 from midplan.testbed.settings import TestbedSettings
@@ -28,17 +29,27 @@ _WORTH_A_LINE = ("aimed", "landed", "missed", "failed", "overdue", "nudged", "en
 
 
 @asynccontextmanager
-async def stage_for(settings: TestbedSettings) -> AsyncIterator[Stage]:
+async def stage_for(settings: TestbedSettings, context: str | None = None) -> AsyncIterator[Stage]:
+    if context is not None:
+        async with existing_cluster(context) as cluster:
+            errors.print(f"Using the context {context}, in namespaces of midplan's own...")
+            yield Stage(cluster, settings.time_scale)
+        return
     errors.print(f"Starting the {settings.cluster or 'local'} cluster...")
     async with open_stage(settings) as stage:
         yield stage
 
 
-def watch(settings: TestbedSettings, experiments: Sequence[Experiment], jobs: int) -> list[Outcome]:
+def watch(
+    settings: TestbedSettings,
+    experiments: Sequence[Experiment],
+    jobs: int,
+    context: str | None = None,
+) -> list[Outcome]:
     """A few experiments get a live line each. Many get one bar."""
 
     async def main() -> list[Outcome]:
-        async with stage_for(settings) as stage:
+        async with stage_for(settings, context) as stage:
             view = _Lines(experiments) if len(experiments) <= jobs else _Bar(experiments)
             with view.progress:
                 return await run_all(stage, experiments, jobs, view.entry, view.outcome)

@@ -13,9 +13,24 @@ Policy = Annotated[
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="The seed. [MIDPLAN_SEED]")]
 Cluster = Annotated[str | None, Option(metavar="NAME", help="local or kind. [MIDPLAN_CLUSTER]")]
+Context = Annotated[
+    str | None, Option(metavar="NAME", help="Run a --target on this context of your kubeconfig.")
+]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the result.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a web page.")]
 JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Save JUnit XML.")]
+
+
+def check_target(target: object, policy: object, context: str | None, cluster: str | None) -> None:
+    if target and policy:
+        raise UsageError("--policy is for midplan's own controller. Drop it, or drop --target")
+    if context is not None and cluster:
+        raise UsageError("--context and --cluster each name a cluster. Keep one")
+    if context is not None and not target:
+        raise UsageError(
+            "--context needs --target: midplan's own pair needs a CRD, cluster roles and a way "
+            "back to this machine. Run that on the local cluster or on kind"
+        )
 
 
 def check_writable(*paths: Path | None) -> None:

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Cluster",
+    "ExistingCluster",
     "LocalCluster",
     "SpareNode",
     "Unsupported",
+    "existing_cluster",
     "kind_cluster",
     "local_cluster",
     "stop_cluster",
@@ -21,6 +23,8 @@ _HOMES = {
     "Cluster": "interface",
     "SpareNode": "interface",
     "Unsupported": "interface",
+    "ExistingCluster": "existing",
+    "existing_cluster": "existing",
     "kind_cluster": "kind.start",
     "LocalCluster": "local.cluster",
     "local_cluster": "local.start",
@@ -28,6 +32,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from midplan.cluster.existing import ExistingCluster, existing_cluster
     from midplan.cluster.interface import Cluster, SpareNode, Unsupported
     from midplan.cluster.kind.start import kind_cluster
     from midplan.cluster.local.cluster import LocalCluster

@@ -1,14 +1,14 @@
 """One experiment: wait until the worker is busy, strike, prove it, and watch what follows."""
 
 import asyncio
+import shlex
 from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from midplan.base.errors import UsageError, choose
 from midplan.chaos.faults import FAULTS, ControllerKill, Fault, Hang
-from midplan.chaos.points import POINTS
 from midplan.chaos.victim import Missed, Victim
-from midplan.cluster import Unsupported
+from midplan.cluster import ExistingCluster, Unsupported
 from midplan.testbed.stage import Stage, running
 from midplan.testbed.target import Scene, Subject, Target
 from midplan.testbed.timeline import Entry, Recording, Timeline
@@ -23,12 +23,12 @@ class Experiment:
     """Making one checks its names, so that a mistake is found before anything starts."""
 
     def __init__(
-        self, target: Target, fault: str | Fault = "kill", at: str = "plan", seed: int = 0
+        self, target: Target, fault: str | Fault = "kill", at: str | None = None, seed: int = 0
     ) -> None:
         self.target, self.seed = target, seed
         self.fault = FAULTS[choose("fault", fault, FAULTS)] if isinstance(fault, str) else fault
-        self.point = POINTS[choose("point", at, POINTS)]
-        if self.point.name not in self.fault.points:
+        self.point = target.point(at)
+        if not self.fault.applies_at(self.point.name):
             where = ", ".join(self.fault.points)
             raise UsageError(f"{self.fault.name} does not apply at {at}. Aim it at one of: {where}")
 
@@ -40,6 +40,7 @@ class Experiment:
         async with AsyncExitStack() as stack:
             subject = None
             try:
+                self.target.admit(self.fault, stage.cluster)
                 node = None
                 if self.fault.needs_node:
                     node = await stack.enter_async_context(stage.cluster.spare_node())
@@ -121,6 +122,8 @@ class Experiment:
         replay = f"{target.command} --fault {self.fault.name} --at {self.point.name}"
         replay += f" --seed {self.seed}" * bool(self.seed)
         replay += " --cluster kind" * (cluster.name == "kind")
+        if isinstance(cluster, ExistingCluster):
+            replay += f" --context {shlex.quote(cluster.context)}"
         return Recording(
             target=target.name,
             policy=target.policy,

@@ -6,7 +6,6 @@ from functools import partial
 
 from midplan.base.errors import UsageError, choose
 from midplan.chaos.faults import FAULTS
-from midplan.chaos.points import POINTS
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.stage import Stage
 from midplan.testbed.target import Target
@@ -31,10 +30,10 @@ def cells(
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"two rows are named {twice}. Give each file a name of its own")
     faults = list(dict.fromkeys(choose("fault", fault, FAULTS) for fault in faults))
-    points = list(dict.fromkeys(choose("point", point, POINTS) for point in points))
+    points = list(dict.fromkeys(targets[0].point(point).name for point in points))
     aims = [(fault, at) for at in points for fault in faults]
     # If none applies, making the first one says why.
-    aims = [(fault, at) for fault, at in aims if at in FAULTS[fault].points] or aims
+    aims = [(fault, at) for fault, at in aims if FAULTS[fault].applies_at(at)] or aims
     return [Experiment(target, fault, at, seed) for fault, at in aims for target in targets]
 
 

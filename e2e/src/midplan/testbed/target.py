@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
+from midplan.base.errors import choose
 from midplan.chaos.faults import Fault
-from midplan.chaos.points import Point
-from midplan.cluster import SpareNode
+from midplan.chaos.points import POINTS, Point
+from midplan.cluster import Cluster, SpareNode
 from midplan.kube import Pod
 from midplan.testbed.stage import Stage
 from midplan.testbed.timeline import Timeline
@@ -69,6 +70,16 @@ class Target(ABC):
     preset: bool = False
     """Its outcomes are documented, so a matrix can hold it to them."""
     not_checked: tuple[str, ...] = ()
+    points: tuple[Point, ...] = tuple(POINTS.values())
+    default_point = "plan"
+
+    def point(self, name: str | None) -> Point:
+        """Raises UsageError."""
+        known = {point.name: point for point in self.points}
+        return known[choose("point", name or self.default_point, known)]
+
+    def admit(self, fault: Fault, cluster: Cluster) -> None:  # noqa: B027
+        """Raises Unsupported, before anything is started, for a fault that cannot apply."""
 
     @abstractmethod
     def timers_in_force(self, scale: float) -> dict[str, float]: ...

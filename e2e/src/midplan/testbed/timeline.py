@@ -25,6 +25,7 @@ Kind = Literal[
     "nudge-handled",
     "ready",
     "not-ready",
+    "unclear",  # what it showed fits more than one verdict
     # What only the built-in pair reports.
     "status",  # generation, observedGeneration, conditions, lockOwners
     "event",  # reason

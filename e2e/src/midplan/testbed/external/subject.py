@@ -1,0 +1,229 @@
+"""Another operator at work: waiting for it to start and get busy, and looking at it afterwards."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from midplan.base.errors import MidplanError
+from midplan.chaos.victim import Missed
+from midplan.cluster import Unsupported
+from midplan.kube import Json, Pod, Resource, Selection
+from midplan.kube.resources import PODS
+from midplan.runtime import Change, Informer
+from midplan.runtime.conditions import REQUESTED_AT
+from midplan.testbed.external.evidence import Evidence, restarts
+from midplan.testbed.external.site import Site
+from midplan.testbed.scrape import parse_metrics
+from midplan.testbed.stage import GaveUp
+from midplan.testbed.target import Scene, Subject
+
+T = TypeVar("T")
+_LOG_LINES = 15
+
+
+class Operator(Subject):
+    """`start` comes first, and `resources` must then be kept running."""
+
+    resources: Informer[Json]
+    _evidence: Evidence
+
+    def __init__(self, site: Site, scene: Scene) -> None:
+        self._site, self._scene, self._keys = site, scene, site.file.keys
+        self._own: list[Pod] = []
+        self._victim: Pod | None = None
+        self._alive = True
+
+    async def start(self) -> None:
+        """Waits for the operator, and creates the resource. Raises Missed."""
+        site, keys = self._site, self._keys
+        if site.file.starts_operator:
+            self._own = await self._wait(self._started, self._why_not_started)
+        if keys.metrics:
+            await self._wait(self._metrics_answer, self._why_no_metrics)
+        resource = await self._kind()
+        created = await site.create(resource)
+        self._evidence = Evidence(
+            self._scene.timeline,
+            self._scene.fault,
+            keys.busy,
+            keys.done,
+            created["metadata"]["uid"],
+        )
+        only = Selection(site.namespace, fields=f"metadata.name={site.key.name}")
+        self.resources = Informer(site.kube, resource, dict, only)
+        self.resources.on_change(self._evidence.resource)
+        site.pods.on_change(self._pod_changed)
+
+    async def busy_worker(self) -> Pod:
+        self._victim = await self._wait(self._busy, self._why_not_busy)
+        self._evidence.aim(self._victim, self._site.workers())
+        return self._victim
+
+    async def controller(self) -> Pod:
+        if len(self._own) != 1:
+            raise Unsupported(f"{len(self._own)} pods could be the operator, and it needs one")
+        return self._site.pods.get(self._own[0].key) or self._own[0]
+
+    async def nudge(self) -> None:
+        self._evidence.doubt_wedge()
+        patch = {"metadata": {"annotations": {REQUESTED_AT: secrets.token_hex(4)}}}
+        if self.resources.get(self._site.key):
+            await self._site.kube.patch(self.resources.resource, self._site.key, patch)
+
+    def still_busy(self) -> bool:
+        resource, keys = self.resources.get(self._site.key) or {}, self._keys
+        busy = bool(keys.busy.log) or keys.busy.holds(resource)
+        return busy and self._alive and not self._scene.timeline.last("ready")
+
+    async def sample(self) -> None:
+        if self._keys.metrics:
+            with suppress(MidplanError):  # an operator that was killed answers nothing for a while
+                self._evidence.errors(await self._errors())
+        if self._evidence.struck:
+            for pod in list(self._evidence.bystanders.values()):
+                if await self._logged_busy(pod):
+                    self._evidence.got_busy(pod)
+        elif self._victim:
+            self._alive = await self._site.cluster.process_state(self._victim) == "running"
+
+    async def logs(self) -> dict[str, str]:
+        return {pod.metadata.name: await self._log(pod) for pod in self._site.pods.values()}
+
+    def _pod_changed(self, change: Change[Pod]) -> None:
+        pod = change.new or change.old
+        restarted = change.old and change.new and restarts(change.new) > restarts(change.old)
+        if pod and self._site.is_worker(pod):
+            self._evidence.worker(change)
+        elif restarted and any(own.key == change.key for own in self._own):
+            self._evidence.operator_restarted()
+
+    async def _wait(
+        self, probe: Callable[[], Awaitable[T | None]], why_not: Callable[[], Awaitable[str]]
+    ) -> T:
+        try:
+            return await self._site.stage.eventually("the target", probe, self._keys.wait)
+        except GaveUp:
+            waited = self._keys.wait * self._site.stage.scale
+            raise Missed(f"after a wait of {waited:g}s, {await why_not()}") from None
+
+    async def _started(self) -> list[Pod] | None:
+        pods = [pod for pod in self._site.pods.values() if not self._site.is_worker(pod)]
+        await self._refuse_the_dead(pods)
+        return pods if all(pod.ready for pod in pods) else None
+
+    async def _why_not_started(self) -> str:
+        if not (pods := self._site.pods.values()):
+            return "the operator has no pod. Check its manifests"
+        if all(map(self._site.is_worker, pods)):
+            return f"every pod matches {self._keys.workers}. Select the workers alone"
+        return f"the operator is not ready: {await self._describe(pods)}"
+
+    async def _refuse_the_dead(self, pods: list[Pod]) -> None:
+        for pod in pods:
+            if restarts(pod) or pod.status.phase == "Failed":
+                log = await self._log(pod, previous=bool(restarts(pod)))
+                raise Missed(f"the operator exited before there was work to disturb{_tail(log)}")
+
+    async def _errors(self) -> float:
+        metrics = self._keys.metrics
+        assert metrics
+        text = await self._site.cluster.fetch(await self.controller(), metrics.port, metrics.path)
+        try:
+            # A labelled counter is absent until it is first used.
+            return parse_metrics(text).get(metrics.errors, 0.0)
+        except (ValueError, IndexError):
+            raise MidplanError(f"{metrics.path} is not in Prometheus's text format") from None
+
+    async def _metrics_answer(self) -> bool:
+        await self._refuse_the_dead([await self.controller()])
+        return not await self._why_no_metrics()
+
+    async def _why_no_metrics(self) -> str:
+        try:
+            await self._errors()
+        except MidplanError as error:
+            return f"the operator's metrics cannot be read: {error}"
+        return ""
+
+    async def _kind(self) -> Resource:
+        """An operator may install its own CRD, some time after it has started."""
+        site, wanted = self._site, self._site.file.resource
+        lack = f"the cluster has no kind {wanted['kind']} in {wanted['apiVersion']}"
+
+        async def served() -> tuple[Resource, bool] | None:
+            await self._refuse_the_dead(self._own_now())
+            if not (found := await site.discover(wanted)) and not self._own:
+                raise site.file.document.error(("resource",), f"{lack}. Is a CRD missing?")
+            return found
+
+        async def why_not() -> str:
+            return f"{lack}. List its CRD under manifests"
+
+        resource, namespaced = await self._wait(served, why_not)
+        if not namespaced:
+            problem = "is cluster-scoped, and an experiment keeps to a namespace. Use another kind"
+            raise site.file.document.error(("resource",), f"{resource.kind} {problem}")
+        return resource
+
+    async def _busy(self) -> Pod | None:
+        await self._refuse_the_dead(self._own_now())
+        keys, resource = self._keys, self.resources.get(self._site.key) or {}
+        if keys.done.holds(resource):
+            raise Missed(f"the resource was done, but {await self._why_not_busy()}")
+        live = [pod for pod in self._site.workers() if _is_running(pod)]
+        if keys.busy.log:
+            busy = [pod for pod in live if await self._logged_busy(pod)]
+        else:
+            busy = live if keys.busy.holds(resource) else []
+        if len(busy) > 1:
+            raise Missed(f"{len(busy)} workers are busy, and it takes one. Narrow the selector")
+        return busy[0] if busy else None
+
+    async def _why_not_busy(self) -> str:
+        site, keys = self._site, self._keys
+        if workers := site.workers():
+            status = json.dumps((self.resources.get(site.key) or {}).get("status"))[:300]
+            seen = await self._describe(workers) if keys.busy.log else f"The status is {status}"
+            return f"no worker was seen busy, where busy means that {keys.busy}. {seen}"
+        others = [pod for pod in site.pods.values() if pod.key not in {p.key for p in self._own}]
+        labels = "; ".join(f"{p.metadata.name} has {p.metadata.labels}" for p in others[:3])
+        seen = labels or await self._describe(self._own_now()) or "Is the operator installed?"
+        return f"no pod in {site.namespace} matches the selector {keys.workers}. {seen}"
+
+    def _own_now(self) -> list[Pod]:
+        return [pod for own in self._own if (pod := self._site.pods.get(own.key))]
+
+    async def _logged_busy(self, pod: Pod) -> bool:
+        line = self._keys.busy.log
+        return bool(line and _is_running(pod) and line in await self._log(pod))
+
+    async def _describe(self, pods: list[Pod]) -> str:
+        if not pods:
+            return ""
+        pod = min(pods, key=lambda pod: pod.ready)
+        waiting = [each.state.waiting for each in pod.status.container_statuses]
+        state = next((f"{w.reason}: {w.message}" for w in waiting if w), pod.status.phase)
+        return f"{pod.metadata.name} is {state}{_tail(await self._log(pod))}"
+
+    async def _log(self, pod: Pod, *, previous: bool = False) -> str:
+        site, statuses = self._site, pod.status.container_statuses
+        with suppress(MidplanError, TimeoutError):  # it may not have started, or have just gone
+            async with asyncio.timeout(5 * site.stage.scale):
+                if not previous:
+                    return await site.cluster.logs(pod)
+                name = max(statuses, key=lambda status: status.restart_count).name
+                path = PODS.path(*pod.key, "log")
+                return await site.kube.read_text(path, container=name, previous="true")
+        return ""
+
+
+def _is_running(pod: Pod) -> bool:
+    return not pod.deleting and any(each.state.running for each in pod.status.container_statuses)
+
+
+def _tail(log: str) -> str:
+    lines = [line[:300] for line in log.strip().splitlines()[-_LOG_LINES:]]
+    return "\n".join([". Its log ends:", *lines]) if lines else ", with an empty log"

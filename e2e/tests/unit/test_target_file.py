@@ -1,0 +1,261 @@
+"""Reading a target file, and what is concluded from another operator's pods. No cluster."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from midplan.base.errors import UsageError
+from midplan.chaos.faults import FAULTS
+from midplan.cli.main import app
+from midplan.cluster import LocalCluster, Unsupported
+from midplan.kube import Key, Pod
+from midplan.runtime import Change
+from midplan.testbed.external import load_target
+from midplan.testbed.external.commands import in_folder
+from midplan.testbed.external.evidence import Evidence
+from midplan.testbed.external.file import read_target_file
+from midplan.testbed.external.objects import moved
+from midplan.testbed.external.signs import Busy, Sign, selects
+from midplan.testbed.external.turns import Claim, turn
+from midplan.testbed.timeline import Recording, Timeline
+from midplan.testbed.verdict import judge
+
+EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
+GOOD = """\
+version: 1
+command: [python, main.py]
+resource: {apiVersion: v1, kind: ConfigMap, metadata: {name: demo}}
+workers: app=worker
+busy: {log: working}
+done: {condition: Ready}
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(old="", new="", **files):
+        assert old in GOOD
+        for name, text in files.items():
+            (tmp_path / f"{name}.yaml").write_text(text)
+        (path := tmp_path / "target.yaml").write_text(GOOD.replace(old, new) if old else GOOD + new)
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("workers:", "wrokers:", r"line 4: wrokers: unknown key. Did you mean workers\?"),
+        ("{log:", "{logs:", r"line 5: busy.logs: unknown key. Did you mean log\?"),
+        ("version: 1", "version: 2", "line 1: version: must be 1"),
+        ("[python, main.py]", "python main.py", "line 2: command: must be a list of words"),
+        ("app=worker", "app!=operator", "line 4: workers: must be labels"),
+        ("app=worker", "''", "line 4: workers: must be labels"),
+        ("{log: working}", "{log: a, field: b}", "line 5: busy: give exactly one of"),
+        ("{condition: Ready}", "{field: 'status.a[0]'}", "line 6: done.field: must be keys"),
+        ("done: {condition: Ready}\n", "", "done: is missing"),
+        ("{name: demo}", "{}", "line 3: resource: metadata.name is missing"),
+        ("", "bound: 30", "line 7: bound: '30' is not a duration"),
+        ("", "manifests: [nowhere.yaml]", r"line 7: manifests\[0\]: cannot read .*nowhere.yaml"),
+        ("command: [python, main.py]", "metrics: {port: 80}", "line 2: metrics: an installed"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_line(write, old, new, message):
+    load_target(write())
+    with pytest.raises(UsageError, match=message):
+        load_target(write(old, new))
+
+
+@pytest.mark.parametrize("text", ["1.10", "no", "010", "1_000", "2024-01-01", "null", "12:30"])
+def test_text_stays_text(write, text):
+    assert read_target_file(write("working", text)).keys.busy.log == text
+    assert read_target_file(write("main.py", text)).keys.command == ["python", text]
+
+
+def test_named_files_are_beside_the_target_and_may_hold_several_objects(write):
+    one = "{apiVersion: v1, kind: ConfigMap, metadata: {name: %s}, data: {a: 2024-01-01, b: =}}\n"
+    inline = GOOD.splitlines()[2]
+    files = {"many": f"---\n{one % 'a'}---\n# nothing\n---\n{one % 'b'}", "one": one % "c"}
+    file = read_target_file(write(inline, "resource: one.yaml\nmanifests: many.yaml", **files))
+    assert [each["metadata"]["name"] for each in [*file.manifests, file.resource]] == list("abc")
+    assert file.resource["data"] == {"a": "2024-01-01", "b": "="}
+    with pytest.raises(UsageError, match="has 2 objects"):
+        read_target_file(write(inline, "resource: many.yaml"))
+    with pytest.raises(UsageError, match=r"bad.yaml, line 3: must be a Kubernetes object"):
+        read_target_file(write("", "manifests: bad.yaml", bad=f"{one % 'a'}---\nresources: []"))
+
+
+def test_a_command_runs_in_the_files_folder_under_our_python(tmp_path):
+    (folder := tmp_path / "a b $HOME").mkdir()
+    (folder / "main.py").write_text("import sys; print(sys.executable, sys.argv[1])")
+    printed = subprocess.check_output(in_folder(["python", "main.py", "$0; *"], folder), text=True)
+    assert printed == f"{sys.executable} $0; *\n"
+
+
+def test_only_the_manifests_own_accounts_move():
+    subjects = [{"kind": "ServiceAccount", "name": n, "namespace": "old"} for n in ("op", "other")]
+    binding = moved({"kind": "RoleBinding", "metadata": {}, "subjects": subjects}, "new", ["op"])
+    assert [subject["namespace"] for subject in binding["subjects"]] == ["new", "old"]
+
+
+def test_the_examples_differ_in_one_line_and_import_nothing_of_ours():
+    for suffix in ("py", "yaml"):
+        broken, fixed = ((EXAMPLE / f"{n}.{suffix}").read_text() for n in ("broken", "fixed"))
+        assert sum(a != b for a, b in zip(broken.split("\n"), fixed.split("\n"), strict=True)) == 1
+    for source in EXAMPLE.glob("*.py"):
+        assert "midplan" not in source.read_text().replace("example.midplan.dev", "")
+
+
+@pytest.mark.parametrize(
+    ("keys", "holds", "fails"),
+    [
+        ({"field": "status.a"}, {"a": "x"}, {"a": ""}),
+        ({"field": ".status.a", "equals": "1.10"}, {"a": "1.10"}, {"a": "1.1"}),
+        ({"field": "status.a", "equals": "False"}, {"a": False}, {}),
+        ({"field": "status.a.b/c", "equals": "0"}, {"a.b/c": 0}, {"a": 0}),
+        (
+            {"condition": "Ready"},
+            {"conditions": [{"type": "Ready", "status": "True"}]},
+            {"conditions": [{"type": "Ready", "status": "False"}, {"type": "A", "status": "True"}]},
+        ),
+    ],
+)
+def test_signs(keys, holds, fails):
+    assert Sign(**keys).holds({"status": holds})
+    assert not Sign(**keys).holds({"status": fails})
+
+
+def test_a_selector_needs_every_term():
+    labelled = Pod.model_validate({"metadata": {"name": "a", "labels": {"a": "1", "b.io/c": "2"}}})
+    assert selects("a = 1, b.io/c", labelled)
+    assert not any(selects(selector, labelled) for selector in ("a=2", "a=", "a=1,d"))
+
+
+def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
+    def skipped(target):
+        for name, fault in FAULTS.items():
+            try:
+                target.admit(fault, LocalCluster.__new__(LocalCluster))
+            except Unsupported as error:
+                yield name in str(error) and name
+
+    always = {"node-loss", "hang", "blip", "slow-start", "slow-plan"}
+    assert set(skipped(load_target(write()))) == always
+    installed = load_target(write("command: [python, main.py]\n", ""))
+    assert set(skipped(installed)) == always | {"partition", "controller-kill"}
+    with pytest.raises(UsageError, match="line 2: command: runs only on the local cluster"):
+        load_target(write()).admit(FAULTS["delete"], SimpleNamespace())
+
+
+@pytest.mark.parametrize("command", ["run", "matrix"])
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--context a", "--context needs --target"),
+        ("--target FILE --policy hardened", "--policy is for midplan's own"),
+        ("--target FILE --at apply", "Choose from: busy"),
+        ("--target FILE --context a --cluster kind", "Keep one"),
+        ("--target FILE --context Prod", "no context 'Prod'.*Did you mean prod"),
+        ("--target FILE --context=", "no context ''"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(write, monkeypatch, command, words, message):
+    path = write(kube="contexts: [{name: prod}]\ncurrent-context: prod")
+    monkeypatch.setenv("KUBECONFIG", str(path.with_name("kube.yaml")))
+    monkeypatch.setattr("midplan.base.logs.configure_logs", lambda level: None)
+    words = [str(path) if word == "FILE" else word for word in words.split()]
+    with pytest.raises(UsageError, match=message):
+        CliRunner().invoke(app, [command, *words], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("alone", "meanings", "together"),
+    [(False, {"a": 1, "b": 2}, True), (False, {"a": 2}, False), (True, {}, False)],
+)
+async def test_experiments_that_would_clash_take_turns(alone, meanings, together):
+    cluster = LocalCluster.__new__(LocalCluster)
+
+    async def second():
+        async with turn(cluster, Claim(alone, meanings)):
+            pass
+
+    async with turn(cluster, Claim(False, {"a": 1})):
+        task = asyncio.create_task(second())
+        await asyncio.sleep(0)
+        assert task.done() == together
+    await asyncio.wait_for(task, 10)
+
+
+def worker(name, restarts=0, owner=None):
+    owners = [{"kind": "ReplicaSet", "name": owner, "uid": owner, "controller": True}]
+    metadata = {"name": name, "uid": name, "ownerReferences": owners if owner else []}
+    status = {"phase": "Running", "containerStatuses": [{"name": "c", "restartCount": restarts}]}
+    return Pod.model_validate({"metadata": metadata, "status": status})
+
+
+def steps(evidence, timeline):
+    def appears(pod):
+        return lambda: evidence.worker(Change(pod.key, None, pod))
+
+    def status(**fields):
+        return lambda: evidence.resource(Change(Key("", "demo"), {}, {"status": fields}))
+
+    return {
+        "new-pod": appears(worker("second")),
+        "same-set": appears(worker("second", owner="set")),
+        "restart": appears(worker("first", restarts=1, owner="set")),
+        "gets-busy": lambda: evidence.got_busy([*evidence.bystanders.values()][-1]),
+        "done": status(done=True),
+        "writes": status(phase="Failed"),
+        "error": lambda: evidence.errors(4),
+        "no-error": lambda: evidence.errors(3),
+        "reborn": evidence.operator_restarted,
+        "ended": lambda: timeline.note("fault", "ended", ""),
+        "nudge": lambda: (evidence.doubt_wedge(), timeline.note("fault", "nudged", "")),
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "story", "verdict"),
+    [
+        ("kill", "new-pod done", "recovered"),
+        ("kill", "done", "inconclusive"),
+        ("kill", "error done", "inconclusive"),
+        ("kill", "new-pod", "stuck"),
+        ("kill", "error", "stuck"),
+        ("kill", "no-error nudge", "wedged"),
+        ("kill", "writes nudge", "inconclusive"),
+        ("kill", "nudge writes", "inconclusive"),
+        ("kill", "restart nudge", "wedged"),
+        ("kill", "restart done", "inconclusive"),
+        ("kill", "restart gets-busy done", "recovered"),
+        ("kill", "same-set nudge", "wedged"),
+        ("kill", "same-set gets-busy done", "recovered"),
+        ("kill", "gets-busy done", "recovered"),
+        ("partition", "done ended", "inconclusive"),
+        ("partition", "error ended done", "survived"),
+        ("controller-kill", "done reborn", "inconclusive"),
+        ("controller-kill", "reborn done", "survived"),
+        ("controller-kill", "reborn", "stuck"),
+    ],
+)
+async def test_what_is_concluded_from_outside(fault, story, verdict):
+    timeline = Timeline()
+    evidence = Evidence(timeline, FAULTS[fault], Busy(log="x"), Sign(field="status.done"), "demo")
+    victim = worker("first", owner="set")
+    evidence.aim(victim, [victim, worker("idle")])
+    evidence.errors(3)
+    for kind in ("injected", "landed"):
+        timeline.note("fault", kind, kind)
+    for step in story.split():
+        steps(evidence, timeline)[step]()
+    timeline.note("fault", "finished", "")
+    entries = [e.model_copy(update={"t": i}) for i, e in enumerate(timeline.entries)]
+    names = dict.fromkeys(["target", "policy", "fault", "at", "cluster", "stand_ins", "replay"], "")
+    assert judge(Recording(**names, timers={}, bound=10, timeline=entries)).verdict == verdict
