@@ -1,4 +1,4 @@
-"""`midplan.runtime` beside kopf and beside a bare loop, and how it grows with the number of keys."""
+"""`midplan.runtime` beside kopf and a bare loop, and how it grows with the number of keys."""
 
 import asyncio
 import os

@@ -55,5 +55,5 @@ async def test_a_namesake_is_never_written_to(store, write):
 
 async def test_a_write_that_finally_fails_is_an_error(store, write):
     store.error = Unavailable(500, "etcdserver: request timed out")
-    with pytest.raises(Unavailable):
+    with pytest.raises(RetryError, match="etcdserver"):
         await write()

@@ -160,20 +160,22 @@ async def test_anothers_lock_is_named_and_released_only_on_request(rig):
     assert await rig.leaks("locked") == []
 
 
-async def test_the_lock_of_a_first_init_that_died_is_released(rig):
+@pytest.mark.parametrize("workspace", ["default", "other"])
+async def test_the_lock_of_a_first_init_that_died_is_released(rig, workspace):
     """That lock lasts milliseconds, so the test takes it in the held Init's name."""
-    hold = rig.witness.hold("first-init", "init")
-    await rig.create("first-init", rig.witness.module("first-init", init_gate=True))
+    name = f"init-{workspace}"
+    hold = rig.witness.hold(name, "init")
+    await rig.create(name, rig.witness.module(name, init_gate=True), workspace=workspace)
     await rig.reached(hold)
-    (record,) = (await rig.until("first-init", lambda tf: tf.status.calls)).status.calls
+    (record,) = (await rig.until(name, lambda tf: tf.status.calls)).status.calls
     notes, spec = lease_held_by("init-id", record.lock_owner, "init", record.since + 0.001)
-    metadata = rig.key("lock-tfstate-default-first-init")._asdict() | {"annotations": notes}
+    metadata = rig.key(f"lock-tfstate-default-{name}")._asdict() | {"annotations": notes}
     await rig.kube.apply(LEASES, {"metadata": metadata, "spec": spec})
-    await rig.kube.delete(SECRETS, rig.key("tfstate-default-first-init"))
-    await rig.cluster.signal(await rig.runner("first-init"), signal.SIGKILL)
-    await rig.ready("first-init")
-    assert "init-id" in (await rig.event("first-init", "LockReleased"))["message"]
-    assert await rig.leaks("first-init") == []
+    await rig.kube.delete(SECRETS, rig.key(f"tfstate-default-{name}"))
+    await rig.cluster.signal(await rig.runner(name), signal.SIGKILL)
+    await rig.ready(name)
+    assert "init-id" in (await rig.event(name, "LockReleased"))["message"]
+    assert await rig.leaks(name) == []
 
 
 async def test_the_lock_rule_holds_on_the_http_back_end(rig, http_backend):

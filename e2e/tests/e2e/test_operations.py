@@ -9,7 +9,7 @@ import pytest
 from midplan.chaos.api_proxy import Fault, api_proxy
 from midplan.controller.manifests import NAME
 from midplan.controller.terraform.api import TERRAFORMS
-from midplan.kube import Resource
+from midplan.kube import Resource, Selection
 from midplan.kube.resources import PODS, SECRETS
 from midplan.testbed.rig import Setup, open_rig
 from midplan.testbed.scenarios import script
@@ -112,6 +112,30 @@ async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midpla
             }
             (pods,) = (watch for watch in proxy.watches if watch.path.endswith("/pods"))
             assert pods.query["labelSelector"] == "midplan.dev/terraform"
+
+
+async def test_an_api_call_that_keeps_failing_is_named_in_status(midplan_stage):
+    async with api_proxy(midplan_stage.cluster) as proxy:
+        variables = {"MIDPLAN_API_TIMEOUT": f"{3 * midplan_stage.scale:g}s"}
+        setup = Setup(variables=variables, kubeconfig=proxy.kubeconfig.read_text())
+        async with open_rig(midplan_stage, "refused", setup) as rig:
+            fault = proxy.inject(
+                Fault.FAIL_THEN_COMMIT, lambda c: c.method == "POST" and c.path.endswith("/pods")
+            )
+            await rig.create("refused")
+            assert "etcdserver" in await rig.reason("refused", "ApiError")
+            fault.clear()
+            await rig.ready("refused")
+            assert 201 in await fault.commit()  # a pod that the controller had given up on
+
+            async def swept():
+                listing = await rig.kube.list(
+                    PODS, Selection(rig.namespace, "midplan.dev/terraform")
+                )
+                return all("deletionTimestamp" in pod["metadata"] for pod in listing.items)
+
+            await midplan_stage.eventually("the stray pod's deletion", swept)
+            assert rig.witness.effects("refused") == ["answered"]
 
 
 async def test_a_lost_or_damaged_authority_is_named_and_replaced(rig):

@@ -16,7 +16,7 @@ from midplan.chaos.witness import Hold, Witness, archive, serve_witness
 from midplan.controller import policies
 from midplan.controller.manifests import HTTP_PORT, LABELS, NAME, Install, controller_objects
 from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
-from midplan.controller.terraform.backend import ClusterState
+from midplan.controller.terraform.backend import lock_in
 from midplan.controller.terraform.crd import crd
 from midplan.controller.terraform.locks import Lock
 from midplan.controller.terraform.sources import FLUX_SOURCES
@@ -172,8 +172,7 @@ class Rig:
         return list(loads(await self.cluster.fetch(pod, HTTP_PORT, "/debug/workers"))["workers"])
 
     async def lock(self, name: str) -> Lock | None:
-        state = f"tfstate-default-{name}"
-        return await ClusterState(self.kube, self.key(state), self.key(f"lock-{state}")).lock()
+        return lock_in(await self.kube.find(LEASES, self.key(f"lock-tfstate-default-{name}")))
 
     async def event(self, name: str, reason: str) -> Json:
         async def find() -> Json | None:

@@ -57,7 +57,9 @@ async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallReco
             await parts.runners.delete(runner.pod.key, runner.pod.uid)
 
     # Hanging up would not stop an Apply. Deleting its pod does, and we stay for the answer.
-    left = max(record.deadline - time.time(), 0)
+    # One that is overdue when we re-attach may have ended long ago, so it gets time to say so.
+    left = record.deadline - time.time()
+    left = left if left > 0 else ANSWER_MARGIN
     alarm = asyncio.create_task(interrupt_when_overdue())
     try:
         return await runner.apply(request, left + record.grace_seconds + ANSWER_MARGIN)

@@ -31,25 +31,33 @@ class ClusterState:
     """The default back end, reached with no runner."""
 
     kube: Client
-    secret: Key
-    lease: Key
+    tf: Terraform
 
     @staticmethod
     def of(kube: Client, tf: Terraform) -> "ClusterState | None":
         if tf.spec.backend_config.disable or tf.spec.backend_config.custom_configuration:
             return None
-        name = f"tfstate-{tf.spec.workspace}-{_suffix(tf)}"
-        return ClusterState(kube, tf.sibling(name), tf.sibling(f"lock-{name}"))
+        return ClusterState(kube, tf)
+
+    @property
+    def secret(self) -> Key:
+        return self.tf.sibling(f"tfstate-{self.tf.spec.workspace}-{_suffix(self.tf)}")
+
+    @property
+    def lease(self) -> Key:
+        return self.tf.sibling(f"lock-{self.secret.name}")
 
     async def lock(self) -> Lock | None:
         return lock_in(await self.kube.find(LEASES, self.lease))
 
     async def unlock(self, lock_id: str) -> None:
-        lease = await self.kube.find(LEASES, self.lease)
-        if lease and lease["spec"].get("holderIdentity") == lock_id:
-            del lease["spec"]["holderIdentity"]
-            lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
-            await self.kube.update(LEASES, lease)
+        # Whatever the workspace, the first init locks the default one.
+        for key in {self.lease, self.tf.sibling(f"lock-tfstate-default-{_suffix(self.tf)}")}:
+            lease = await self.kube.find(LEASES, key)
+            if lease and lease["spec"].get("holderIdentity") == lock_id:
+                del lease["spec"]["holderIdentity"]
+                lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
+                await self.kube.update(LEASES, lease)
 
     async def delete(self) -> None:
         await self.kube.delete(SECRETS, self.secret)

@@ -5,11 +5,15 @@ import time
 
 from midplan.controller.terraform.api import FINALIZER, TERRAFORMS, CallRecord, Status, Terraform
 from midplan.controller.terraform.transitions import Transitions
-from midplan.kube import Client, Conflict, Json
+from midplan.kube import ApiError, Client, Conflict, Json
 from midplan.runtime import RetryError
 
 MAX_CONFLICTS = 10
 INTERVAL_JITTER = 0.05
+
+
+class NotWritten(RetryError):
+    """Unlike other API errors, this one cannot be reported in status."""
 
 
 class Ledger:
@@ -69,6 +73,8 @@ class Ledger:
             raw, won = await self._kube.patch(TERRAFORMS, self.tf.key, patch, subresource), True
         except Conflict:
             raw, won = await self._kube.get(TERRAFORMS, self.tf.key), False
+        except ApiError as error:
+            raise NotWritten(f"could not write {path}: {error}") from None
         self._stored = Terraform.model_validate(raw)
         if self._stored.uid != self.tf.uid:
             raise RetryError("the object was deleted and made again")

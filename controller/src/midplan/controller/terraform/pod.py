@@ -1,4 +1,4 @@
-"""A runner pod's manifest. It meets the `restricted` Pod Security Standard. Pure."""
+"""A runner pod's manifest. Unless its template loosens it, it meets the `restricted` standard."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ CONTAINER_SECURITY: Json = {
     "readOnlyRootFilesystem": True,
     "capabilities": {"drop": ["ALL"]},
 }
+_CONTAINER_FIELDS = ("image", "imagePullPolicy", "envFrom", "resources")
 _MOUNTS = {"midplan-tls": "/midplan/tls", "midplan-work": "/midplan/work", "midplan-tmp": "/tmp"}
 
 
@@ -44,7 +45,7 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
     template = tf.spec.runner_pod_template
     name = f"{tf.metadata.name[:44].rstrip('.-')}-runner-{token}"
     spec = template.spec.wire()
-    for_container = {f: spec.pop(f) for f in ("image", "envFrom", "resources") if f in spec}
+    for_container = {f: spec.pop(f) for f in _CONTAINER_FIELDS if f in spec}
     own_paths = {mount.get("mountPath") for mount in template.spec.volume_mounts}
     mounts = [{"name": n, "mountPath": p} for n, p in _MOUNTS.items() if p not in own_paths]
     container = {
@@ -54,7 +55,7 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
         "ports": [{"name": "grpc", "containerPort": PORT}],
         "env": _environment(spec.pop("env"), options),
         "volumeMounts": mounts + spec.pop("volumeMounts"),
-        "securityContext": CONTAINER_SECURITY,
+        "securityContext": CONTAINER_SECURITY | spec.pop("securityContext", {}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     spec["volumes"] += [

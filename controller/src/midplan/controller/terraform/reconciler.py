@@ -16,7 +16,7 @@ from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.run import Run
 from midplan.controller.terraform.setbacks import Failed, Setback, Stalled, Waiting
 from midplan.controller.terraform.settle import settle
-from midplan.kube import Key
+from midplan.kube import ApiError, Key
 from midplan.kube.resources import SECRETS
 from midplan.link import WorkerLost
 from midplan.runtime import Result, RetryError, TerminalError
@@ -47,6 +47,12 @@ class TerraformReconciler:
             raise RetryError(message) from None  # the requeue
         except Setback as setback:
             return await self.report(setback)
+        except ApiError as error:  # such as a broken admission webhook, which may never mend
+            waiting = Waiting(
+                "ApiError", f"Retrying a call to the API server: {error}", in_run=True
+            )
+            await self.conclude(self.ledger.next.set_back(waiting, self.goal))
+            raise
 
     async def converge(self) -> Result | None:
         parts, ledger, tf = self.parts, self.ledger, self.tf

@@ -72,6 +72,8 @@ class PodMetadata(Model):
 
 class RunnerPodSpec(Model):
     image: str | None = None
+    image_pull_policy: str | None = None
+    security_context: Json | None = Field(None, description="Laid over the container's own.")
     env: tuple[Json, ...] = ()
     env_from: tuple[Json, ...] | None = None
     resources: Json | None = None

@@ -35,13 +35,13 @@ class Triggers:
         names = Selection(self._namespace, metadata_only=True)
         for resource in CONFIG_MAPS, SECRETS:
             self._watch_references(manager.informer(resource, _version, names))
-        crds = manager.informer(CRDS, _version, Selection(metadata_only=True))
         for resource in FLUX_SOURCES.values():
-            manager.job(resource.plural, partial(self._watch_while_defined, crds, resource))
+            crd = f"{resource.plural}.{resource.api_version.partition('/')[0]}"
+            served = manager.informer(CRDS, _serves_v1, Selection(fields=f"metadata.name={crd}"))
+            manager.job(crd, partial(self._watch_while_served, served, Key("", crd), resource))
 
-    async def _watch_while_defined(self, crds: Informer[str], resource: Resource) -> None:
-        """Flux may be installed after us, or removed. A missing kind must not be polled for."""
-        crd = Key("", f"{resource.plural}.{resource.api_version.partition('/')[0]}")
+    async def _watch_while_served(self, crds: Informer[bool], crd: Key, resource: Resource) -> None:
+        """Flux may be installed after us, be too old, or go. A missing kind is not polled for."""
         while True:
             await crds.until(crd, bool)
             sources = self._manager.informer(resource, artifact_of, Selection(self._namespace))
@@ -49,7 +49,7 @@ class Triggers:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     watching = tasks.create_task(sources.run())
-                    await crds.until(crd, lambda version: version is None)
+                    await crds.until(crd, lambda served: not served)
                     watching.cancel()
             finally:
                 self._manager.informers.remove(sources)
@@ -100,6 +100,10 @@ class Triggers:
 
 def _version(raw: Json) -> str:
     return str(raw["metadata"]["resourceVersion"])
+
+
+def _serves_v1(crd: Json) -> bool:
+    return any(v["name"] == "v1" and v["served"] for v in crd["spec"]["versions"])
 
 
 def _request(tf: Terraform) -> object:

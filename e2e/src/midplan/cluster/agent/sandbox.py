@@ -50,7 +50,8 @@ class Sandbox:
         return {
             path: self.folder(mount.name) / mount.sub_path
             for mount in container.volume_mounts
-            if (path := mount.mount_path.rstrip("/"))
+            # The machine's own /tmp serves, and users name their files there in variables.
+            if (path := mount.mount_path.rstrip("/")) not in ("", "/tmp")
         }
 
     def rewrite(self, container: ContainerSpec, text: str) -> str:

@@ -9,14 +9,14 @@ from dataclasses import replace
 from midplan.controller.main import read_settings
 from midplan.controller.terraform.api import CallRecord, Status
 from midplan.controller.terraform.fencing import Fencing, Proof
-from midplan.controller.terraform.ledger import Ledger
+from midplan.controller.terraform.ledger import Ledger, NotWritten
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.reconciler import TerraformReconciler
 from midplan.controller.terraform.runners import Runners
 from midplan.controller.terraform.setbacks import Waiting
 from midplan.controller.terraform.slots import Slots
 from midplan.controller.wiring import serve
-from midplan.kube import Key, Pod, Unavailable
+from midplan.kube import Key, Pod
 from midplan.link import WorkerLost
 from midplan.runtime import Result, run
 
@@ -67,7 +67,7 @@ class CallsLossSuccess(TerraformReconciler):
 
 class DropsFailedWrites(Ledger):
     async def write(self, status: Status | None = None) -> None:
-        with suppress(Unavailable):
+        with suppress(NotWritten):
             await super().write(status)
 
 
