@@ -24,7 +24,8 @@ class World:
 
 
 def pod(phase="Running", **state):
-    status = {"phase": phase, "containerStatuses": [{"name": "runner", "state": state}]}
+    sidecar = {"name": "a-sidecar", "state": {"terminated": {"exitCode": 0}}}
+    status = {"phase": phase, "containerStatuses": [sidecar, {"name": "runner", "state": state}]}
     return Pod.model_validate({"metadata": {"name": "p", "uid": "pod-uid"}, "status": status})
 
 

@@ -122,6 +122,27 @@ async def test_an_apply_on_a_silent_node_keeps_its_lock_until_the_node_is_fenced
     assert await rig.leaks("silent") == []
 
 
+async def test_a_dead_plans_lock_is_released_even_if_no_run_follows(rig):
+    hold = rig.witness.hold("shelved", "plan")
+    await rig.create("shelved")
+    await rig.reached(hold)
+    await rig.edit("shelved", suspend=True)
+    assert await rig.lock("shelved")
+    await rig.cluster.signal(await rig.runner("shelved"), signal.SIGKILL)
+    await rig.reason("shelved", "Suspended")
+    assert await rig.leaks("shelved") == []
+
+
+async def test_an_apply_that_never_arrived_does_not_begin_once_the_spec_has_changed(rig):
+    chaos = {"env": [{"name": "MIDPLAN_CHAOS", "value": "Apply:unavailable*6"}]}
+    await rig.create("unsent", runnerPodTemplate={"spec": chaos})
+    await rig.reason("unsent", "RunnerLost")
+    await rig.edit("unsent", suspend=True)
+    await rig.reason("unsent", "Suspended")
+    assert rig.witness.effects("unsent") == []
+    assert await rig.leaks("unsent") == []
+
+
 async def test_a_kept_runner_is_reused_and_replaced_once_dead(rig):
     async def run_again():
         token = await rig.nudge("kept")

@@ -243,6 +243,27 @@ async def test_deleting_an_object_mid_apply_lets_the_apply_finish(rig):
     assert await rig.leaks("hasty") == []
 
 
+async def test_consent_that_is_withdrawn_during_a_plan_stops_its_apply(rig):
+    hold = rig.witness.hold("fickle", "plan")
+    await rig.create("fickle")
+    await rig.reached(hold)
+    await rig.edit("fickle", approvePlan="disable")
+    hold.release()
+    await rig.reason("fickle", "DriftDetected")
+    assert rig.witness.effects("fickle") == []
+    assert await rig.leaks("fickle") == []
+
+
+async def test_a_secret_in_the_runners_environment_is_struck_out(rig):
+    value = secrets.token_hex(12)
+    await rig.put(SECRETS, "env", stringData={"TF_VAR_x": value})
+    template = {"spec": {"envFrom": [{"secretRef": {"name": "env"}}]}}
+    await rig.create("discreet", ECHO, runnerPodTemplate=template, approvePlan="")
+    await pending(rig, "discreet")
+    plan = (await rig.kube.get(CONFIG_MAPS, rig.key("tfplan-default-discreet")))["data"]["tfplan"]
+    assert ("+ x = " in plan, value in plan) == (True, False)
+
+
 async def test_a_suspended_object_starts_no_runner(rig):
     await rig.create("paused", suspend=True)
     await rig.reason("paused", "Suspended")

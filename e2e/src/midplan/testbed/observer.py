@@ -8,7 +8,6 @@ from midplan.chaos.witness import Visit
 from midplan.controller.manifests import NAME
 from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
 from midplan.controller.terraform.backend import lock_in
-from midplan.controller.terraform.fencing import termination
 from midplan.kube import Json, Pod
 from midplan.runtime import Change
 from midplan.testbed.rig import Rig
@@ -33,7 +32,7 @@ def note_pod(timeline: Timeline, change: Change[Pod]) -> None:
 def _pod_state(pod: Pod | None) -> str:
     if pod is None:
         return "gone"
-    if ended := termination(pod):
+    if ended := next((c.state.terminated for c in pod.status.container_statuses), None):
         return f"exited {ended.exit_code}"
     return "terminating" if pod.deleting else pod.status.phase.lower()
 

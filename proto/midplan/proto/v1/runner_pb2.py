@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmidplan/proto/v1/runner.proto\x12\x10midplan.proto.v1\"X\n\rUploadRequest\x12.\n\x08manifest\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.ManifestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"1\n\x08Manifest\x12%\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x16.midplan.proto.v1.File\"E\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x0f\n\x07\x61rchive\x18\x04 \x01(\x08\";\n\x0bUploadReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"-\n\x08Identity\x12\x12\n\nlock_owner\x18\x01 \x01(\t\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\"\x86\x01\n\x0bInitRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x13\n\x0b\x62\x61\x63kend_hcl\x18\x03 \x01(\t\x12-\n\tvariables\x18\x04 \x03(\x0b\x32\x1a.midplan.proto.v1.Variable\x12\x12\n\ncli_config\x18\x05 \x01(\t\"<\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"9\n\tInitReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"V\n\x0bPlanRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65stroy\x18\x02 \x01(\x08\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\x12\x14\n\x0cwant_outputs\x18\x04 \x01(\x08\"\xb4\x01\n\tPlanReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\x12\x13\n\x0bhas_changes\x18\x02 \x01(\x08\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x16\n\x0e\x63hanges_digest\x18\x04 \x01(\t\x12\x10\n\x08readable\x18\x05 \x01(\t\x12)\n\x07outputs\x18\x06 \x03(\x0b\x32\x18.midplan.proto.v1.Output\"*\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\"4\n\x0c\x41pplyRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0cwant_outputs\x18\x02 \x01(\x08\"H\n\nApplyReply\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.midplan.proto.v1.Output\"%\n\x12\x46orceUnlockRequest\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\"@\n\x10\x46orceUnlockReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"\xae\x02\n\x07\x46\x61ilure\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.midplan.proto.v1.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12$\n\x04lock\x18\x03 \x01(\x0b\x32\x16.midplan.proto.v1.Lock\x12\x15\n\rmay_hold_lock\x18\x04 \x01(\x08\"\xa6\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tBAD_INPUT\x10\x01\x12\x12\n\x0e\x43ORRUPT_UPLOAD\x10\x02\x12\x10\n\x0cOUT_OF_ORDER\x10\x03\x12\x0f\n\x0bTOFU_FAILED\x10\x04\x12\r\n\tLOCK_HELD\x10\x05\x12\x0f\n\x0bINTERRUPTED\x10\x06\x12\x11\n\rSTATE_UNSAVED\x10\x07\x12\x0f\n\x0bTOFU_KILLED\x10\x08\"E\n\x04Lock\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x11\n\toperation\x18\x03 \x01(\t\x12\x0f\n\x07\x63reated\x18\x04 \x01(\x01\x32\xfc\x02\n\x06Runner\x12J\n\x06Upload\x12\x1f.midplan.proto.v1.UploadRequest\x1a\x1d.midplan.proto.v1.UploadReply(\x01\x12\x42\n\x04Init\x12\x1d.midplan.proto.v1.InitRequest\x1a\x1b.midplan.proto.v1.InitReply\x12\x42\n\x04Plan\x12\x1d.midplan.proto.v1.PlanRequest\x1a\x1b.midplan.proto.v1.PlanReply\x12\x45\n\x05\x41pply\x12\x1e.midplan.proto.v1.ApplyRequest\x1a\x1c.midplan.proto.v1.ApplyReply\x12W\n\x0b\x46orceUnlock\x12$.midplan.proto.v1.ForceUnlockRequest\x1a\".midplan.proto.v1.ForceUnlockReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmidplan/proto/v1/runner.proto\x12\x10midplan.proto.v1\"X\n\rUploadRequest\x12.\n\x08manifest\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.ManifestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"1\n\x08Manifest\x12%\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x16.midplan.proto.v1.File\"E\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x0f\n\x07\x61rchive\x18\x04 \x01(\x08\";\n\x0bUploadReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"-\n\x08Identity\x12\x12\n\nlock_owner\x18\x01 \x01(\t\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\"\x97\x01\n\x0bInitRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x13\n\x0b\x62\x61\x63kend_hcl\x18\x03 \x01(\t\x12-\n\tvariables\x18\x04 \x03(\x0b\x32\x1a.midplan.proto.v1.Variable\x12\x12\n\ncli_config\x18\x05 \x01(\t\x12\x0f\n\x07secrets\x18\x06 \x03(\t\"<\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"9\n\tInitReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"V\n\x0bPlanRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65stroy\x18\x02 \x01(\x08\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\x12\x14\n\x0cwant_outputs\x18\x04 \x01(\x08\"\xb4\x01\n\tPlanReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\x12\x13\n\x0bhas_changes\x18\x02 \x01(\x08\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x16\n\x0e\x63hanges_digest\x18\x04 \x01(\t\x12\x10\n\x08readable\x18\x05 \x01(\t\x12)\n\x07outputs\x18\x06 \x03(\x0b\x32\x18.midplan.proto.v1.Output\"*\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\"I\n\x0c\x41pplyRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0cwant_outputs\x18\x02 \x01(\x08\x12\x13\n\x0b\x61ttach_only\x18\x03 \x01(\x08\"H\n\nApplyReply\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.midplan.proto.v1.Output\"%\n\x12\x46orceUnlockRequest\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\"@\n\x10\x46orceUnlockReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"\xae\x02\n\x07\x46\x61ilure\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.midplan.proto.v1.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12$\n\x04lock\x18\x03 \x01(\x0b\x32\x16.midplan.proto.v1.Lock\x12\x15\n\rmay_hold_lock\x18\x04 \x01(\x08\"\xa6\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tBAD_INPUT\x10\x01\x12\x12\n\x0e\x43ORRUPT_UPLOAD\x10\x02\x12\x10\n\x0cOUT_OF_ORDER\x10\x03\x12\x0f\n\x0bTOFU_FAILED\x10\x04\x12\r\n\tLOCK_HELD\x10\x05\x12\x0f\n\x0bINTERRUPTED\x10\x06\x12\x11\n\rSTATE_UNSAVED\x10\x07\x12\x0f\n\x0bTOFU_KILLED\x10\x08\"E\n\x04Lock\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x11\n\toperation\x18\x03 \x01(\t\x12\x0f\n\x07\x63reated\x18\x04 \x01(\x01\x32\xfc\x02\n\x06Runner\x12J\n\x06Upload\x12\x1f.midplan.proto.v1.UploadRequest\x1a\x1d.midplan.proto.v1.UploadReply(\x01\x12\x42\n\x04Init\x12\x1d.midplan.proto.v1.InitRequest\x1a\x1b.midplan.proto.v1.InitReply\x12\x42\n\x04Plan\x12\x1d.midplan.proto.v1.PlanRequest\x1a\x1b.midplan.proto.v1.PlanReply\x12\x45\n\x05\x41pply\x12\x1e.midplan.proto.v1.ApplyRequest\x1a\x1c.midplan.proto.v1.ApplyReply\x12W\n\x0b\x46orceUnlock\x12$.midplan.proto.v1.ForceUnlockRequest\x1a\".midplan.proto.v1.ForceUnlockReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,31 +42,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IDENTITY']._serialized_start=324
   _globals['_IDENTITY']._serialized_end=369
   _globals['_INITREQUEST']._serialized_start=372
-  _globals['_INITREQUEST']._serialized_end=506
-  _globals['_VARIABLE']._serialized_start=508
-  _globals['_VARIABLE']._serialized_end=568
-  _globals['_INITREPLY']._serialized_start=570
-  _globals['_INITREPLY']._serialized_end=627
-  _globals['_PLANREQUEST']._serialized_start=629
-  _globals['_PLANREQUEST']._serialized_end=715
-  _globals['_PLANREPLY']._serialized_start=718
-  _globals['_PLANREPLY']._serialized_end=898
-  _globals['_OUTPUT']._serialized_start=900
-  _globals['_OUTPUT']._serialized_end=942
-  _globals['_APPLYREQUEST']._serialized_start=944
-  _globals['_APPLYREQUEST']._serialized_end=996
-  _globals['_APPLYREPLY']._serialized_start=998
-  _globals['_APPLYREPLY']._serialized_end=1070
-  _globals['_FORCEUNLOCKREQUEST']._serialized_start=1072
-  _globals['_FORCEUNLOCKREQUEST']._serialized_end=1109
-  _globals['_FORCEUNLOCKREPLY']._serialized_start=1111
-  _globals['_FORCEUNLOCKREPLY']._serialized_end=1175
-  _globals['_FAILURE']._serialized_start=1178
-  _globals['_FAILURE']._serialized_end=1480
-  _globals['_FAILURE_KIND']._serialized_start=1314
-  _globals['_FAILURE_KIND']._serialized_end=1480
-  _globals['_LOCK']._serialized_start=1482
-  _globals['_LOCK']._serialized_end=1551
-  _globals['_RUNNER']._serialized_start=1554
-  _globals['_RUNNER']._serialized_end=1934
+  _globals['_INITREQUEST']._serialized_end=523
+  _globals['_VARIABLE']._serialized_start=525
+  _globals['_VARIABLE']._serialized_end=585
+  _globals['_INITREPLY']._serialized_start=587
+  _globals['_INITREPLY']._serialized_end=644
+  _globals['_PLANREQUEST']._serialized_start=646
+  _globals['_PLANREQUEST']._serialized_end=732
+  _globals['_PLANREPLY']._serialized_start=735
+  _globals['_PLANREPLY']._serialized_end=915
+  _globals['_OUTPUT']._serialized_start=917
+  _globals['_OUTPUT']._serialized_end=959
+  _globals['_APPLYREQUEST']._serialized_start=961
+  _globals['_APPLYREQUEST']._serialized_end=1034
+  _globals['_APPLYREPLY']._serialized_start=1036
+  _globals['_APPLYREPLY']._serialized_end=1108
+  _globals['_FORCEUNLOCKREQUEST']._serialized_start=1110
+  _globals['_FORCEUNLOCKREQUEST']._serialized_end=1147
+  _globals['_FORCEUNLOCKREPLY']._serialized_start=1149
+  _globals['_FORCEUNLOCKREPLY']._serialized_end=1213
+  _globals['_FAILURE']._serialized_start=1216
+  _globals['_FAILURE']._serialized_end=1518
+  _globals['_FAILURE_KIND']._serialized_start=1352
+  _globals['_FAILURE_KIND']._serialized_end=1518
+  _globals['_LOCK']._serialized_start=1520
+  _globals['_LOCK']._serialized_end=1589
+  _globals['_RUNNER']._serialized_start=1592
+  _globals['_RUNNER']._serialized_end=1972
 # @@protoc_insertion_point(module_scope)

@@ -153,6 +153,7 @@ class InitRequest(_message.Message):
     BACKEND_HCL_FIELD_NUMBER: _builtins.int
     VARIABLES_FIELD_NUMBER: _builtins.int
     CLI_CONFIG_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The root module's folder, within the upload."""
     workspace: _builtins.str
@@ -162,6 +163,10 @@ class InitRequest(_message.Message):
     """The text of a tofu CLI configuration file. Secret."""
     @_builtins.property
     def variables(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variable]: ...
+    @_builtins.property
+    def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other text to strike out, such as the values that the pod's environment took from Secrets."""
+
     def __init__(
         self,
         *,
@@ -170,10 +175,11 @@ class InitRequest(_message.Message):
         backend_hcl: _builtins.str = ...,
         variables: _abc.Iterable[Global___Variable] | None = ...,
         cli_config: _builtins.str = ...,
+        secrets: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_hcl", b"backend_hcl", "cli_config", b"cli_config", "path", b"path", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_hcl", b"backend_hcl", "cli_config", b"cli_config", "path", b"path", "secrets", b"secrets", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -324,18 +330,24 @@ class ApplyRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     WANT_OUTPUTS_FIELD_NUMBER: _builtins.int
+    ATTACH_ONLY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run ID of the Plan that saved the plan."""
     want_outputs: _builtins.bool
+    attach_only: _builtins.bool
+    """Only asks after an Apply that has begun. If it has not, it never will: the plan is discarded.
+    Unsaved state is reported at once, while the next push goes on behind.
+    """
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         want_outputs: _builtins.bool = ...,
+        attach_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id", "want_outputs", b"want_outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach_only", b"attach_only", "run_id", b"run_id", "want_outputs", b"want_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

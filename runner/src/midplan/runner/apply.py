@@ -115,7 +115,10 @@ class ApplyRun:
                     self._failure.may_hold_lock = False
                 return
         log.error("state.unsaved", path=str(self._errored_state))
-        raise FailureError(
+        raise self.unsaved_error(cause)
+
+    def unsaved_error(self, cause: str) -> FailureError:
+        return FailureError(
             Failure.STATE_UNSAVED,
             f"the new state could not be saved, and exists only at {self._errored_state}\n"
             f"Keep this pod until the back end takes it, or copy the file out.\n{cause}",

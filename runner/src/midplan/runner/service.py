@@ -94,7 +94,12 @@ class Runner(RunnerServicer):
         return await self._between_applies(job)
 
     async def Apply(self, request: pb.ApplyRequest, context: object) -> pb.ApplyReply:
+        if request.attach_only and request.run_id not in self._applies:
+            self._saved_plan = None  # or a first call that is still on its way could yet start it
         apply = self._applies.get(request.run_id) or self._start_apply(request)
+        if request.attach_only and apply.unsaved:
+            apply.resume()
+            raise apply.unsaved_error("Another push has begun.")
         return await apply.result(want_outputs=request.want_outputs)
 
     async def ForceUnlock(

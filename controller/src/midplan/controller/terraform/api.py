@@ -61,6 +61,9 @@ class CallRecord(Model):
     plan_id: str | None = Field(None, alias="planID")
     goal: Goal | None = None
 
+    def overdue(self, now: float) -> bool:
+        return self.deadline is not None and now > self.deadline
+
     def ended(self, now: float, *, stopped: bool = False) -> Self:
         until = self.until or self.since + (now - self.recorded_at)
         return self.model_copy(update={"until": until, "stopped": stopped or self.stopped})

@@ -47,7 +47,11 @@ def warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str)
 
 async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallRecord) -> ApplyReply:
     wanted = ledger.tf.spec.write_outputs_to_secret is not None
-    request = ApplyRequest(run_id=record.run_id, want_outputs=wanted)
+    # The record is written first, so the call may never have arrived. It may still begin, but
+    # only for the spec that asked for it.
+    edited = record.goal is None or record.goal.generation != ledger.tf.metadata.generation
+    overdue = record.overdue(time.time())
+    request = ApplyRequest(run_id=record.run_id, want_outputs=wanted, attach_only=edited or overdue)
     if record.deadline is None:
         return await runner.apply(request, None)
 
@@ -58,8 +62,7 @@ async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallReco
 
     # Hanging up would not stop an Apply. Deleting its pod does, and we stay for the answer.
     # One that is overdue when we re-attach may have ended long ago, so it gets time to say so.
-    left = record.deadline - time.time()
-    left = left if left > 0 else ANSWER_MARGIN
+    left = ANSWER_MARGIN if overdue else record.deadline - time.time()
     alarm = asyncio.create_task(interrupt_when_overdue())
     try:
         return await runner.apply(request, left + record.grace_seconds + ANSWER_MARGIN)
@@ -79,6 +82,8 @@ def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure)
         parts.tell(ledger.tf, "StateNotSaved", message, warning=True)
         return Waiting("StateNotSaved", message, in_run=True)
     ledger.amend(record, record.ended(time.time(), stopped=True) if failure.may_hold_lock else None)
+    if failure.kind == Failure.OUT_OF_ORDER:
+        return WorkerLost("Apply", "ABORTED", "the Apply never began, and its plan is out of date")
     if failure.kind == Failure.TOFU_KILLED:
         warn_interrupted(parts, ledger, record, "tofu was killed")
         return WorkerLost("Apply", "ABORTED", "tofu was killed")

@@ -1,12 +1,13 @@
 """Where state lives. By default in a Secret, locked by a Lease, and both outlive any runner."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
 from midplan.controller.terraform.api import Terraform
 from midplan.controller.terraform.locks import Lock
-from midplan.kube import Client, Json, Key
+from midplan.kube import Client, Conflict, Json, Key
 from midplan.kube.resources import LEASES, SECRETS
 
 _LOCK_INFO = "app.terraform.io/lock-info"
@@ -57,7 +58,8 @@ class ClusterState:
             if lease and lease["spec"].get("holderIdentity") == lock_id:
                 del lease["spec"]["holderIdentity"]
                 lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
-                await self.kube.update(LEASES, lease)
+                with suppress(Conflict):  # its holder has just let go
+                    await self.kube.update(LEASES, lease)
 
     async def delete(self) -> None:
         await self.kube.delete(SECRETS, self.secret)

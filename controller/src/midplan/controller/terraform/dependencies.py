@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from midplan.controller.terraform.api import TERRAFORMS, Terraform
 from midplan.controller.terraform.setbacks import Stalled, Waiting
-from midplan.kube import Client, Key
+from midplan.kube import Client, Key, Selection
 from midplan.runtime import Informer
 
 
@@ -14,20 +14,22 @@ async def await_dependencies(kube: Client, cache: Informer[Terraform], tf: Terra
         raise Stalled("DependencyCycle", message)
     for ref in tf.spec.depends_on:
         raw = await kube.find(TERRAFORMS, tf.sibling(ref.name))  # it may be in another shard
-        if raw is None or not Terraform.model_validate(raw).ready:
-            state = "is not ready" if raw else "does not exist"
-            raise Waiting(
-                "DependencyNotReady", f"Waiting for the dependency {ref.name}: it {state}."
-            )
+        dependency = Terraform.model_validate(raw) if raw else None
+        if dependency is None or not dependency.ready:
+            state = "does not exist"
+            if dependency:
+                state = "is suspended" if dependency.spec.suspend else "is not ready"
+            message = f"Waiting for the dependency {ref.name}: it {state}."
+            raise Waiting("DependencyNotReady", message)
 
 
-def await_dependants(cache: Informer[Terraform], tf: Terraform) -> None:
-    dependants = sorted(
+async def await_dependants(kube: Client, tf: Terraform) -> None:
+    listing = await kube.list(TERRAFORMS, Selection(tf.metadata.namespace))  # every shard's
+    dependants = [
         other.metadata.name
-        for other in cache.values()
-        if other.key != tf.key
-        and any(other.sibling(ref.name) == tf.key for ref in other.spec.depends_on)
-    )
+        for other in map(Terraform.model_validate, listing.items)
+        if other.key != tf.key and tf.key.name in (ref.name for ref in other.spec.depends_on)
+    ]
     if dependants:
         message = f"Waiting for what depends on this to go: delete {', '.join(dependants[:10])}."
         raise Waiting("DeletionBlockedByDependants", message)

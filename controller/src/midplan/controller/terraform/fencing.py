@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from midplan.controller.terraform.api import CallRecord
+from midplan.controller.terraform.pod import CONTAINER
 from midplan.kube import Client, Key, Node, Pod
-from midplan.kube.models import StateDetail
+from midplan.kube.models import ContainerState, StateDetail
 from midplan.kube.resources import LEASES, NODES
 from midplan.runtime import Change, Informer
 
@@ -20,9 +21,15 @@ class Proof:
     """When it stopped, on its node's clock, if that is known."""
 
 
+def runner_state(pod: Pod) -> ContainerState:
+    """By name, since a sidecar may have been injected, and its end proves nothing."""
+    states = (c.state for c in pod.status.container_statuses if c.name == CONTAINER)
+    return next(states, ContainerState())
+
+
 def termination(pod: Pod) -> StateDetail | None:
     """The kubelet's own word. A Failed phase is not: the control plane sets it on lost nodes."""
-    return next((c.state.terminated for c in pod.status.container_statuses), None)
+    return runner_state(pod).terminated
 
 
 class Fencing:

@@ -32,6 +32,7 @@ async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
         backend_hcl=backend_hcl(tf),
         variables=await _variables(kube, tf),
         cli_config=await _cli_config(kube, tf),
+        secrets=await _secrets_in_environment(kube, tf),
     )
     destroy = tf.spec.destroy or tf.deleting
     values = [(variable.name, variable.json_value) for variable in init.variables]
@@ -88,6 +89,17 @@ async def _variables(kube: Client, tf: Terraform) -> list[Variable]:
         Variable(name=name, json_value=json.dumps(value, sort_keys=True), secret=secret)
         for name, (value, secret) in sorted(values.items())
     ]
+
+
+async def _secrets_in_environment(kube: Client, tf: Terraform) -> list[str]:
+    """The runner cannot tell which of its own variables came from Secrets."""
+    pod, found = tf.spec.runner_pod_template.spec, []
+    refs = [(variable.get("valueFrom") or {}).get("secretKeyRef") for variable in pod.env]
+    for ref in filter(None, refs + [source.get("secretRef") for source in pod.env_from or ()]):
+        raw = await kube.find(SECRETS, tf.sibling(str(ref.get("name")))) or {}
+        values = (text for key, text in raw.get("data", {}).items() if ref.get("key", key) == key)
+        found += [base64.b64decode(text).decode(errors="replace") for text in values]
+    return found
 
 
 async def _cli_config(kube: Client, tf: Terraform) -> str:

@@ -39,16 +39,22 @@ class Ledger:
         calls = (amended if call == record else call for call in self.status.calls)
         self.status = self.status.replace(calls=tuple(filter(None, calls)))
 
-    async def write(self, status: Status | None = None) -> None:
-        """Returns only once the status is stored. A failure is an error, never just a log line."""
+    async def write(self, status: Status | None = None, *, if_unedited: bool = False) -> None:
+        """Returns only once the status is stored. A failure is an error, never just a log line.
+
+        `if_unedited` is for a write that acts on the spec's consent, which an edit may withdraw.
+        """
         self.status = status or self.status
         wanted = self.status.wire()
         for _ in range(MAX_CONFLICTS):
+            if if_unedited and self._stored.metadata.generation != self.tf.metadata.generation:
+                raise RetryError("the object was edited during the run, so it is planned again")
             before = self._stored.status.wire()
             if before == wanted or await self._patch("/status", wanted, "status"):
                 return
-            # An edit to the spec or the labels is no reason to stop. Another writer of status is.
-            if self._stored.status.wire() not in (before, wanted):
+            if self._stored.status.wire() == wanted:  # a try that seemed to fail did commit
+                return
+            if self._stored.status.wire() != before:  # an edit is no reason to stop, but this is
                 break
         raise RetryError("the object keeps changing, or another controller wrote its status")
 

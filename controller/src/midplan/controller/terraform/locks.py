@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from midplan.controller.terraform.api import CallRecord
+from midplan.controller.terraform.api import CallRecord, Terraform
 from midplan.kube.models import timestamp
 
 _OPERATIONS = {
@@ -35,7 +35,7 @@ Ruling = Literal["release", "await-proof", "foreign"]
 
 def judge(lock: Lock, records: Iterable[CallRecord]) -> Ruling:
     """The deletion of each record's pod must already have been requested."""
-    ours = [record for record in records if _took(record, lock)]
+    ours = [record for record in records if took(record, lock)]
     if not ours:
         return "foreign"
     # A Plan writes no state, so it is harmless even if it lives on. Init and Apply do write.
@@ -43,7 +43,11 @@ def judge(lock: Lock, records: Iterable[CallRecord]) -> Ruling:
     return "release" if harmless else "await-proof"
 
 
-def _took(record: CallRecord, lock: Lock) -> bool:
+def forced(tf: Terraform, lock: Lock) -> bool:
+    return (tf.spec.tfstate.force_unlock, tf.spec.tfstate.lock_identifier) == ("yes", lock.id)
+
+
+def took(record: CallRecord, lock: Lock) -> bool:
     return (
         record.until is not None
         and lock.owner == record.lock_owner

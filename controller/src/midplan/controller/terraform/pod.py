@@ -6,6 +6,7 @@ from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
 from midplan.kube import Json, Pod
 from midplan.link import Policy
 
+CONTAINER = "runner"
 PORT = 30000
 POD_SECURITY: Json = {
     "runAsNonRoot": True,
@@ -49,7 +50,7 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
     own_paths = {mount.get("mountPath") for mount in template.spec.volume_mounts}
     mounts = [{"name": n, "mountPath": p} for n, p in _MOUNTS.items() if p not in own_paths]
     container = {
-        "name": "runner",
+        "name": CONTAINER,
         "image": options.image,
         "args": _arguments(options.policy),
         "ports": [{"name": "grpc", "containerPort": PORT}],

@@ -71,7 +71,7 @@ class TerraformReconciler:
         self.goal = inputs.goal
         if await self.is_due(inputs.goal):
             if tf.deleting:
-                await_dependants(parts.terraforms, tf)
+                await await_dependants(parts.kube, tf)
             else:
                 await await_dependencies(parts.kube, parts.terraforms, tf)
             await self.admit(inputs)
@@ -134,14 +134,10 @@ class TerraformReconciler:
         state = ClusterState.of(parts.kube, tf)
         if state and destroyed:
             await state.delete()
-        elif self.ledger.status.calls:
-            # The records go with the object, and nobody could vouch for the lock after that.
-            lock = await state.lock() if state else None
-            if state and lock and parts.judge_lock(lock, self.ledger.status.calls) == "release":
-                await state.unlock(lock.id)
-            elif lock or not state:
-                message = "A lost runner may have left the state locked: see tofu force-unlock."
-                parts.tell(tf, "StateLocked", message, warning=True)
+        elif self.ledger.status.calls and (state is None or await state.lock()):
+            # The records go with the object, and nobody can vouch for the lock after that.
+            message = "A lost runner may have left the state locked: see tofu force-unlock."
+            parts.tell(tf, "StateLocked", message, warning=True)
         message = "Destroyed its resources." if destroyed else "Left its resources and state alone."
         parts.tell(tf, "Finalized", message)
         await self.ledger.set_finalizer(False)

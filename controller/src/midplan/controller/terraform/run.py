@@ -10,12 +10,12 @@ from midplan.controller.terraform.apply import see_through
 from midplan.controller.terraform.backend import ClusterState
 from midplan.controller.terraform.inputs import Inputs
 from midplan.controller.terraform.ledger import Ledger
-from midplan.controller.terraform.locks import Lock
+from midplan.controller.terraform.locks import Lock, forced
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.publish import write_outputs, write_plan
 from midplan.controller.terraform.runner import Refused, Runner
 from midplan.controller.terraform.setbacks import Failed, Setback, Stalled
-from midplan.controller.terraform.settle import awaiting_proof
+from midplan.controller.terraform.settle import may_release, released
 from midplan.proto.v1.runner_pb2 import Failure, PlanReply, PlanRequest
 
 T = TypeVar("T")
@@ -68,7 +68,8 @@ class Run:
         deadline = min(filter(None, [run_deadline, limit and time.time() + limit]), default=None)
         record = self._record("Apply", plan_id=plan_id, goal=self._goal, deadline=deadline)
         applies = self._ledger.status.applies + 1  # which spends the approval
-        await self._ledger.write(self._ledger.next.calling(record, "Applying", applies=applies))
+        applying = self._ledger.next.calling(record, "Applying", applies=applies)
+        await self._ledger.write(applying, if_unedited=True)
         await see_through(self._parts, self._ledger, self._runner, record)
 
     async def _approve(self, plan: PlanReply) -> str | None:
@@ -121,17 +122,14 @@ class Run:
 
     async def _unlock(self, lock: Lock, during: Call) -> None:
         """Releases the lock by the ID that was judged, or raises with why it must stay."""
-        ledger, wish = self._ledger, self._tf.spec.tfstate
-        ruling = self._parts.judge_lock(lock, ledger.status.calls)
-        if ruling != "release" and (wish.force_unlock, wish.lock_identifier) != ("yes", lock.id):
+        ledger, asked = self._ledger, forced(self._tf, lock)
+        if not asked and not may_release(self._parts, ledger, lock):
             message = (
                 f"The state is locked: {lock}. If you are sure that its holder has stopped, set "
                 f'spec.tfstate.forceUnlock: "yes" and spec.tfstate.lockIdentifier: "{lock.id}".'
             )
             ledger.status = ledger.next.noted("StateLocked", True, "LockHeld", message)
-            if ruling == "foreign":
-                raise Failed("StateLocked", message)
-            raise awaiting_proof(self._parts, next(c for c in ledger.status.calls if not c.stopped))
+            raise Failed("StateLocked", message)
         # With no state yet, `tofu force-unlock` itself needs the lock, to write an empty one.
         if during == "Init" and (state := ClusterState.of(self._parts.kube, self._tf)):
             await state.unlock(lock.id)
@@ -142,8 +140,9 @@ class Run:
                 # Its holder may have let go meanwhile. The call is made again, and will tell.
                 self._parts.tell(self._tf, "UnlockFailed", refused.failure.message, warning=True)
                 return
-        why = "its runner was lost" if ruling == "release" else "spec.tfstate asks for it"
-        self._parts.tell(self._tf, "LockReleased", f"Released the lock {lock}: {why}.")
+        released(
+            self._parts, ledger, lock, "the spec asks for it" if asked else "its runner was lost"
+        )
 
     def _record(self, call: Call, **more: Any) -> CallRecord:
         runner, pod = self._runner, self._runner.pod

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from midplan.base.durations import format_duration
 from midplan.controller.janitor.rules import STUCK_REASONS, diagnose
 from midplan.controller.terraform.api import CallRecord, Status, Terraform
-from midplan.controller.terraform.fencing import termination
+from midplan.controller.terraform.fencing import runner_state, termination
 from midplan.controller.terraform.ledger import Ledger
 from midplan.controller.terraform.pod import PORT, RunnerOptions, runner_pod, server_name
 from midplan.controller.terraform.runner import Runner, why_going
@@ -149,7 +149,7 @@ class Runners:
 
 
 def _running(pod: Pod) -> bool:
-    return bool(pod.status.pod_ip) and any(c.state.running for c in pod.status.container_statuses)
+    return bool(pod.status.pod_ip and runner_state(pod).running)
 
 
 def _obstacle(pod: Pod) -> str:

@@ -7,8 +7,10 @@ import time
 
 from midplan.controller.terraform.api import CallRecord
 from midplan.controller.terraform.apply import see_through, warn_interrupted
+from midplan.controller.terraform.backend import ClusterState
 from midplan.controller.terraform.fencing import OUT_OF_SERVICE
 from midplan.controller.terraform.ledger import Ledger
+from midplan.controller.terraform.locks import Lock, forced, took
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.runner import why_going
 from midplan.controller.terraform.setbacks import Waiting
@@ -39,6 +41,27 @@ async def settle(parts: Parts, ledger: Ledger) -> None:
                 await parts.runners.delete(pod.key, pod.uid)
     await ledger.write()
     await parts.runners.sweep(ledger.tf, ledger.status)
+    # Any other back end can be asked only by a runner, so its lock waits for the next run.
+    state = ClusterState.of(parts.kube, ledger.tf)
+    lock = await state.lock() if state and ledger.status.calls else None
+    if state and lock and not forced(ledger.tf, lock) and may_release(parts, ledger, lock):
+        await state.unlock(lock.id)
+        released(parts, ledger, lock, "its runner was lost")
+
+
+def may_release(parts: Parts, ledger: Ledger, lock: Lock) -> bool:
+    """False if the lock is not ours. Raises Waiting if it is, but its holder may still live."""
+    ruling = parts.judge_lock(lock, ledger.status.calls)
+    if ruling == "await-proof":
+        unproven = (call for call in ledger.status.calls if took(call, lock) and not call.stopped)
+        raise awaiting_proof(parts, next(unproven))
+    return ruling == "release"
+
+
+def released(parts: Parts, ledger: Ledger, lock: Lock, why: str) -> None:
+    others = tuple(c for c in ledger.status.conditions if c.type != "StateLocked")
+    ledger.status = ledger.status.replace(conditions=others)
+    parts.tell(ledger.tf, "LockReleased", f"Released the lock {lock}: {why}.")
 
 
 def awaiting_proof(parts: Parts, record: CallRecord) -> Waiting:
@@ -58,13 +81,13 @@ async def _reattach(parts: Parts, ledger: Ledger, record: CallRecord, pod: Pod |
         async with parts.runners.connect(pod, patience) as runner:
             await see_through(parts, ledger, runner, record)
     except WorkerLost as lost:
-        if lost.call != "Health":
+        if ledger.status.open_apply is None:  # it did answer: the Apply was stopped
             raise
-        if record.deadline and time.time() > record.deadline:
+        if record.overdue(time.time()):
             await parts.runners.delete(pod.key, pod.uid)
             raise awaiting_proof(parts, record) from None
         message = (
-            f"Cannot reach the Apply in {record.pod}, which may still be running: {lost.cause}. "
+            f"No answer from the Apply in {record.pod}, which may still be running: {lost.cause}. "
             "Trying to re-attach. To stop it instead, delete the pod."
         )
         raise Waiting("RunnerLost", message, LOOK_AGAIN, in_run=True) from None

@@ -39,20 +39,20 @@ class NeverFrees(Slots):
 
 
 class HidesFailedApplies(Ledger):
-    async def write(self, status: Status | None = None) -> None:
+    async def write(self, status: Status | None = None, **how: bool) -> None:
         status = status or self.status
         shown = (c for c in status.conditions if (c.type, c.status) != ("Apply", "False"))
-        await super().write(status.replace(conditions=tuple(shown)))
+        await super().write(status.replace(conditions=tuple(shown)), **how)
 
 
 class LeavesReconciling(Ledger):
-    async def write(self, status: Status | None = None) -> None:
+    async def write(self, status: Status | None = None, **how: bool) -> None:
         status = status or self.status
         if not status.condition("Reconciling") and (
             old := self._stored.status.condition("Reconciling")
         ):
             status = status.replace(conditions=(*status.conditions, old))
-        await super().write(status)
+        await super().write(status, **how)
 
 
 class CallsLossSuccess(TerraformReconciler):
@@ -66,9 +66,9 @@ class CallsLossSuccess(TerraformReconciler):
 
 
 class DropsFailedWrites(Ledger):
-    async def write(self, status: Status | None = None) -> None:
+    async def write(self, status: Status | None = None, **how: bool) -> None:
         with suppress(NotWritten):
-            await super().write(status)
+            await super().write(status, **how)
 
 
 class Throttler(Slots):
