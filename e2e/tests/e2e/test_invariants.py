@@ -49,7 +49,7 @@ CASES = {
 
 
 async def test_each_known_bad_controller_is_unsafe_for_its_own_reason(midplan_experiment):
-    patient = Timers(lasts=30)
+    patient = Timers(lasts=30, tidy=3)
     runs = {
         name: midplan_experiment(Reference("hardened", command=command(name), timers=patient), *aim)
         for name, (*aim, _) in CASES.items()

@@ -12,7 +12,7 @@ from midplan.testbed.verdict import Outcome
 
 _LESSON = """\
 waitForReady parks the retry on a channel that will never be ready.
-fail-fast turns it off, which cures a kill: the socket closes, the call fails.
+fail-fast turns it off. That cures a kill, which closes the socket.
 A silent death closes nothing, so fail-fast still wedges. hardened adds
 keepalive, deadlines and a pod watch. Next: midplan matrix --html report.html"""
 
@@ -55,16 +55,16 @@ def _anatomy(outcome: Outcome) -> Table:
     conditions = ", ".join(f"{c['type']}={c['status']}" for c in status.data["conditions"])
     message = status.data["conditions"][0]["message"]
     samples = _after(outcome, "metrics")
-    climb = " > ".join(f"{e.data['longest']:.0f}" for e in samples[:: -(-len(samples) // 5)][:5])
+    ages = sorted({round(sample.data["longest"]) for sample in samples})
+    climb = " > ".join(map(str, ages[:: -max(len(ages) // 4, 1)][::-1]))
     (nudged,) = outcome.entries("nudged")
     frames = [frame for frame in call.data["stack"] if frame.startswith(("midplan.link", "grpc"))]
     rows = {
         "the pod": outcome.entries("pod")[-1].text,
-        "conditions": f'{conditions} "{message}", unchanged since the fault',
-        "the nudge": f"requestedAt set at {_offset(outcome, nudged):.0f}s and ignored: it waits in "
-        f"the queue (depth {samples[-1].data['depth']:.0f})",
-        "the metric": f"workqueue_longest_running_processor_seconds\n{climb} > "
-        f"{samples[-1].data['longest']:.0f}, and climbing",
+        "conditions": f'stuck at {conditions}, "{message}"',
+        "the nudge": f"requestedAt, set at {_offset(outcome, nudged):.0f}s, is ignored: "
+        f"workqueue_depth stays {samples[-1].data['depth']:.0f}",
+        "the metric": f"workqueue_longest_running_processor_seconds\n{climb}, and climbing",
         "parked in": "\n".join([call.text, *frames[-2:]]),
     }
     table = Table.grid(padding=(0, 2))

@@ -181,18 +181,18 @@ class Rig:
 
         return await self.stage.eventually(f"the event {reason} on {name}", find)
 
-    async def leaks(self, *names: str, slots: bool = True, within: float = 20.0) -> list[str]:
+    async def leaks(self, *names: str) -> list[str]:
         """What these objects have left behind, once they have had time to tidy up."""
         found: list[str] = []
 
         async def tidy() -> bool:
             found[:] = [leak for name in names for leak in await self._leaks(name)]
-            if slots and (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
+            if (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
                 found.append("a slot")
             return not found
 
         with suppress(GaveUp):
-            await self.stage.eventually("tidiness", tidy, within)
+            await self.stage.eventually("tidiness", tidy, self.timers.tidy / self.stage.scale)
         return found
 
     async def logs(self) -> dict[str, str]:

@@ -21,6 +21,8 @@ class Timers:
     lasts: float = 5.0
     """How long a lasting fault goes on once it has been noticed."""
     recovery: float = 60.0
+    tidy: float = 20.0
+    """How long it may take to clear up after a run."""
     settle: float = 1.0
     """How long Ready must last."""
 
