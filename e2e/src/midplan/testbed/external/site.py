@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster import ExistingCluster, LocalCluster
 from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
-from midplan.kube.resources import CRDS, NAMESPACES, PODS
+from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
 from midplan.kube.transport import Request
 from midplan.runtime import Informer
 from midplan.testbed.external import commands
@@ -45,6 +45,10 @@ class Site:
                 self.cluster.add_image(image, command)
         if not self._borrowed:  # whether its pods are hardened is not what is being tested
             await self.kube.patch(NAMESPACES, Key("", self.namespace), _ANY_POD)
+        await self.stage.eventually(  # until it exists, pods are refused
+            "the namespace's default ServiceAccount",
+            lambda: self.kube.find(SERVICE_ACCOUNTS, Key(self.namespace, "default")),
+        )
         objects = [each for each in file.manifests if each["kind"] not in (CRD, "Namespace")]
         if keys.command:
             objects += commands.operator_objects(
