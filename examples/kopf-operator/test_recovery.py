@@ -1,0 +1,8 @@
+import pytest
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+
+async def test_the_operator_recovers_when_its_worker_is_killed(midplan_experiment):
+    outcome = await midplan_experiment("fixed.yaml", fault="kill")
+    assert outcome.verdict == "recovered", outcome
