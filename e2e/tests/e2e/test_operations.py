@@ -112,6 +112,8 @@ async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midpla
             }
             (pods,) = (watch for watch in proxy.watches if watch.path.endswith("/pods"))
             assert pods.query["labelSelector"] == "midplan.dev/terraform"
+            names_only = {w.path.split("/")[-1] for w in proxy.watches if "Partial" in w.accept}
+            assert names_only == {"configmaps", "secrets"}
 
 
 async def test_an_api_call_that_keeps_failing_is_named_in_status(midplan_stage):

@@ -73,6 +73,7 @@ class Call:
     path: str
     query: Mapping[str, str]
     body: str = field(repr=False)
+    accept: str = ""
 
     @property
     def watch(self) -> bool:
@@ -197,7 +198,8 @@ class ApiProxy:
         if not _bearer(request):
             return _failure(401, "Unauthorized", "the fault proxy wants a bearer token")
         body = await request.content.read()
-        call = Call(request.method, request.path, request.query, body.decode(errors="replace"))
+        text, accept = body.decode(errors="replace"), request.headers.get("Accept", "")
+        call = Call(request.method, request.path, request.query, text, accept)
         injection = self._injection_for(call)
         try:
             match injection:

@@ -82,6 +82,9 @@ class Rest(Model):
     request: str
     until: Time | None = None
 
+    def covers(self, goal: Goal, now: float) -> bool:
+        return self.request == goal.request and (self.until is None or now < self.until)
+
 
 class Status(Model):
     observed_generation: int = -1

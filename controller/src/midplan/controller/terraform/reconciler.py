@@ -34,8 +34,8 @@ class TerraformReconciler:
     @classmethod
     async def reconcile(cls, parts: Parts, key: Key) -> Result | None:
         # The cache says whether the object is ours. It may lag our own writes, so read it afresh.
-        raw = parts.terraforms.get(key) and await parts.kube.find(TERRAFORMS, key)
-        if not isinstance(raw, dict):
+        raw = await parts.kube.find(TERRAFORMS, key) if parts.terraforms.get(key) else None
+        if raw is None:
             return None
         self = cls(parts, Terraform.model_validate(raw))
         try:
@@ -48,9 +48,7 @@ class TerraformReconciler:
         except Setback as setback:
             return await self.report(setback)
         except ApiError as error:  # such as a broken admission webhook, which may never mend
-            waiting = Waiting(
-                "ApiError", f"Retrying a call to the API server: {error}", in_run=True
-            )
+            waiting = Waiting("ApiError", f"Retrying an API call: {error}", in_run=True)
             await self.conclude(self.ledger.next.set_back(waiting, self.goal))
             raise
 
@@ -118,11 +116,7 @@ class TerraformReconciler:
 
     async def is_due(self, goal: Goal) -> bool:
         rest = self.ledger.status.rest
-        if (
-            rest is None
-            or rest.request != goal.request
-            or (rest.until and rest.until <= time.time())
-        ):
+        if rest is None or not rest.covers(goal, time.time()):
             return True
         outputs = self.tf.spec.write_outputs_to_secret
         if outputs and self.tf.ready and self.tf.status.available_outputs:
