@@ -65,7 +65,7 @@ def http_backend(midplan_stage):
         runner = web.ServerRunner(web.Server(server.handle, access_log=None), shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, host, 0).start()
-        url = f"http://{host}:{runner.addresses[0][1]}/"
+        url = f"http://{midplan_stage.cluster.advertised_address}:{runner.addresses[0][1]}/"
         hcl = (
             f'backend "http" {{\n address = "{url}"\n lock_address = "{url}"\n'
             f' unlock_address = "{url}"\n lock_method = "PUT"\n unlock_method = "DELETE"\n}}'
