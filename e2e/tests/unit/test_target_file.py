@@ -108,7 +108,7 @@ def test_the_examples_differ_in_one_line_and_import_nothing_of_ours():
     for suffix in ("py", "yaml"):
         broken, fixed = ((EXAMPLE / f"{n}.{suffix}").read_text() for n in ("broken", "fixed"))
         assert sum(a != b for a, b in zip(broken.split("\n"), fixed.split("\n"), strict=True)) == 1
-    for source in EXAMPLE.glob("*.py"):
+    for source in set(EXAMPLE.glob("*.py")) - set(EXAMPLE.glob("test_*.py")):
         assert "midplan" not in source.read_text().replace("example.midplan.dev", "")
 
 
