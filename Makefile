@@ -6,7 +6,7 @@ PROTO := proto/midplan/proto/v1/runner.proto
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTO)
 
-.PHONY: help demo test lint unit e2e matrix soak bench proto clean
+.PHONY: help demo test lint unit clustered e2e matrix soak bench proto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -15,10 +15,14 @@ demo: $(READY) ## Show the wedge and the cure side by side
 	@$(BIN)/midplan demo
 
 test: lint ## Run every check and test, on the local cluster
-	MIDPLAN_CLUSTER=local $(BIN)/pytest
+	@$(MAKE) --no-print-directory -j2 unit clustered
 
 unit: $(READY) ## Run the tests that need no cluster
-	$(BIN)/pytest controller/tests runner/tests e2e/tests/unit
+	@said=$$($(BIN)/pytest -q controller/tests runner/tests e2e/tests/unit); \
+	code=$$?; printf '\n%s\n' "$$said"; exit $$code
+
+clustered: $(READY)
+	MIDPLAN_CLUSTER=local $(BIN)/pytest --durations=5 e2e/tests/cluster e2e/tests/e2e examples
 
 e2e: $(READY) ## Run the e2e tests on kind if there is one, or just the experiment that MIDPLAN_* names
 	@$(BIN)/python e2e/run.py

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from contextlib import asynccontextmanager
 
@@ -8,6 +9,32 @@ from aiohttp import web
 from midplan.cluster import Unsupported
 from midplan.testbed.rig import Setup, open_rig
 from midplan.testbed.timers import Timers
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Tests marked `overlap` mostly wait, so the first of them starts them all, three at a time.
+
+    Each takes `midplan_stage` alone, and still reports its own result.
+    """
+    bodies = {item: item.obj for item in items if item.get_closest_marker("overlap")}
+    tasks, turns = {}, asyncio.Semaphore(3)
+
+    async def in_turn(body, stage):
+        async with turns:
+            await body(stage)
+
+    def joining(item):
+        async def test(midplan_stage):
+            for other, body in () if tasks else bodies.items():
+                tasks[other] = asyncio.create_task(in_turn(body, midplan_stage))
+            await tasks[item]
+
+        return test
+
+    for item in bodies:
+        item.obj = joining(item)
+    items.sort(key=lambda item: item in bodies)
 
 
 @pytest.hookimpl(wrapper=True)

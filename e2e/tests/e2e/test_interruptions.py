@@ -239,6 +239,7 @@ async def test_state_that_cannot_be_written_keeps_its_pod_until_it_is_pushed(rig
     assert await rig.leaks("unsaved") == []
 
 
+@pytest.mark.overlap
 async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_stage):
     quotas = Resource("v1", "ResourceQuota", "resourcequotas")
     timeout = {"MIDPLAN_RUNNER_START_TIMEOUT": f"{8 * midplan_stage.scale:g}s"}

@@ -95,6 +95,7 @@ async def test_a_fault_that_misses_is_inconclusive(midplan_experiment):
     assert "the runner lives" in outcome.why[0]
 
 
+@pytest.mark.overlap
 async def test_deleting_the_leader_pod_cures_a_wedge(midplan_stage):
     async with open_rig(
         midplan_stage, "cure", Setup(policies.resolve("incident"), replicas=2)
