@@ -27,7 +27,7 @@ T_co = TypeVar("T_co", covariant=True)
 Gone = Callable[[], Awaitable[str]]
 """Waits until the worker's pod is gone, and returns why."""
 
-_POLL = 0.025
+_POLL = 0.01
 
 
 class Pending(Protocol[T_co]):

@@ -6,6 +6,7 @@ one budget. If any task fails, everything stops.
 
 import asyncio
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -207,6 +208,7 @@ class Manager:
 def run(program: Job) -> NoReturn:
     """A controller's `main`. Unlike `asyncio.run`, it exits even if a task refuses to end."""
     configure_logs()
+    gc.freeze()  # what the imports made is never garbage, and is most of each full collection
     code = 0
     try:
         asyncio.new_event_loop().run_until_complete(program())

@@ -1,5 +1,6 @@
 """The `midplan-runner` program. Every reconcile waits for it to start, so it imports little."""
 
+import gc
 import os
 import signal
 import sys
@@ -25,11 +26,14 @@ def _run(settings: Settings) -> None:
     # structlog imports rich if it can, for a renderer that is not used here. That is a quarter of
     # the time to start, and None makes the import fail at once.
     sys.modules["rich"] = None  # type: ignore[assignment]
+    gc.disable()  # importing makes many objects and no garbage
 
     import asyncio
 
     from midplan.base.logs import configure_logs
     from midplan.runner.server import serve
 
+    gc.freeze()
+    gc.enable()
     configure_logs()
     asyncio.run(serve(settings))
