@@ -39,7 +39,11 @@ async def one_object(stage: Stage, rounds: int) -> list[Figure]:
 
 async def _bare_tofu(rig: Rig, backend: str) -> float:
     tofu = ensure_binaries() / "tofu"
-    env = os.environ | {"KUBE_CONFIG_PATH": str(rig.cluster.kubeconfig), "CHECKPOINT_DISABLE": "1"}
+    env = {
+        "PATH": os.defpath,
+        "KUBE_CONFIG_PATH": str(rig.cluster.kubeconfig),
+        "CHECKPOINT_DISABLE": "1",
+    }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "main.tf").write_text(f"{TEN_RESOURCES}terraform {{\n{backend}}}\n")
         began = time.monotonic()

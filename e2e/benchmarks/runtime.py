@@ -16,7 +16,7 @@ from figure import Figure
 from midplan.kube import Json, Key, Resource, Selection
 from midplan.runtime import Change, Informer
 from midplan.runtime.queue import QUEUES, Queue
-from midplan.testbed.stage import Stage, loose_crd, running
+from midplan.testbed.stage import Stage, running
 
 WIDGETS = Resource("bench.midplan.dev/v1", "Widget", "widgets")
 PROGRAMS = Path(__file__).parent / "programs"
@@ -57,7 +57,7 @@ async def _operate(queue: Queue, size: int, cycles: int = 20_000) -> float:
 
 
 async def against_kopf(stage: Stage, rounds: int) -> list[Figure]:
-    await stage.cluster.apply([loose_crd(WIDGETS)])
+    await stage.stand_in_for(WIDGETS)
     job = "1,000 status writes"
     kinds = [("CPU", "s", 1 / 3), ("peak RSS", "MiB", 1 / 2), ("time", "s", 0.7)]
     to_kopf = [Figure(f"{job}: {what}", "kopf", unit, target) for what, unit, target in kinds]

@@ -26,7 +26,7 @@ from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.scrape import parse_metrics
-from midplan.testbed.stage import GaveUp, Stage, loose_crd, running
+from midplan.testbed.stage import GaveUp, Stage, running
 from midplan.testbed.timers import Timers
 
 _RBAC = "rbac.authorization.k8s.io/v1"
@@ -88,7 +88,7 @@ class Rig:
     ) -> Json:
         """Plays Flux's source-controller, with the witness as its server. Gives a sourceRef."""
         resource = FLUX_SOURCES[kind]
-        await self.cluster.apply([loose_crd(resource)])
+        await self.stage.stand_in_for(resource)
         body = self.witness.artifacts[name] = archive(files)
         digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
         url, revision = f"{self.witness.url}/{name}/upload", f"main@{digest[:19]}"

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from midplan.base.errors import MidplanError
-from midplan.cluster import Cluster
+from midplan.cluster import Cluster, Unsupported
 from midplan.kube import Json, Key, Resource
 from midplan.kube.resources import CRDS, NAMESPACES
 
 T = TypeVar("T")
+_OURS = {"app.kubernetes.io/managed-by": "midplan-testbed"}
 
 
 class GaveUp(MidplanError):
@@ -29,13 +30,20 @@ class Stage:
     async def namespace(self, prefix: str) -> AsyncIterator[str]:
         """A new namespace. Its deletion is asked for on the way out, and not waited for."""
         name = f"{prefix[:40]}-{secrets.token_hex(3)}"
-        labels = {"app.kubernetes.io/managed-by": "midplan-testbed"}
-        await self.cluster.kube.create(NAMESPACES, {"metadata": {"name": name, "labels": labels}})
+        await self.cluster.kube.create(NAMESPACES, {"metadata": {"name": name, "labels": _OURS}})
         try:
             yield name
         finally:
             with suppress(MidplanError):  # the error that ended the block matters more
                 await self.cluster.kube.delete(NAMESPACES, Key("", name))
+
+    async def stand_in_for(self, resource: Resource) -> None:
+        """Defines a kind that takes any spec and status, but never over the real thing."""
+        crd = _loose_crd(resource)
+        found = await self.cluster.kube.find(CRDS, Key.of(crd))
+        if found and not _OURS.items() <= found["metadata"].get("labels", {}).items():
+            raise Unsupported(f"the cluster has a real {resource.kind}, which we would overwrite")
+        await self.cluster.apply([crd])
 
     async def eventually(
         self, what: str, probe: Callable[[], Awaitable[T | None]], within: float = 60.0
@@ -64,8 +72,7 @@ async def running(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
                 raise result
 
 
-def loose_crd(resource: Resource) -> Json:
-    """A definition of a namespaced kind that takes any spec and any status."""
+def _loose_crd(resource: Resource) -> Json:
     group, version = resource.api_version.split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
@@ -75,5 +82,5 @@ def loose_crd(resource: Resource) -> Json:
         "names": {"kind": resource.kind, "plural": resource.plural},
         "versions": [served | {"schema": schema}],
     }
-    metadata = {"name": f"{resource.plural}.{group}"}
+    metadata = {"name": f"{resource.plural}.{group}", "labels": _OURS}
     return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}
