@@ -149,7 +149,8 @@ class Informer(Generic[T]):
             pause = max(pause, error.retry_after)
         self._failures += 1
         self._error = error
-        log.warning("watch.failed", resource=self.resource.plural, error=str(error), pause=pause)
+        say = log.info if isinstance(error, Expired) else log.warning  # 410 is routine
+        say("watch.failed", resource=self.resource.plural, error=str(error), pause=pause)
         await asyncio.sleep(pause)
 
     def _store(self, raw: Json) -> None:
