@@ -43,7 +43,7 @@ def test_an_image_is_given_every_module_of_ours_that_its_program_imports(dockerf
 
 
 def test_a_wheel_gives_the_same_build_context_as_the_checkout(tmp_path):
-    pytest.importorskip("hatchling")
+
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     site, from_wheel, from_checkout = (tmp_path / name for name in ("site", "wheel", "checkout"))
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
