@@ -1,13 +1,12 @@
 """Many experiments on one cluster, and the outcomes that the presets are documented to have."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from midplan.base.errors import UsageError, choose
 from midplan.chaos.faults import FAULTS
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.stage import Stage
+from midplan.testbed.stage import Stage, together
 from midplan.testbed.target import Target
 from midplan.testbed.timeline import Entry
 from midplan.testbed.verdict import Outcome, Verdict
@@ -77,10 +76,5 @@ async def run_all(
             outcomes[one] = await one.run(stage, partial(on_entry, one))
             on_outcome(one, outcomes[one])
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(jobs):
-                tasks.create_task(work())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    await together(*(work() for _ in range(jobs)))
     return [outcomes[experiment] for experiment in experiments]

@@ -72,6 +72,16 @@ async def running(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
                 raise result
 
 
+async def together(*jobs: Coroutine[Any, Any, T]) -> list[T]:
+    """Their results. The first to fail ends the others, and its error is raised unwrapped."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
 def _loose_crd(resource: Resource) -> Json:
     group, version = resource.api_version.split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}

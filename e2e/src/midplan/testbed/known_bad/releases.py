@@ -18,9 +18,8 @@ from midplan.runtime.queue import QUEUES
 Release = dict[str, str]
 
 TRIGGERS = {
-    "silent": (
-        "wanted",
-    ),  # the bug: cleaning up makes another attempt worthwhile, and tells nobody
+    # The bug: cleaning up makes another attempt worthwhile, and tells nobody.
+    "silent": ("wanted",),
     "eventful": ("wanted", "cleaned"),
 }
 
@@ -38,8 +37,8 @@ def add_controller(manager: Manager, key: Key, queue: str, triggers: str, interv
     releases = manager.informer(CONFIG_MAPS, lambda raw: Release(raw["data"]), only_ours)
 
     async def reconcile(key: Key) -> Result | None:
-        if (release := releases.get(key)) is None:
-            return None
+        # Not from the cache, where a run that follows the clean-up closely would not see it yet.
+        release = (await manager.kube.get(CONFIG_MAPS, key))["data"]
         wanted = release["wanted"]
         if release["installed"] != wanted:
             if release.get("cleaned") != wanted:

@@ -11,9 +11,10 @@ from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import releases
 from midplan.testbed.known_bad.launch import Launched, launch
 from midplan.testbed.scenarios.act import Act
-from midplan.testbed.stage import Stage
+from midplan.testbed.stage import Stage, together
 
-INTERVAL = 2.0
+INTERVAL = 6.0
+"""The edit must reach the controller while this timer is still pending."""
 
 _ACTS = {
     "priority-silent": ("priority queue: the edit swallows the timer", "stalls"),
@@ -32,9 +33,7 @@ async def play(stage: Stage) -> list[Act]:
         interval = INTERVAL * stage.scale
         async with launch(stage, "-m", releases.__name__, namespace, interval) as controllers:
             await controllers.logs("manager.started")
-            async with asyncio.TaskGroup() as group:
-                acts = [group.create_task(_upgrade(stage, controllers, key)) for key in keys]
-    return [act.result() for act in acts]
+            return await together(*(_upgrade(stage, controllers, key) for key in keys))
 
 
 async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> Act:
@@ -42,7 +41,7 @@ async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> Act:
     await controllers.logs("queue.add-after", key=str(key))
     await kube.patch(CONFIG_MAPS, key, {"data": {"wanted": "v2"}})
     failure = await controllers.logs("reconcile.failed", key=str(key), terminal=True)
-    overdue = clock() + 2 * INTERVAL * stage.scale
+    overdue = clock() + 1.5 * INTERVAL * stage.scale
 
     def trace() -> list[Json]:
         return [line for line in controllers.log if line.get("key") == str(key)]
@@ -58,7 +57,7 @@ async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> Act:
     data = (await kube.get(CONFIG_MAPS, key))["data"]
     state = f"wanted {data['wanted']}, installed {data['installed']}"
     if observed == "stalls":
-        state += f", and no reconcile for {2 * INTERVAL * stage.scale:g}s: twice the timer"
+        state += f", and no reconcile for {1.5 * INTERVAL * stage.scale:g}s, well past the timer"
     lines = [_describe(line, trace()[0]) for line in trace() if line["event"] != "queue.ready"]
     return Act(*_ACTS[key.name], observed, (*lines, state))
 

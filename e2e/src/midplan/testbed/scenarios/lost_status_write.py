@@ -11,18 +11,18 @@ from midplan.controller.terraform.api import Terraform
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.rig import Rig, Setup, open_rig
 from midplan.testbed.scenarios.act import Act
-from midplan.testbed.stage import Stage
+from midplan.testbed.stage import Stage, together
 from midplan.testbed.timers import Timers
 
 TIMEOUT = 15.0
 
 
 async def play(stage: Stage) -> list[Act]:
-    failure, cures = await asyncio.gather(_known_bad(stage), _reference(stage))
-    return [failure, *cures]
+    failure, cures = await together(_known_bad(stage), _reference(stage))
+    return failure + cures
 
 
-async def _known_bad(stage: Stage) -> Act:
+async def _known_bad(stage: Stage) -> list[Act]:
     async with _after_the_lost_write(stage, command("forgetful")) as (rig, fault):
         started = (
             await rig.until("first", lambda tf: tf.status.run_started_at)
@@ -32,7 +32,7 @@ async def _known_bad(stage: Stage) -> Act:
         token = await rig.nudge("first")  # so that what we read was decided after the deadline
         tf = await rig.until("first", lambda tf: tf.status.last_handled_reconcile_at == token)
         postponed = tf.status.condition("Reconciling") and _reason(tf) == "Postponed"
-        return Act(
+        act = Act(
             "A controller that logs and drops a failed status write",
             "stays postponed",
             "stays postponed" if postponed else _reason(tf),
@@ -42,6 +42,7 @@ async def _known_bad(stage: Stage) -> Act:
                 f"Reconciling: {_reason(tf)}",
             ),
         )
+        return [act]
 
 
 async def _reference(stage: Stage) -> list[Act]:
