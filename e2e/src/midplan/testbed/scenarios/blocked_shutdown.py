@@ -9,7 +9,7 @@ from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import stoppers
 from midplan.testbed.known_bad.launch import launch
 from midplan.testbed.scenarios.act import Act
-from midplan.testbed.stage import Stage
+from midplan.testbed.stage import Stage, together
 
 GRACE = 3.0
 
@@ -25,9 +25,7 @@ async def play(stage: Stage) -> list[Act]:
     async with stage.namespace("blocked-shutdown") as namespace:
         metadata = {"namespace": namespace, "name": "work", "labels": {"work": "yes"}}
         await stage.cluster.kube.create(CONFIG_MAPS, {"metadata": metadata})
-        async with asyncio.TaskGroup() as group:
-            acts = [group.create_task(_terminate(stage, namespace, variant)) for variant in _ACTS]
-    return [act.result() for act in acts]
+        return await together(*(_terminate(stage, namespace, variant) for variant in _ACTS))
 
 
 async def _terminate(stage: Stage, namespace: str, variant: str) -> Act:

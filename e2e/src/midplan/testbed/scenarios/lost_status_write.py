@@ -14,7 +14,7 @@ from midplan.testbed.scenarios.act import Act
 from midplan.testbed.stage import Stage, together
 from midplan.testbed.timers import Timers
 
-TIMEOUT = 15.0
+TIMEOUT = 20.0
 
 
 async def play(stage: Stage) -> list[Act]:

@@ -7,7 +7,7 @@ phases, because no kubelet can be told to misbehave in just this way.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -47,7 +47,7 @@ async def play(stage: Stage) -> list[Act]:
         async with _janitor(site, dry_run=False) as janitor:
             acts.append(await _stale_pods_go(janitor, web, batch))
             acts.append(await _lost_node_is_left(janitor, hung, cache, db))
-            async with _alongside(_send_heartbeats(stage, hung)):
+            async with running(_send_heartbeats(stage, hung)):
                 acts.append(await _claim_is_respected(janitor, cache, db))
         return acts
 
@@ -172,21 +172,8 @@ async def _janitor(site: _Site, *, dry_run: bool) -> AsyncIterator[_Janitor]:
     pods = manager.informer(PODS, Pod.model_validate, Selection(site.namespace))
     nodes = manager.informer(NODES, Node.model_validate)
     add_janitor(manager, pods, nodes, JanitorOptions(GRACE * site.stage.scale, dry_run))
-    async with _alongside(manager.run(signals=False)):
+    async with running(manager.run(signals=False)):
         yield _Janitor(site, name, manager)
-
-
-@asynccontextmanager
-async def _alongside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs `work` during the block. A TaskGroup would wrap the block's own errors in a group."""
-    task = asyncio.create_task(work)
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()
 
 
 async def _lose(site: _Site, *nodes: SpareNode) -> None:
