@@ -21,7 +21,7 @@ from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS, NAMESPACES, NODES, PODS
 from midplan.runtime import Manager
 from midplan.testbed.scenarios.act import Act
-from midplan.testbed.stage import GaveUp, Stage
+from midplan.testbed.stage import GaveUp, Stage, running
 
 GRACE = 2.0
 PATIENCE = 20.0
