@@ -23,6 +23,7 @@ log = structlog.get_logger()
 
 # By then every handler has its answer, and needs only to send it.
 _FLUSH_SECONDS = 2.0
+_DRAIN_SECONDS = 60.0
 _NEVER_MS = 2**31 - 1
 
 
@@ -49,10 +50,14 @@ async def serve(settings: Settings) -> None:
 
     await jobs.stopping.wait()
     log.info("runner.stopping")
-    # The port stays open meanwhile, so that a caller can still re-attach to a stopping Apply.
-    await checks.enter_graceful_shutdown()
-    await runner.stop()
-    await server.stop(_FLUSH_SECONDS)
+    async with asyncio.TaskGroup() as tasks:
+        # The port stays open only so that a caller can re-attach to a stopping Apply. Otherwise it
+        # closes before any call is answered, or a retry would race the shutdown.
+        if not runner.has_applies:
+            tasks.create_task(server.stop(_DRAIN_SECONDS))
+        await checks.enter_graceful_shutdown()
+        await runner.stop()
+        await server.stop(_FLUSH_SECONDS)  # the shorter grace period wins
     log.info("runner.stopped")
 
 

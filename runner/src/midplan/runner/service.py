@@ -116,6 +116,10 @@ class Runner(RunnerServicer):
         self._refuse_if_applying()
         return await self._jobs.run(job)
 
+    @property
+    def has_applies(self) -> bool:
+        return bool(self._applies)
+
     async def stop(self) -> None:
         """Returns once no tofu is running, and unsaved state has had its last chance."""
         await self._jobs.stop()
