@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -54,6 +55,23 @@ async def test_sigterm_in_a_plan_unlocks_and_ends_the_call_unavailable(runner, b
     assert await runner.code(planning) == "UNAVAILABLE"
     assert backend.lock is None
     assert await runner.exit_status() == 0
+
+
+async def test_sigterm_in_a_plan_closes_the_port_before_the_call_ends(runner, planning, until):
+    """Or a retry could reach the stopping server, and end as CANCELLED only some of the time."""
+
+    def refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", runner.port))
+
+    tofu = (await runner.logged("tofu.started", command="plan"))["pid"]
+    os.kill(tofu, signal.SIGSTOP)  # so that the call cannot end yet
+    assert not refused()
+    runner.process.terminate()
+    await until(refused)
+    assert not planning.done()
+    os.kill(tofu, signal.SIGCONT)
+    assert await runner.code(planning) == "UNAVAILABLE"
 
 
 async def test_a_killed_plans_lock_is_reported_and_can_be_released(runner, backend, planning):
