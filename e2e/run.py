@@ -38,7 +38,8 @@ def main() -> int:
     just_one = any(os.environ.get(f"MIDPLAN_{name}") for name in NAMES_AN_EXPERIMENT)
     tests = [str(TESTS / "test_chosen.py"), "-rP"] if just_one else [str(TESTS)]
     print(notice, flush=True)
-    code = pytest.main([*tests, f"--timeout={600 * settings.time_scale:.0f}"])
+    imported_early = "-Wignore::pytest.PytestAssertRewriteWarning"  # by the checks above
+    code = pytest.main([*tests, imported_early, f"--timeout={600 * settings.time_scale:.0f}"])
     print(notice)
     return code
 
