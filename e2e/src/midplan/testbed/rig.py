@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import math
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -183,17 +184,17 @@ class Rig:
 
     async def leaks(self, *names: str) -> list[str]:
         """What these objects have left behind, once they have had time to tidy up."""
-        found: list[str] = []
-
-        async def tidy() -> bool:
-            found[:] = [leak for name in names for leak in await self._leaks(name)]
+        # No timeout scope: a look that was cut short would pass for one that found nothing.
+        # Each call in a look has a deadline of its own.
+        deadline = time.monotonic() + self.timers.tidy
+        while True:
+            last_look = time.monotonic() >= deadline
+            found = [leak for name in names for leak in await self._leaks(name)]
             if (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
                 found.append("a slot")
-            return not found
-
-        with suppress(GaveUp):
-            await self.stage.eventually("tidiness", tidy, self.timers.tidy / self.stage.scale)
-        return found
+            if last_look or not found:
+                return found
+            await asyncio.sleep(0.1 * self.stage.scale)
 
     async def logs(self) -> dict[str, str]:
         logs = {}

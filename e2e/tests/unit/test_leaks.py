@@ -1,0 +1,32 @@
+"""The look for leaks, against a cluster that is slower than the time allowed for tidying up."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from midplan.testbed.rig import Rig, Setup
+from midplan.testbed.stage import Stage
+from midplan.testbed.timers import Timers
+
+TIDY = 0.05
+
+
+class SlowRig(Rig):
+    def __init__(self, *slots):
+        stage = Stage(SimpleNamespace(kube=None))
+        super().__init__(stage, "ns", None, Setup(timers=Timers(tidy=TIDY)))
+        self.slots = list(slots)
+
+    async def leader(self):
+        return None
+
+    async def metrics(self, pod):
+        await asyncio.sleep(2 * TIDY)
+        return {"midplan_runs_in_progress": self.slots.pop(0)}
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(("slots", "leaks"), [([1, 1], ["a slot"]), ([1, 0], []), ([0], [])])
+async def test_the_answer_is_a_whole_look_that_is_clean_or_began_after_the_deadline(slots, leaks):
+    assert await SlowRig(*slots).leaks() == leaks
