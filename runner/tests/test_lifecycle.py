@@ -191,3 +191,23 @@ async def test_sensitive_outputs_are_not_logged_and_leftovers_are_killed(runner,
     await runner.logged("call.finished", method="Apply")
     assert "HUNTER" not in runner.stderr
     assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
+
+
+async def test_each_caller_hears_that_an_apply_could_not_start(start, tofu_folder, tmp_path):
+    (tofu := tmp_path / "tofu").symlink_to(tofu_folder / "tofu")
+    runner = await start(PATH=str(tmp_path))
+    await runner.prepare(ECHO, variables=text("hi"))
+    await runner.plan()
+    tofu.unlink()
+    for attach_only in False, True:
+        failure = await runner.failure(runner.apply(attach_only=attach_only), "TOFU_FAILED")
+        assert "did not run" in failure.message
+
+
+async def test_outputs_too_large_for_a_reply_are_refused_by_name(runner):
+    big = 'join("", [for i in range(1000) : format("%05000d", i)])'
+    await runner.prepare(f'output "small" {{ value = 1 }}\noutput "big" {{ value = {big} }}')
+    await runner.plan()
+    failure = await runner.failure(runner.apply(want_outputs=True), "TOFU_FAILED")
+    assert "the apply succeeded" in failure.message
+    assert "largest is big" in failure.message

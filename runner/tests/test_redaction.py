@@ -1,7 +1,11 @@
+import json
+
 import pytest
 
+from midplan.proto.v1.runner_pb2 import InitRequest, Variable
 from midplan.runner import exact_json
 from midplan.runner.redaction import Redactor, secrets_in_config, secrets_in_value
+from midplan.runner.workspace import redactor_for
 
 
 @pytest.mark.parametrize(
@@ -54,3 +58,10 @@ def test_every_leaf_of_a_value_is_secret(value, secrets):
 )
 def test_credentials_are_found_in_a_configuration(config, secrets):
     assert set(secrets_in_config(config)) == secrets
+
+
+def test_the_fields_of_a_json_secret_are_struck_whichever_way_it_came():
+    secret = '{"password": "hunter2"}'
+    variable = Variable(name="db", json_value=json.dumps(secret), secret=True)
+    for request in InitRequest(secrets=[secret]), InitRequest(variables=[variable]):
+        assert redactor_for(request).redact('password = "hunter2"') == 'password = "[redacted]"'

@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import time
+from contextlib import suppress
 
 import structlog
 
@@ -52,7 +53,7 @@ class ApplyRun:
     def resume(self) -> None:
         """Tries again whatever was left undone after tofu applied the plan."""
         if not self.running and (self.unsaved or self._lacks_outputs):
-            self._task = self._jobs.start(self._settle)
+            self._task = self._jobs.start(self._finish)
 
     @property
     def _lacks_outputs(self) -> bool:
@@ -61,17 +62,21 @@ class ApplyRun:
     async def _run(self) -> None:
         # Until tofu says otherwise, so that no error on the way can later pass for success.
         self._failure = Failure(kind=Failure.TOFU_FAILED, message="tofu apply did not run")
-        # Only a file that this apply writes may ever be pushed.
-        await in_thread(remove, self._errored_state)
-        if self._jobs.stopping.is_set():
-            raise StoppingError
-        started = time.time()
-        said = await self._tofu.apply(interrupt=self._jobs.stopping)
+        try:
+            # Only a file that this apply writes may ever be pushed.
+            await in_thread(remove, self._errored_state)
+            if self._jobs.stopping.is_set():
+                raise StoppingError
+            started = time.time()
+            said = await self._tofu.apply(interrupt=self._jobs.stopping)
+        except OSError as error:  # untyped, it would pass for an Apply that may still be running
+            raise FailureError(Failure.TOFU_FAILED, f"tofu apply did not run: {error}") from None
         self._lock_windows.append(("OperationTypeApply", started, time.time()))
         self.unsaved = said.status != 0 and self._errored_state.is_file()
         self._failure = self._judge(said)
-        await in_thread(remove, self._tofu.files.plan)
-        await self._settle()
+        with suppress(OSError):
+            await in_thread(remove, self._tofu.files.plan)
+        await self._finish()
 
     def _judge(self, said: Transcript) -> Failure | None:
         """The outcome, supposing that any unsaved state gets pushed."""
@@ -87,7 +92,7 @@ class ApplyRun:
             failure.message = f"the runner was told to stop during the apply\n{failure.message}"
         return failure
 
-    async def _settle(self) -> None:
+    async def _finish(self) -> None:
         if self.unsaved:
             await self._save()
         if failure := self._failure:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from midplan.proto.v1.runner_pb2 import Output
+from midplan.proto.v1.runner_pb2 import Failure, Output
 from midplan.runner import exact_json
+from midplan.runner.failures import FailureError
 from midplan.runner.process import run_process
 from midplan.runner.redaction import Redactor
 from midplan.runner.transcript import Transcript
@@ -15,6 +16,8 @@ from midplan.runner.workspace import Workspace
 # Waiting for a lock is the controller's business: it can say who holds it.
 _NO_WAIT = "-lock-timeout=0s"
 _HAS_CHANGES = 2
+# A client drops a reply of over 4 MiB, and cannot then tell what became of the call.
+_MAX_OUTPUT_BYTES = 3 << 20
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,15 @@ class Tofu:
 
     async def outputs(self) -> list[Output]:
         outputs = exact_json.loads(await self._read("output", "-json"))
-        return [
+        found = [
             Output(name=name, json_value=exact_json.dumps(output["value"]))
             for name, output in outputs.items()
         ]
+        if sum(output.ByteSize() for output in found) > _MAX_OUTPUT_BYTES:
+            largest = max(found, key=Output.ByteSize).name
+            message = f"the outputs are over the limit of 3 MiB. The largest is {largest}"
+            raise FailureError(Failure.TOFU_FAILED, f"{message}: shrink it or remove it")
+        return found
 
     async def _read(self, command: str, *args: str) -> bytes:
         return bytes(_check(await self._run(command, *args, capture=True)).stdout)

@@ -58,7 +58,7 @@ class Workspace:
 
 def redactor_for(request: InitRequest) -> Redactor:
     def secrets() -> Iterator[str]:
-        yield from request.secrets
+        yield from secrets_in_value(list(request.secrets))
         yield from secrets_in_config(request.cli_config)
         yield from secrets_in_config(request.backend_hcl)
         for variable in request.variables:
