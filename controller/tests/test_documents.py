@@ -1,7 +1,7 @@
 import pytest
 from pydantic import Field, ValidationError
 
-from midplan.base.documents import FileModel, Seconds, load_model, parse, read_text
+from midplan.base.documents import FileModel, Seconds, parse, read_text
 from midplan.base.errors import UsageError
 
 
@@ -21,7 +21,7 @@ def load(tmp_path):
     def load(content):
         path = tmp_path / "recipe.yaml"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_model(path, Recipe)
+        return parse(read_text(path), str(path)).validate(Recipe)
 
     return load
 

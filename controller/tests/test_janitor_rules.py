@@ -205,6 +205,6 @@ def test_the_backoff_forgets_the_least_recent_owner_first():
     backoff = OwnerBackoff(first=600)
     for owner in ("again", "once", "again", *map(str, range(MAX_OWNERS - 1))):
         backoff.start(owner, NOW)
-    assert len(backoff) == MAX_OWNERS
+    assert backoff.remaining("0", NOW)
     assert backoff.remaining("again", NOW)
     assert not backoff.remaining("once", NOW)

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from midplan.base.documents import load_model
 from midplan.base.errors import UsageError
 from midplan.controller.policies import PRESETS, RUNNER, resolve
 from midplan.link import Policy
@@ -47,7 +46,7 @@ def test_a_forty_minute_plan_survives_hardened():
 def test_a_policy_loads_back_equal(name, tmp_path):
     path = tmp_path / "saved.yaml"
     path.write_text(resolve(name).to_yaml())
-    assert resolve(str(path)) == load_model(path, Policy) == resolve(name)
+    assert resolve(str(path)) == resolve(name)
 
 
 def test_a_file_names_its_policy_and_may_use_any_letter_case(tmp_path):

@@ -62,6 +62,7 @@ async def test_a_failed_routine_reload_keeps_the_token_until_it_is_refused(
     kubeconfig, token, monkeypatch
 ):
     monkeypatch.setattr(credentials, "_RELOAD_AFTER", -1)
+    monkeypatch.setattr(credentials, "_ROUTINE_WAIT", 60)
     source = CredentialSource(kubeconfig({"tokenFile": str(token)}), None)
     await source.get()
     token.write_text("two")
@@ -78,6 +79,25 @@ async def test_callers_share_one_run_of_an_exec_plugin(kubeconfig, tmp_path):
     loaded = await asyncio.gather(*(source.get() for _ in range(5)))
     assert {each.authorization for each in loaded} == {"Bearer exec"}
     assert (tmp_path / "runs").read_text() == "run\n"
+
+
+async def test_a_slow_exec_plugin_holds_up_no_call_and_outlasts_its_caller(
+    kubeconfig, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(credentials, "_RELOAD_AFTER", -1)
+    monkeypatch.setattr(credentials, "_ROUTINE_WAIT", 0.01)
+    (go := tmp_path / "go").touch()
+    script = f"until [ -e {go} ]; do sleep 0.01; done; echo run >> {tmp_path}/runs"
+    source = CredentialSource(kubeconfig(plugin(script)), None)
+    first = await source.get()
+    go.unlink()
+    assert await asyncio.wait_for(source.get(), 30) is first
+    source.expire()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(source.get(), 0.05)
+    go.touch()
+    assert await source.get() is not first
+    assert (tmp_path / "runs").read_text() == "run\nrun\n"
 
 
 async def test_a_failed_exec_plugin_is_an_error_and_never_anonymous(kubeconfig):

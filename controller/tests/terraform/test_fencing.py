@@ -1,8 +1,8 @@
 import pytest
 
-from midplan.controller.terraform.fencing import OUT_OF_SERVICE, Fencing
+from midplan.controller.terraform.fencing import Fencing
 from midplan.kube import Key, Pod
-from midplan.kube.models import timestamp
+from midplan.kube.models import OUT_OF_SERVICE, timestamp
 from midplan.runtime import Change
 
 
@@ -14,7 +14,8 @@ class World:
         self.renew(0)
 
     def renew(self, at):
-        self.objects["leases"] = {"spec": {"renewTime": timestamp(at, micro=True)}}
+        spec = {"renewTime": timestamp(at, micro=True), "leaseDurationSeconds": 40}
+        self.objects["leases"] = {"spec": spec}
 
     async def find(self, resource, key):
         return self.objects.get(resource.plural)
@@ -61,8 +62,18 @@ async def test_a_deleted_or_out_of_service_node_is_proof(world, proof):
     assert await proof(pod(running={}))
 
 
-async def test_a_node_that_comes_back_is_given_the_grace_period_and_the_delay(world, proof):
+@pytest.mark.parametrize(
+    "renewals",
+    [
+        [10, 20, 20, 30, 40, 49, 50],
+        [5000, 5020, 5039, 5040],
+        [10, 600, 620, 639, 640],  # one heartbeat, and then it was cut off
+        [10, 20, 51, 70, 90, 91],
+        [5000, 100, 120, 139, 140],  # its clock was set back
+    ],
+)
+async def test_a_node_gets_the_grace_period_and_the_delay_in_one_stretch(world, proof, renewals):
     assert await proof(None) is None
-    for renewed, proven in (5000, False), (5039, False), (5040, True):
+    for renewed in renewals:
         world.renew(renewed)
-        assert bool(await proof(None)) == proven
+        assert bool(await proof(None)) == (renewed == renewals[-1])

@@ -127,10 +127,6 @@ def dotted(path: Sequence[str | int]) -> str:
     return "".join(steps).removeprefix(".")
 
 
-def load_model(path: str | Path, model: type[M]) -> M:
-    return parse(read_text(path), str(path)).validate(model)
-
-
 def read_text(path: str | Path) -> str:
     try:
         with Path(path).open("rb") as file:

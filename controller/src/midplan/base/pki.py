@@ -30,12 +30,12 @@ class KeyPair:
 @dataclass(frozen=True)
 class Authority(KeyPair):
     @classmethod
-    def create(cls, name: str, lifetime: float = 10 * YEAR) -> Self:
+    def create(cls, name: str) -> Self:
         key = ec.generate_private_key(ec.SECP256R1())
         subject = _subject(name, ())
         signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
         certificate = (
-            _builder(subject, subject, key, lifetime)
+            _builder(subject, subject, key, 10 * YEAR)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(signs, critical=True)
             .sign(key, hashes.SHA256())
@@ -50,7 +50,6 @@ class Authority(KeyPair):
         client: bool = False,
         hosts: Sequence[str] = (),
         groups: Sequence[str] = (),
-        lifetime: float = YEAR,
     ) -> KeyPair:
         """`hosts` are DNS names or IP addresses. Kubernetes reads `groups` as the user's groups."""
         signer = serialization.load_pem_private_key(self.key, password=None)
@@ -61,7 +60,7 @@ class Authority(KeyPair):
         uses = [ExtendedKeyUsageOID.SERVER_AUTH] * server
         uses += [ExtendedKeyUsageOID.CLIENT_AUTH] * client
         builder = (
-            _builder(_subject(name, groups), issuer, key, lifetime)
+            _builder(_subject(name, groups), issuer, key, YEAR)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
             .add_extension(
                 x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),

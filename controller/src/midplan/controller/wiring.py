@@ -17,7 +17,8 @@ from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
 from midplan.controller.terraform.fencing import Fencing
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.pod import RunnerOptions
-from midplan.controller.terraform.reconciler import TerraformReconciler
+from midplan.controller.terraform.reconciler import Reconciliation, reconcile
+from midplan.controller.terraform.runner import Dialer
 from midplan.controller.terraform.runners import Runners
 from midplan.controller.terraform.slots import Slots
 from midplan.controller.terraform.triggers import Triggers
@@ -34,9 +35,9 @@ log = structlog.get_logger()
 async def serve(
     settings: ControllerSettings,
     adapt: Callable[[Parts], Parts] = lambda parts: parts,
-    reconciler: type[TerraformReconciler] = TerraformReconciler,
+    steps: type[Reconciliation] = Reconciliation,
 ) -> None:
-    """Runs until told to stop. `adapt` and `reconciler` let a testbed swap a part for a bad one."""
+    """Runs until told to stop. `adapt` and `steps` let a testbed swap a part for a bad one."""
     policy = settings.resolved_policy()
     log.info("policy", **policy.model_dump(mode="json", by_alias=True))
     home = os.environ.get("POD_NAMESPACE", SYSTEM_NAMESPACE)
@@ -60,13 +61,22 @@ async def serve(
         def wake(key: Key) -> None:
             controller.queue.add(key, "a slot came free")
 
-        runners = Runners(kube, pods, trust, options)
-        fencing = Fencing(kube, pods, settings.fencing_delay)
-        slots = Slots(settings.max_parallel_runs, terraforms, wake)
-        parts = adapt(Parts(kube, terraforms, pods, manager.events, trust, runners, fencing, slots))
+        parts = adapt(
+            Parts(
+                kube,
+                terraforms,
+                pods,
+                manager.events,
+                trust,
+                Runners(kube, pods, trust, options),
+                Dialer(pods, trust, options),
+                Fencing(kube, pods, settings.fencing_delay),
+                Slots(settings.max_parallel_runs, terraforms, wake),
+            )
+        )
         controller = manager.controller(
             "terraform",
-            partial(reconciler.reconcile, parts),
+            partial(reconcile, parts, steps=steps),
             workers=settings.workers,
             timeout=settings.reconcile_timeout,
             **_queue_options(settings),
@@ -115,4 +125,4 @@ def _add_gauges(manager: Manager, parts: Parts) -> None:
     gauge("midplan_runs_in_progress", "Slots in use").set_function(parts.slots.in_use)
     gauge(
         "midplan_longest_disconnected_call_seconds", "How long a call has waited on a dead runner"
-    ).set_function(lambda: max((r.disconnected_for() for r in parts.runners.connected), default=0))
+    ).set_function(lambda: max((r.disconnected_for() for r in parts.dialer.connected), default=0))

@@ -9,7 +9,7 @@ import json
 import random
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -208,15 +208,17 @@ async def connect(
     kubeconfig: Path | None = None, context: str | None = None, *, timeout: float = 30.0
 ) -> AsyncIterator[Client]:
     """A client from `kubeconfig`, else from $KUBECONFIG, else from the pod's service account."""
-    credentials = CredentialSource(kubeconfig, context)
-    await credentials.get()
     # No pool limit: watches hold connections for good, and would starve the other verbs.
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"User-Agent": "midplan"},
-        skip_auto_headers=["Accept-Encoding"],
-        cookie_jar=aiohttp.DummyCookieJar(),
-    ) as session:
+    async with (
+        aclosing(CredentialSource(kubeconfig, context)) as credentials,
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"User-Agent": "midplan"},
+            skip_auto_headers=["Accept-Encoding"],
+            cookie_jar=aiohttp.DummyCookieJar(),
+        ) as session,
+    ):
+        await credentials.get()
         yield Client(Transport(session, credentials), timeout)
 
 

@@ -18,6 +18,7 @@ log = structlog.get_logger()
 
 _RELOAD_AFTER = 60.0  # as client-go rereads a token file
 _LOAD_TIMEOUT = 60.0  # an exec plugin may have to log in
+_ROUTINE_WAIT = 1.0  # after which a call goes ahead with what we hold
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class CredentialSource:
         self._context = context
         self._current: Credentials | None = None
         self._fresh_until = 0.0
-        self._loading = asyncio.Lock()
+        self._task: asyncio.Task[Credentials] | None = None
         self._tls: dict[tuple[bytes, ...], ssl.SSLContext] = {}
 
     def expire(self) -> None:
@@ -47,18 +48,30 @@ class CredentialSource:
         self._current = None
 
     async def get(self) -> Credentials:
-        if self._current and time.monotonic() < self._fresh_until:
-            return self._current
-        async with self._loading:  # or a burst of calls would each run the exec plugin
-            if self._current is None or time.monotonic() >= self._fresh_until:
-                try:
-                    self._current = await self._load_or_explain()
-                except UsageError as error:
-                    if self._current is None:
-                        raise
-                    log.warning("credentials.not_reloaded", error=str(error))
-                self._fresh_until = time.monotonic() + _RELOAD_AFTER
-            return self._current
+        if self._current and time.monotonic() >= self._fresh_until:
+            await asyncio.wait([self._loading()], timeout=_ROUTINE_WAIT)
+        return self._current or await asyncio.shield(self._loading())
+
+    async def aclose(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+    def _loading(self) -> asyncio.Task[Credentials]:
+        """One load for all callers, which outlasts the deadline of any."""
+        self._fresh_until = time.monotonic() + _RELOAD_AFTER
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._reload())
+        return self._task
+
+    async def _reload(self) -> Credentials:
+        try:
+            self._current = await self._load_or_explain()
+        except UsageError as error:
+            if self._current is None:
+                raise
+            log.warning("credentials.not_reloaded", error=str(error))
+        return self._current
 
     async def _load_or_explain(self) -> Credentials:
         try:

@@ -8,6 +8,8 @@ from pydantic.alias_generators import to_camel
 
 from midplan.kube.resources import Json, Key, Resource
 
+OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
+
 
 class Model(BaseModel):
     """Immutable, snake_case in Python and camelCase on the wire."""
@@ -155,6 +157,11 @@ class Node(Object):
     @property
     def ready(self) -> bool:
         return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def out_of_service(self) -> bool:
+        """An administrator vouches that the machine is off."""
+        return any(taint.key == OUT_OF_SERVICE for taint in self.spec.taints)
 
 
 def timestamp(seconds: float, *, micro: bool = False) -> str:

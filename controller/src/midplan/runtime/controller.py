@@ -114,7 +114,7 @@ class Controller:
             except TerminalError as error:
                 self._metrics.terminal.inc()
                 log.error("reconcile.failed", error=str(error), terminal=True)
-            except MidplanError as error:
+            except MidplanError as error:  # a RetryError, or an ApiError
                 self.queue.add_rate_limited(key, "retry after an error", item.priority)
                 log.error("reconcile.failed", error=str(error))
             except Exception:

@@ -35,6 +35,3 @@ class OwnerBackoff:
         self._pauses[owner] = _Pause(seconds, now + seconds)
         if len(self._pauses) > MAX_OWNERS:  # owners are not watched, so we never see one go
             self._pauses.popitem(last=False)
-
-    def __len__(self) -> int:
-        return len(self._pauses)

@@ -96,9 +96,7 @@ def suspect(pod: Pod, stuck_reasons: frozenset[str] = STUCK_REASONS) -> bool:
 
 def available(node: Node | None) -> bool:
     """A cordoned node counts: it takes no new pods, but its kubelet still answers for its own."""
-    if node is None or node.deleting or not node.ready:
-        return False
-    return all(taint.key != "node.kubernetes.io/out-of-service" for taint in node.spec.taints)
+    return node is not None and node.ready and not (node.deleting or node.out_of_service)
 
 
 def mounts_claim(pod: Pod) -> bool:

@@ -25,15 +25,16 @@ async def see_through(parts: Parts, ledger: Ledger, runner: Runner, record: Call
         reply = await _answer(parts, ledger, runner, record)
     except Refused as refused:
         raise _explain(parts, ledger, record, refused.failure) from None
+    applied = ledger.next.applied(record, reply.summary)
     try:
         outputs = await write_outputs(parts.kube, tf, reply.outputs)
-    except Failed:
-        ledger.status = ledger.next.applied(record, reply.summary)
+    except Failed:  # any other error keeps the record, so that the outputs are asked for again
+        ledger.status = applied
         raise
-    ledger.status = ledger.next.applied(record, reply.summary)
+    ledger.status = applied
     message = f"Applied {revision}: {reply.summary}"
     ledger.status = ledger.next.converged(record.goal, "TerraformAppliedSucceed", message, outputs)
-    parts.tell(tf, "TerraformAppliedSucceed", message)
+    parts.event(tf, "TerraformAppliedSucceed", message)
 
 
 def warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str) -> None:
@@ -42,7 +43,7 @@ def warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str)
         "missing from state. A fresh plan follows: check it for duplicates."
     )
     ledger.status = ledger.next.noted("Apply", False, "ApplyInterrupted", message)
-    parts.tell(ledger.tf, "ApplyInterrupted", message, warning=True)
+    parts.event(ledger.tf, "ApplyInterrupted", message, warning=True)
 
 
 async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallRecord) -> ApplyReply:
@@ -79,7 +80,7 @@ def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure)
             f"The Apply's state could not be saved, and exists only in the pod {record.pod}: "
             f"{failure.message} Saving is being retried. Copy it before you delete the pod."
         )
-        parts.tell(ledger.tf, "StateNotSaved", message, warning=True)
+        parts.event(ledger.tf, "StateNotSaved", message, warning=True)
         return Waiting("StateNotSaved", message, in_run=True)
     ledger.amend(record, record.ended(time.time(), stopped=True) if failure.may_hold_lock else None)
     if failure.kind == Failure.OUT_OF_ORDER:

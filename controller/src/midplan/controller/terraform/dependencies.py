@@ -8,7 +8,7 @@ from midplan.kube import Client, Key, Selection
 from midplan.runtime import Informer
 
 
-async def await_dependencies(kube: Client, cache: Informer[Terraform], tf: Terraform) -> None:
+async def require_dependencies(kube: Client, cache: Informer[Terraform], tf: Terraform) -> None:
     if cycle := find_cycle(tf, cache.get):
         message = f"dependsOn forms a cycle: {' -> '.join(cycle)}. Remove one of its links."
         raise Stalled("DependencyCycle", message)
@@ -23,7 +23,7 @@ async def await_dependencies(kube: Client, cache: Informer[Terraform], tf: Terra
             raise Waiting("DependencyNotReady", message)
 
 
-async def await_dependants(kube: Client, tf: Terraform) -> None:
+async def require_no_dependants(kube: Client, tf: Terraform) -> None:
     listing = await kube.list(TERRAFORMS, Selection(tf.metadata.namespace))  # every shard's
     dependants = [
         other.metadata.name

@@ -11,7 +11,7 @@ from midplan.controller.terraform.setbacks import Stalled, Waiting
 from midplan.controller.terraform.sources import Source, read_source
 from midplan.controller.terraform.spec import Spec, VarsFrom
 from midplan.controller.terraform.trust import Keys
-from midplan.kube import Client
+from midplan.kube import Client, Json
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
 from midplan.proto.v1.runner_pb2 import InitRequest, Variable
 
@@ -94,12 +94,17 @@ async def _variables(kube: Client, tf: Terraform) -> list[Variable]:
 async def _secrets_in_environment(kube: Client, tf: Terraform) -> list[str]:
     """The runner cannot tell which of its own variables came from Secrets."""
     pod, found = tf.spec.runner_pod_template.spec, []
-    refs = [(variable.get("valueFrom") or {}).get("secretKeyRef") for variable in pod.env]
-    for ref in filter(None, refs + [source.get("secretRef") for source in pod.env_from or ()]):
+    refs = [_part(_part(variable, "valueFrom"), "secretKeyRef") for variable in pod.env]
+    for ref in filter(None, refs + [_part(source, "secretRef") for source in pod.env_from or ()]):
         raw = await kube.find(SECRETS, tf.sibling(str(ref.get("name")))) or {}
         values = (text for key, text in raw.get("data", {}).items() if ref.get("key", key) == key)
         found += [base64.b64decode(text).decode(errors="replace") for text in values]
     return found
+
+
+def _part(whole: Json, name: str) -> Json:
+    """A part of another shape is left for the API server, which names it as it refuses the pod."""
+    return part if isinstance(part := whole.get(name), dict) else {}
 
 
 async def _cli_config(kube: Client, tf: Terraform) -> str:

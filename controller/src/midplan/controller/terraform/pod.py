@@ -47,7 +47,7 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
     name = f"{tf.metadata.name[:44].rstrip('.-')}-runner-{token}"
     spec = template.spec.wire()
     for_container = {f: spec.pop(f) for f in _CONTAINER_FIELDS if f in spec}
-    own_paths = {mount.get("mountPath") for mount in template.spec.volume_mounts}
+    own_paths = [mount.get("mountPath") for mount in template.spec.volume_mounts]
     mounts = [{"name": n, "mountPath": p} for n, p in _MOUNTS.items() if p not in own_paths]
     container = {
         "name": CONTAINER,
@@ -101,5 +101,5 @@ def _environment(users: list[Json], options: RunnerOptions) -> list[Json]:
         field_variable("POD_IP", "status.podIP"),
         {"name": "MIDPLAN_ALLOW_CHAOS", "value": str(options.allow_chaos).lower()},
     ]
-    taken = {variable["name"] for variable in ours}
+    taken = [variable["name"] for variable in ours]
     return ours + [variable for variable in users if variable.get("name") not in taken]

@@ -1,16 +1,20 @@
-"""The Terraform reconciler.
+"""The Terraform reconciler. Start reading at `reconcile`.
 
-However a runner dies, the call to it raises WorkerLost (see `midplan.link`), `reconcile` returns,
-and the key is queued again. The next reconcile settles what was left open, and starts a fresh pod.
+`Reconciliation.run` dials a runner (`Dialer.connect`). However that runner dies, the call to it
+raises WorkerLost (`Link.call`), `reconcile` raises RetryError, and the key is queued again. The
+next reconcile settles what was left open, and starts a fresh pod.
 """
 
 import asyncio
+import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from midplan.base.durations import parse_duration
 from midplan.controller.terraform.api import FINALIZER, TERRAFORMS, Goal, Status, Terraform
 from midplan.controller.terraform.backend import ClusterState
-from midplan.controller.terraform.dependencies import await_dependants, await_dependencies
+from midplan.controller.terraform.dependencies import require_dependencies, require_no_dependants
 from midplan.controller.terraform.inputs import Inputs, read_inputs
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.run import Run
@@ -22,8 +26,31 @@ from midplan.link import WorkerLost
 from midplan.runtime import Result, RetryError, TerminalError
 
 
-class TerraformReconciler:
-    """One reconcile of one object."""
+async def reconcile(parts: Parts, key: Key, steps: "type[Reconciliation]") -> Result | None:
+    # The cache says whether the object is ours. It may lag our own writes, so read it afresh.
+    raw = await parts.kube.find(TERRAFORMS, key) if parts.terraforms.get(key) else None
+    if raw is None:
+        return None
+    this = steps(parts, Terraform.model_validate(raw))
+    try:
+        if inputs := await this.prepare():
+            await this.run(inputs)
+        return this.next_run()
+    except WorkerLost as lost:
+        message = f"Lost the runner during {lost.call} ({lost.code}): {lost.cause}"
+        parts.event(this.tf, "RunnerLost", message, warning=True)
+        await this.conclude(this.ledger.next.runner_lost(message, this.goal))
+        raise RetryError(message) from None  # the requeue
+    except Setback as setback:
+        return await this.report(setback)
+    except ApiError as error:  # such as a broken admission webhook, which may never mend
+        waiting = Waiting("ApiError", f"Retrying an API call: {error}", in_run=True)
+        await this.conclude(this.ledger.next.set_back(waiting, this.goal))
+        raise
+
+
+class Reconciliation:
+    """The steps of one reconcile of one object."""
 
     def __init__(self, parts: Parts, tf: Terraform) -> None:
         self.parts = parts
@@ -31,35 +58,35 @@ class TerraformReconciler:
         self.ledger = parts.ledger(parts.kube, tf)
         self.goal: Goal | None = None
 
-    @classmethod
-    async def reconcile(cls, parts: Parts, key: Key) -> Result | None:
-        # The cache says whether the object is ours. It may lag our own writes, so read it afresh.
-        raw = await parts.kube.find(TERRAFORMS, key) if parts.terraforms.get(key) else None
-        if raw is None:
-            return None
-        self = cls(parts, Terraform.model_validate(raw))
-        try:
-            return await self.converge()
-        except WorkerLost as lost:
-            message = f"Lost the runner during {lost.call} ({lost.code}): {lost.cause}"
-            parts.tell(self.tf, "RunnerLost", message, warning=True)
-            await self.conclude(self.ledger.next.runner_lost(message, self.goal))
-            raise RetryError(message) from None  # the requeue
-        except Setback as setback:
-            return await self.report(setback)
-        except ApiError as error:  # such as a broken admission webhook, which may never mend
-            waiting = Waiting("ApiError", f"Retrying an API call: {error}", in_run=True)
-            await self.conclude(self.ledger.next.set_back(waiting, self.goal))
-            raise
+    async def run(self, inputs: Inputs) -> None:
+        parts, ledger, tf = self.parts, self.ledger, self.tf
+        kept = ledger.status.kept_runner
+        async with self.admitted() as (deadline, timer):
+            await ledger.write(ledger.next.starting(inputs.goal))
+            async with (
+                parts.runners.start(ledger, kept, inputs.init.secrets) as pod,
+                parts.dialer.connect(pod, new=pod.metadata.name != kept) as runner,
+            ):
+                run = Run(parts, ledger, inputs, runner)
+                await run.init()
+                if plan_id := await run.plan():
+                    timer.reschedule(None)  # an Apply is not abandoned: its pod is told to stop
+                    await run.apply(plan_id, deadline)
+            timer.reschedule(None)
+            keep = not tf.spec.always_cleanup_runner_pod and not tf.deleting
+            await self.conclude(ledger.status.replace(kept_runner=pod.key.name if keep else None))
+        if tf.deleting:
+            await self.finalize(destroyed=True)
 
-    async def converge(self) -> Result | None:
+    async def prepare(self) -> Inputs | None:
+        """All that needs no new runner. Returns a run's inputs, if one is due."""
         parts, ledger, tf = self.parts, self.ledger, self.tf
         if tf.deleting and FINALIZER not in tf.metadata.finalizers:
             return None
         await ledger.set_finalizer(True)
         await settle(parts, ledger)
         if tf.deleting and not tf.spec.destroy_resources_on_deletion:
-            await self.let_go(destroyed=False)
+            await self.finalize(destroyed=False)
             return None
         if tf.spec.suspend and not tf.deleting:
             if (ready := ledger.status.condition("Ready")) and ready.status == "True":
@@ -67,52 +94,36 @@ class TerraformReconciler:
             raise Stalled("Suspended", "Suspended. Set spec.suspend to false to go on.")
         inputs = await read_inputs(parts.kube, tf, await parts.trust.keys())
         self.goal = inputs.goal
-        if await self.is_due(inputs.goal):
-            if tf.deleting:
-                await await_dependants(parts.kube, tf)
-            else:
-                await await_dependencies(parts.kube, parts.terraforms, tf)
-            await self.admit(inputs)
-            if tf.deleting:
-                await self.let_go(destroyed=True)
-                return None
-        rest = ledger.status.rest
-        return Result(max(rest.until - time.time(), 0)) if rest and rest.until else None
+        if not await self.is_due(inputs.goal):
+            return None
+        if tf.deleting:
+            await require_no_dependants(parts.kube, tf)
+        else:
+            await require_dependencies(parts.kube, parts.terraforms, tf)
+        return inputs
 
-    async def admit(self, inputs: Inputs) -> None:
-        """The deadline comes before the slot, or a postponed run could outstay it for ever."""
-        status, timeout = self.ledger.status, self.tf.spec.timeout
+    @asynccontextmanager
+    async def admitted(self) -> AsyncIterator[tuple[float | None, asyncio.Timeout]]:
+        """A slot, under `spec.timeout`. The deadline is looked at before the slot is asked for, or
+        a postponed run could outstay it for ever."""
+        status, spec = self.ledger.status, self.tf.spec
         started = status.run_started_at or time.time()
         self.ledger.status = status.replace(run_started_at=started)
-        deadline = started + parse_duration(timeout) if timeout else None
-        look_again = self.tf.spec.retry_seconds
-        if deadline:
-            look_again = min(look_again, deadline - time.time())
-            if look_again <= 0:
-                raise self.timed_out()
-        with self.parts.slots.hold(self.tf.key, look_again):
-            await self.run(inputs, deadline)
+        deadline = started + parse_duration(spec.timeout) if spec.timeout else None
+        left = deadline - time.time() if deadline else math.inf
+        timed_out = Failed("TimedOut", f"The run took longer than spec.timeout ({spec.timeout}).")
+        if left <= 0:
+            raise timed_out
+        with self.parts.slots.hold(self.tf.key, look_again=min(spec.retry_seconds, left)):
+            try:
+                async with asyncio.timeout(left if deadline else None) as timer:
+                    yield deadline, timer
+            except TimeoutError:
+                raise timed_out from None
 
-    async def run(self, inputs: Inputs, deadline: float | None) -> None:
-        parts, ledger, spec = self.parts, self.ledger, self.tf.spec
-        kept, revision = ledger.status.kept_runner, inputs.goal.revision
-        changes = {"last_attempted_revision": revision, "kept_runner": None, "rest": None}
-        await ledger.write(ledger.next.progressing("Starting a runner", **changes))
-        try:
-            async with (
-                asyncio.timeout(deadline and deadline - time.time()) as timer,
-                parts.runners.start(ledger, kept) as runner,
-            ):
-                run = Run(parts, ledger, inputs, runner)
-                if plan_id := await run.plan():
-                    timer.reschedule(None)  # an Apply is not abandoned: its pod is told to stop
-                    await run.apply(plan_id, deadline)
-        except TimeoutError:
-            raise self.timed_out() from None
-        keep = not spec.always_cleanup_runner_pod and not self.tf.deleting
-        await self.conclude(
-            ledger.status.replace(kept_runner=runner.pod.key.name if keep else None)
-        )
+    def next_run(self) -> Result | None:
+        rest = self.ledger.status.rest if self.goal else None  # no goal: suspended, or finalized
+        return Result(max(rest.until - time.time(), 0)) if rest and rest.until else None
 
     async def is_due(self, goal: Goal) -> bool:
         rest = self.ledger.status.rest
@@ -123,7 +134,7 @@ class TerraformReconciler:
             return await self.parts.kube.find(SECRETS, self.tf.sibling(outputs.name)) is None
         return False
 
-    async def let_go(self, *, destroyed: bool) -> None:
+    async def finalize(self, *, destroyed: bool) -> None:
         parts, tf = self.parts, self.tf
         state = ClusterState.of(parts.kube, tf)
         if state and destroyed:
@@ -131,14 +142,14 @@ class TerraformReconciler:
         elif self.ledger.status.calls and (state is None or await state.lock()):
             # The records go with the object, and nobody can vouch for the lock after that.
             message = "A lost runner may have left the state locked: see tofu force-unlock."
-            parts.tell(tf, "StateLocked", message, warning=True)
+            parts.event(tf, "StateLocked", message, warning=True)
         message = "Destroyed its resources." if destroyed else "Left its resources and state alone."
-        parts.tell(tf, "Finalized", message)
+        parts.event(tf, "Finalized", message)
         await self.ledger.set_finalizer(False)
 
     async def report(self, setback: Setback) -> Result:
         if not isinstance(setback, Waiting):
-            self.parts.tell(self.tf, setback.reason, setback.message, warning=True)
+            self.parts.event(self.tf, setback.reason, setback.message, warning=True)
         await self.conclude(self.ledger.next.set_back(setback, self.goal))
         if isinstance(setback, Stalled):
             raise TerminalError(setback.message)
@@ -149,8 +160,3 @@ class TerraformReconciler:
         """Status first: if that write fails, the pod and its answer must still be there."""
         await self.ledger.write(status)
         await self.parts.runners.sweep(self.tf, status)
-
-    def timed_out(self) -> Failed:
-        return Failed(
-            "TimedOut", f"The run took longer than spec.timeout ({self.tf.spec.timeout})."
-        )

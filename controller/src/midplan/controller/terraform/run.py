@@ -33,14 +33,17 @@ class Run:
         self._automatic = self._tf.spec.approve_plan == "auto" or self._tf.deleting
         self._checks_drift = ledger.status.converged_inputs == inputs.goal.inputs
 
-    async def plan(self) -> str | None:
-        """Returns the ID of a plan that is to be applied. Otherwise it stages the run's result."""
-        spec, runner = self._tf.spec, self._runner
+    async def init(self) -> None:
+        runner = self._runner
         try:
             await runner.upload(self._inputs.source)
         except Refused as refused:
             raise _setback("ArtifactFailed", "Upload", refused.failure) from None
-        await self._locking("Init", "Initializing", lambda: runner.init(self._inputs.init))
+        await self._recorded("Init", "Initializing", lambda: runner.init(self._inputs.init))
+
+    async def plan(self) -> str | None:
+        """Returns the ID of a plan that is to be applied. Otherwise it stages the run's result."""
+        spec, runner = self._tf.spec, self._runner
         request = PlanRequest(
             run_id=self._id,
             destroy=self._goal.destroy,
@@ -48,13 +51,13 @@ class Run:
             want_outputs=spec.write_outputs_to_secret is not None,
         )
         step = "Checking for drift" if self._checks_drift else "Planning"
-        reply = await self._locking("Plan", step, lambda: runner.plan(request))
+        reply = await self._recorded("Plan", step, lambda: runner.plan(request))
         drift = self._checks_drift and reply.has_changes
         self._ledger.status = self._ledger.next.planned(
             self._goal, reply.summary, changes=reply.has_changes, drift=drift
         )
         if drift:
-            self._parts.tell(self._tf, "DriftDetected", reply.summary, warning=True)
+            self._parts.event(self._tf, "DriftDetected", reply.summary, warning=True)
         if reply.has_changes:
             return await self._approve(reply)
         outputs = await write_outputs(self._parts.kube, self._tf, reply.outputs)
@@ -93,10 +96,10 @@ class Run:
         if approval:
             message += f" {approval[:64]!r} is not this plan's ID, nor auto or disable."
         ledger.status = ledger.next.awaiting_approval(self._goal, plan_id, message)
-        self._parts.tell(self._tf, "TerraformPlannedWithChanges", message)
+        self._parts.event(self._tf, "TerraformPlannedWithChanges", message)
         return None
 
-    async def _locking(self, call: Call, step: str, make: Callable[[], Awaitable[T]]) -> T:
+    async def _recorded(self, call: Call, step: str, make: Callable[[], Awaitable[T]]) -> T:
         """Records a call that can lock, and makes it: twice, if a stale lock is in the way."""
         ledger, unlocked = self._ledger, False
         while True:
@@ -138,7 +141,7 @@ class Run:
                 await self._runner.force_unlock(lock.id)
             except Refused as refused:
                 # Its holder may have let go meanwhile. The call is made again, and will tell.
-                self._parts.tell(self._tf, "UnlockFailed", refused.failure.message, warning=True)
+                self._parts.event(self._tf, "UnlockFailed", refused.failure.message, warning=True)
                 return
         released(
             self._parts, ledger, lock, "the spec asks for it" if asked else "its runner was lost"

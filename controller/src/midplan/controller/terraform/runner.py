@@ -1,7 +1,8 @@
-"""The calls to one runner pod. Each ends in a reply, in Refused, or in WorkerLost."""
+"""Dialling a runner pod, and calling it. Each call ends in a reply, Refused or WorkerLost."""
 
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -9,10 +10,12 @@ from typing import TypeVar
 import grpc
 from grpc_status import rpc_status
 
-from midplan.controller.terraform.fencing import termination
+from midplan.controller.terraform.pod import PORT, RunnerOptions, server_name
+from midplan.controller.terraform.pod_state import why_gone, why_gone_or_deleting
 from midplan.controller.terraform.sources import Source
+from midplan.controller.terraform.trust import Trust
 from midplan.kube import Pod
-from midplan.link import Link, WorkerLost
+from midplan.link import Endpoint, Link, WorkerLost, dial
 from midplan.link.channel import Pending
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.proto.v1.runner_pb2_grpc import RunnerStub
@@ -28,19 +31,28 @@ class Refused(Exception):
     failure: pb.Failure
 
 
-def why_gone(pod: Pod | None) -> str:
-    """Why no answer can come from the pod, or nothing."""
-    if pod is None:
-        return "its pod was deleted"
-    if ended := termination(pod):
-        return f"its container exited with code {ended.exit_code} ({ended.reason})"
-    if pod.status.phase in ("Failed", "Succeeded"):
-        return f"its pod ended: {pod.status.message or pod.status.reason or pod.status.phase}"
-    return ""
+class Dialer:
+    def __init__(self, pods: Informer[Pod], trust: Trust, options: RunnerOptions) -> None:
+        self.connected: set[Runner] = set()
+        self._pods = pods
+        self._trust = trust
+        self._options = options
 
-
-def why_going(pod: Pod | None) -> str:
-    return why_gone(pod) or ("its pod is being deleted" if pod and pod.deleting else "")
+    @asynccontextmanager
+    async def connect(self, pod: Pod, *, new: bool) -> AsyncIterator["Runner"]:
+        """The dial: by pod IP, under the Policy, trusting only this pod's certificate."""
+        keys, policy = await self._trust.keys(), self._options.policy
+        own, ca = keys.controller, keys.authority.certificate
+        endpoint = Endpoint(pod.status.pod_ip, PORT, server_name(pod), ca, own.certificate, own.key)
+        async with dial(endpoint, policy) as link:
+            runner = Runner(pod, link, self._pods)
+            # One that has served before is still listening, or it is dead.
+            await runner.ready(self._options.start_timeout if new else policy.connect_timeout)
+            self.connected.add(runner)
+            try:
+                yield runner
+            finally:
+                self.connected.remove(runner)
 
 
 class Runner:
@@ -55,7 +67,7 @@ class Runner:
 
     async def ready(self, timeout: float) -> None:
         with doing("Health", self._link.state):
-            await self._link.ready(timeout, partial(self._watch, why_going))
+            await self._link.ready(timeout, partial(self._watch, why_gone_or_deleting))
 
     async def upload(self, source: Source) -> None:
         broken: list[Exception] = []
@@ -113,7 +125,7 @@ class Runner:
         self,
         method: str,
         start: Callable[[float | None], Pending[T]],
-        why: Callable[[Pod | None], str] = why_going,
+        why: Callable[[Pod | None], str] = why_gone_or_deleting,
         timeout: float | None = None,
     ) -> T:
         with doing(method, self._link.state):

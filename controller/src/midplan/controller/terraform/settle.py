@@ -8,13 +8,13 @@ import time
 from midplan.controller.terraform.api import CallRecord
 from midplan.controller.terraform.apply import see_through, warn_interrupted
 from midplan.controller.terraform.backend import ClusterState
-from midplan.controller.terraform.fencing import OUT_OF_SERVICE
 from midplan.controller.terraform.ledger import Ledger
 from midplan.controller.terraform.locks import Lock, forced, took
 from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.runner import why_going
+from midplan.controller.terraform.pod_state import why_gone_or_deleting
 from midplan.controller.terraform.setbacks import Waiting
 from midplan.kube import Pod
+from midplan.kube.models import OUT_OF_SERVICE
 from midplan.link import WorkerLost
 
 LOOK_AGAIN = 1.0
@@ -61,7 +61,7 @@ def may_release(parts: Parts, ledger: Ledger, lock: Lock) -> bool:
 def released(parts: Parts, ledger: Ledger, lock: Lock, why: str) -> None:
     others = tuple(c for c in ledger.status.conditions if c.type != "StateLocked")
     ledger.status = ledger.status.replace(conditions=others)
-    parts.tell(ledger.tf, "LockReleased", f"Released the lock {lock}: {why}.")
+    parts.event(ledger.tf, "LockReleased", f"Released the lock {lock}: {why}.")
 
 
 def awaiting_proof(parts: Parts, record: CallRecord) -> Waiting:
@@ -70,15 +70,14 @@ def awaiting_proof(parts: Parts, record: CallRecord) -> Waiting:
         f"else is applied. Waiting for its node {record.node} to confirm that it stopped. If that "
         f"machine is off, delete the Node or taint it {OUT_OF_SERVICE}."
     )
-    return Waiting("WaitingForRunnerToStop", message, parts.fencing.delay / 3, in_run=True)
+    return Waiting("WaitingForRunnerToStop", message, parts.fencing.look_every, in_run=True)
 
 
 async def _reattach(parts: Parts, ledger: Ledger, record: CallRecord, pod: Pod | None) -> None:
-    if pod is None or why_going(pod):
+    if pod is None or why_gone_or_deleting(pod):
         raise awaiting_proof(parts, record)
     try:
-        patience = parts.runners.options.policy.connect_timeout
-        async with parts.runners.connect(pod, patience) as runner:
+        async with parts.dialer.connect(pod, new=False) as runner:
             await see_through(parts, ledger, runner, record)
     except WorkerLost as lost:
         if ledger.status.open_apply is None:  # it did answer: the Apply was stopped

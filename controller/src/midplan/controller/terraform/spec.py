@@ -47,7 +47,13 @@ class ValueFrom(Model):
 class Variable(Model):
     name: Name
     value: Any = Field(None, description="Any JSON value. It keeps its type.")
-    value_from: ValueFrom | None = None
+    value_from: Annotated[
+        ValueFrom | None,
+        rule(
+            "has(self.secretKeyRef) != has(self.configMapKeyRef)",
+            "give one of secretKeyRef and configMapKeyRef",
+        ),
+    ] = None
 
 
 class VarsFrom(Model):

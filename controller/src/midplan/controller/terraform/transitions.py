@@ -12,7 +12,7 @@ MAX_RECORDS = 16
 PROMPT_RETRIES = 2
 """Losses in a row that are retried at once. Each retry costs a pod, so later ones wait."""
 
-Change = Callable[[Conditions], Conditions]
+Edit = Callable[[Conditions], Conditions]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Transitions:
                 **changes,
             )
         return self._with(lambda c: c.progressing(message), **changes)
+
+    def starting(self, goal: Goal) -> Status:
+        return self.progressing(
+            "Starting a runner", last_attempted_revision=goal.revision, kept_runner=None, rest=None
+        )
 
     def calling(self, record: CallRecord, message: str, **changes: Any) -> Status:
         # Only a runner that keeps dying before any Plan can pile records up. The first to die may
@@ -129,22 +134,22 @@ class Transitions:
         """Sets the Plan, Apply or StateLocked condition."""
         return self._with(lambda c: c.set(kind, "True" if true else "False", reason, message))
 
-    def _rested(self, change: Change, goal: Goal, **changes: Any) -> Status:
+    def _rested(self, edit: Edit, goal: Goal, **changes: Any) -> Status:
         until = self.now + self.tf.spec.interval_seconds * self.jitter
         return self._concluded(
-            change,
+            edit,
             rest=Rest(request=goal.request, until=until),
             run_started_at=None,
             reconciliation_failures=0,
             **changes,
         )
 
-    def _concluded(self, change: Change, **changes: Any) -> Status:
+    def _concluded(self, edit: Edit, **changes: Any) -> Status:
         # An Apply outlives its caller. Any other call that is still open ends with this reconcile.
         calls = tuple(c if c.call == "Apply" else c.ended(self.now) for c in self.status.calls)
         token = self.tf.requested_at or self.status.last_handled_reconcile_at
-        return self._with(change, calls=calls, last_handled_reconcile_at=token, **changes)
+        return self._with(edit, calls=calls, last_handled_reconcile_at=token, **changes)
 
-    def _with(self, change: Change, **changes: Any) -> Status:
+    def _with(self, edit: Edit, **changes: Any) -> Status:
         before = Conditions(self.status.conditions, self.tf.metadata.generation, self.now)
-        return self.status.replace(conditions=change(before).items, **changes)
+        return self.status.replace(conditions=edit(before).items, **changes)

@@ -9,7 +9,7 @@ from typing import Any
 from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
 from midplan.controller.terraform.inputs import references
 from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.runner import why_gone
+from midplan.controller.terraform.pod_state import why_gone
 from midplan.controller.terraform.sources import FLUX_SOURCES, artifact_of
 from midplan.kube import Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, CRDS, SECRETS

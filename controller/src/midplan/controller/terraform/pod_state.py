@@ -1,0 +1,60 @@
+"""What a runner pod's status says: that it runs, why it cannot start, or why it has gone."""
+
+import time
+
+from midplan.controller.janitor.rules import diagnose
+from midplan.controller.terraform.pod import CONTAINER
+from midplan.kube import Pod
+from midplan.kube.models import ContainerState, StateDetail
+
+_KILLED = (0, 137, 143)  # it was told to stop, and did not fail by itself
+
+
+def is_running(pod: Pod) -> bool:
+    return bool(pod.status.pod_ip and _runner_state(pod).running)
+
+
+def why_pending(pod: Pod) -> str:
+    if stuck := diagnose(pod, time.time(), grace=0):
+        return f"{stuck.reason}: {stuck.message}"
+    scheduled = pod.condition("PodScheduled")
+    if scheduled and scheduled.status == "False":
+        return f"{scheduled.reason}: {scheduled.message}"
+    return ""
+
+
+def why_crashed(pod: Pod | None) -> str:
+    """Which container failed by itself, or nothing."""
+    if pod is None or pod.deleting:
+        return ""
+    inits = ((c.name, c.state.terminated) for c in pod.status.init_container_statuses)
+    for name, ended in [*inits, (CONTAINER, termination(pod))]:
+        if ended and ended.exit_code not in _KILLED:
+            return f"container {name} exited with code {ended.exit_code}. {ended.message}"
+    return ""
+
+
+def why_gone(pod: Pod | None) -> str:
+    """Why no answer can come from the pod, or nothing."""
+    if pod is None:
+        return "its pod was deleted"
+    if ended := termination(pod):
+        return f"its container exited with code {ended.exit_code} ({ended.reason})"
+    if pod.status.phase in ("Failed", "Succeeded"):
+        return f"its pod ended: {pod.status.message or pod.status.reason or pod.status.phase}"
+    return ""
+
+
+def why_gone_or_deleting(pod: Pod | None) -> str:
+    return why_gone(pod) or ("its pod is being deleted" if pod and pod.deleting else "")
+
+
+def termination(pod: Pod) -> StateDetail | None:
+    """The kubelet's own word. A Failed phase is not: the control plane sets it on lost nodes."""
+    return _runner_state(pod).terminated
+
+
+def _runner_state(pod: Pod) -> ContainerState:
+    """By name, since a sidecar may have been injected, and its end proves nothing."""
+    states = (c.state for c in pod.status.container_statuses if c.name == CONTAINER)
+    return next(states, ContainerState())
