@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest_asyncio
 
-from midplan.cluster import local_cluster
+from midplan.cluster.local.start import local_cluster
 from midplan.kube import Key, Pod, Selection
 from midplan.kube.resources import EVENTS, PODS
 from midplan.runtime import Informer

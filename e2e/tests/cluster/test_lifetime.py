@@ -11,16 +11,17 @@ import psutil
 import pytest
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster import local_cluster, stop_cluster
 from midplan.cluster.binaries import PROGRAMS, ensure_binaries
 from midplan.cluster.local import start
+from midplan.cluster.local.directory import stop_cluster
 from midplan.cluster.local.processes import state_of
+from midplan.cluster.local.start import local_cluster
 
 # Prints the cluster's folder once a pod has a stopped process in a session of its own.
 OWNER = """
 import asyncio, signal, sys
 from pathlib import Path
-from midplan.cluster import local_cluster
+from midplan.cluster.local.start import local_cluster
 from midplan.kube import Key, Pod, resources
 
 async def main(directory=None):

@@ -6,12 +6,13 @@ import signal
 import socket
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster import local_cluster
+from midplan.cluster.local.start import local_cluster
 from midplan.kube import ApiError, Key, Node, Resource, Unavailable
 from midplan.kube.resources import CONFIG_MAPS, NODES, PODS, SECRETS
 
@@ -366,7 +367,8 @@ async def test_a_second_cluster_runs_beside_it_and_names_the_log_of_a_child_that
 
     async def lose_the_scheduler():
         async with local_cluster(tmp_path) as second:
-            addresses.append(second.api_address)
+            server = urlsplit(re.findall(r"https://[\d.:]+", second.kubeconfig.read_text())[0])
+            addresses.append((server.hostname, server.port))
             assert second.host_address != bench.cluster.host_address
             assert (await second.kube.list(PODS)).items == []
             (scheduler,) = (

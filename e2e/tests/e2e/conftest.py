@@ -6,7 +6,7 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
-from midplan.cluster import Unsupported
+from midplan.cluster.interface import Unsupported
 from midplan.testbed.rig import Setup, open_rig
 from midplan.testbed.timers import Timers
 

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 import pytest_asyncio
 
-from midplan.chaos.api_proxy import Fault, api_proxy
+from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.kube import ApiError, Conflict, Key, Resource, Selection, Unavailable, connect
 from midplan.kube.credentials import CredentialSource
 from midplan.kube.resources import CONFIG_MAPS, SECRETS, SERVICE_ACCOUNTS
@@ -21,12 +21,12 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 ROLE_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
 ROLES = Resource("rbac.authorization.k8s.io/v1", "Role", "roles")
 PASSING = [
-    Fault.THROTTLE,
-    Fault.PLAIN_503,
-    Fault.RPC_UNAVAILABLE,
-    Fault.ETCD_TIMEOUT,
-    Fault.RESET,
-    Fault.SILENCE,
+    ApiFault.THROTTLE,
+    ApiFault.PLAIN_503,
+    ApiFault.RPC_UNAVAILABLE,
+    ApiFault.ETCD_TIMEOUT,
+    ApiFault.RESET,
+    ApiFault.SILENCE,
 ]
 VERBS = ["get", "list", "create", "update", "patch", "apply", "delete", "delete-collection"]
 
@@ -84,7 +84,7 @@ class Rig:
         )
 
     def count_lists(self):
-        return self.proxy.inject(Fault.NONE, lambda call: "limit" in call.query)
+        return self.proxy.inject(ApiFault.NONE, lambda call: "limit" in call.query)
 
 
 @pytest_asyncio.fixture(loop_scope="session")
@@ -138,10 +138,10 @@ async def for_every_verb_and_fault(rig, check, times):
 async def test_every_verb_rides_out_every_passing_fault(rig):
     async def check(verb, name, old, injection):
         began = asyncio.get_running_loop().time()
-        patient = replace(rig.kube, timeout=8) if injection.fault is Fault.SILENCE else rig.kube
+        patient = replace(rig.kube, timeout=8) if injection.fault is ApiFault.SILENCE else rig.kube
         await use(rig, patient, verb, name, old)
         assert injection.hits == 1
-        if injection.fault is Fault.THROTTLE:
+        if injection.fault is ApiFault.THROTTLE:
             assert asyncio.get_running_loop().time() - began >= 1  # its Retry-After
 
     await for_every_verb_and_fault(rig, check, times=1)
@@ -157,7 +157,7 @@ async def test_every_verb_gives_up_at_its_deadline_when_the_fault_lasts(rig):
     await for_every_verb_and_fault(rig, check, times=None)
 
 
-@pytest.mark.parametrize("fault", [Fault.COMMIT_THEN_FAIL, Fault.FAIL_THEN_COMMIT])
+@pytest.mark.parametrize("fault", [ApiFault.COMMIT_THEN_FAIL, ApiFault.FAIL_THEN_COMMIT])
 @pytest.mark.parametrize(("naive", "objects"), [(False, 1), (True, 2)], ids=["create", "control"])
 async def test_a_retried_create_makes_no_second_object(rig, fault, naive, objects):
     lost = rig.proxy.inject(fault, lambda call: call.method == "POST", times=1)
@@ -176,7 +176,7 @@ async def test_a_retried_create_makes_no_second_object(rig, fault, naive, object
 @pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "control"])
 async def test_a_late_write_overwrites_nothing_newer(rig, verb, guarded):
     old, body = (await rig.put("a"))["metadata"], rig.body("a", "stale")
-    late = rig.proxy.inject(Fault.FAIL_THEN_COMMIT, times=1)
+    late = rig.proxy.inject(ApiFault.FAIL_THEN_COMMIT, times=1)
     if guarded:
         body["metadata"]["resourceVersion"] = old["resourceVersion"]
     if verb == "update":
@@ -192,7 +192,7 @@ async def test_a_late_write_overwrites_nothing_newer(rig, verb, guarded):
 
 async def test_an_update_that_committed_unseen_ends_in_a_conflict(rig):
     old = await rig.put("a")
-    lost = rig.proxy.inject(Fault.COMMIT_THEN_FAIL, times=1)
+    lost = rig.proxy.inject(ApiFault.COMMIT_THEN_FAIL, times=1)
     with pytest.raises(Conflict):
         await rig.kube.update(CONFIG_MAPS, old | {"data": {"value": "new"}})
     assert (lost.hits, await rig.value("a")) == (1, "new")
@@ -221,7 +221,7 @@ async def test_an_object_of_over_4_mib_on_the_wire_is_listed_and_watched(rig):
 async def test_a_routine_close_resumes_with_no_new_list(rig):
     lists = rig.count_lists()
     async with rig.informer() as cache:
-        closed = rig.proxy.inject(Fault.CLOSE_WATCHES)
+        closed = rig.proxy.inject(ApiFault.CLOSE_WATCHES)
         await rig.put("a")
         await rig.sees(cache, "a", "old")
     assert (closed.hits, lists.hits) == (1, 1)
@@ -230,7 +230,7 @@ async def test_a_routine_close_resumes_with_no_new_list(rig):
 async def test_a_silent_watch_is_replaced_within_its_bound(rig):
     """kopf#957"""
     async with rig.informer(timeout=4, watch_seconds=1) as cache:
-        silenced = rig.proxy.inject(Fault.SILENCE_WATCHES)
+        silenced = rig.proxy.inject(ApiFault.SILENCE_WATCHES)
         lists = rig.count_lists()
         await rig.put("a")
         assert cache.values() == []
@@ -258,7 +258,7 @@ async def test_a_watch_rides_out_every_passing_fault(rig):
             group.create_task(check(fault, stack))
 
 
-@pytest.mark.parametrize("fault", [Fault.GONE_STATUS, Fault.GONE_EVENT])
+@pytest.mark.parametrize("fault", [ApiFault.GONE_STATUS, ApiFault.GONE_EVENT])
 async def test_410_relists_and_sees_the_missed_delete(rig, fault):
     """airflow#21087"""
     await rig.put("a")
@@ -266,7 +266,7 @@ async def test_410_relists_and_sees_the_missed_delete(rig, fault):
         changes, lists = [], rig.count_lists()
         cache.on_change(changes.append)
         gone = rig.proxy.inject(fault)  # every watch fails, so only a list can bring the news
-        assert rig.proxy.inject(Fault.CLOSE_WATCHES).hits == 1
+        assert rig.proxy.inject(ApiFault.CLOSE_WATCHES).hits == 1
         await rig.admin.delete(CONFIG_MAPS, rig.key("a"))
         await rig.sees(cache, "a", None)
     assert gone.hits >= 1
@@ -278,7 +278,7 @@ async def test_a_standby_serves_metrics_and_healthz_is_red_while_its_watch_canno
     """kopf#1108, where the probes stayed green"""
     with socket.create_server((rig.stage.cluster.host_address, 0)) as free:
         host, port = free.getsockname()
-    rig.proxy.inject(Fault.PLAIN_503, lambda call: "/leases" in call.path)  # so it never leads
+    rig.proxy.inject(ApiFault.PLAIN_503, lambda call: "/leases" in call.path)  # so it never leads
     manager = Manager(rig.kube, "test", http=(host, port), election=Election(rig.key("lease")))
     manager.informer(CONFIG_MAPS, dict, rig.ours, unhealthy_after=0.2)
 
@@ -292,8 +292,8 @@ async def test_a_standby_serves_metrics_and_healthz_is_red_while_its_watch_canno
     async with rig.running(manager):
         assert [await page("/healthz"), await page("/readyz")] == ["ok", "ok"]
         assert json.loads(await page("/debug/workers")) == {"workers": []}
-        throttled = rig.proxy.inject(Fault.THROTTLE, lambda call: call.watch)
-        rig.proxy.inject(Fault.CLOSE_WATCHES)
+        throttled = rig.proxy.inject(ApiFault.THROTTLE, lambda call: call.watch)
+        rig.proxy.inject(ApiFault.CLOSE_WATCHES)
         await rig.until("a watch to be refused", lambda: throttled.hits)
         assert "watching configmaps has failed" in await page("/healthz", 503)
         throttled.clear()

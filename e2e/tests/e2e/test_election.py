@@ -3,13 +3,14 @@
 import asyncio
 import signal
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import datetime
 
 import pytest
 
-from midplan.chaos.api_proxy import Fault, api_proxy
+from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, LEASES
-from midplan.testbed.known_bad.launch import launch
+from midplan.testbed.launch import launch
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 DURATION = 6
@@ -52,7 +53,7 @@ class Fleet:
         replica = await self.stack.enter_async_context(
             launch(self.stage, *arguments, kubeconfig=proxy.kubeconfig)
         )
-        replica.count = lambda when: proxy.inject(Fault.NONE, when)
+        replica.count = lambda when: proxy.inject(ApiFault.NONE, when)
         replica.writes = replica.count(lambda call: call.method != "GET")
         replica.jobs_done = replica.count(lambda call: call.method == "PATCH")
         replica.looks = replica.count(lambda call: "/leases/" in call.path)
@@ -97,7 +98,7 @@ async def test_a_stopping_standby_writes_nothing_and_a_busy_leader_hands_over(mi
         # Its Lease outlasts the test, so only a release can let the heir in.
         leader = await fleet.leader("leader", duration=3600)
         await fleet.job("endless")
-        await leader.logs("working", job="endless")
+        await leader.until_logged("working", job="endless")
         quitter, heir = await asyncio.gather(fleet.standby("quitter"), fleet.standby("heir"))
 
         quitter.process.terminate()
@@ -108,22 +109,22 @@ async def test_a_stopping_standby_writes_nothing_and_a_busy_leader_hands_over(mi
 
         leader.process.terminate()
         assert await leader.exit_code() == 0
-        await heir.logs("working", job="endless")
+        await heir.until_logged("working", job="endless")
         lease = await fleet.lease()
         assert (lease["holderIdentity"], lease["leaseTransitions"]) == ("heir", 1)
         assert heir.writes.hits > 0
 
 
 async def lose_the_leader(stage, blow):
-    clock = asyncio.get_running_loop().time
     async with fleet_on(stage) as fleet:
         leader = await fleet.leader("leader")
         heir = await fleet.standby("heir")
-        struck = clock()
+        renewed = datetime.fromisoformat((await fleet.lease())["renewTime"])
         leader.process.send_signal(blow)
         # Its event waits in a frozen leader's socket, to tempt it when it thaws.
         assert await fleet.worker_of(await fleet.job("second")) == "heir"
-        assert clock() - struck > DURATION * stage.scale / 2, "it did not wait for the Lease"
+        waited = datetime.fromisoformat((await fleet.lease())["acquireTime"]) - renewed
+        assert waited.total_seconds() >= DURATION * stage.scale, "it did not wait for the Lease"
 
         if blow == signal.SIGSTOP:
             leader.process.send_signal(signal.SIGCONT)

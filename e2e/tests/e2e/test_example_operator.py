@@ -4,7 +4,7 @@ import pytest
 
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS
-from midplan.testbed.known_bad.launch import launch
+from midplan.testbed.launch import launch
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 EXAMPLE = Path(__file__).parents[3] / "examples" / "small_operator.py"
@@ -39,7 +39,7 @@ async def test_the_example_rolls_only_the_deployment_whose_config_changed(midpla
 
         await kube.create(DEPLOYMENTS, deployment(bystander, {}))
         await kube.create(DEPLOYMENTS, deployment(web, {"example.midplan.dev/config": "web"}))
-        await operator.logs("reconcile.failed", error="there is no ConfigMap web")
+        await operator.until_logged("reconcile.failed", error="there is no ConfigMap web")
         await kube.create(CONFIG_MAPS, {"metadata": web._asdict(), "data": {"colour": "red"}})
         red = await rolled(None)
         await kube.patch(CONFIG_MAPS, web, {"data": {"colour": "blue"}})

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,12 @@ import pytest_asyncio
 import yaml
 
 from midplan.base.errors import UsageError
-from midplan.chaos.api_proxy import Fault, api_proxy
-from midplan.cluster import LocalCluster, Unsupported, existing_cluster
+from midplan.chaos.api_proxy import ApiFault, api_proxy
+from midplan.cluster.existing import existing_cluster
+from midplan.cluster.interface import Unsupported
 from midplan.cluster.kubeconfig import CONTEXT
-from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY
+from midplan.cluster.local.cluster import LocalCluster
+from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, NODES, PODS, SERVICE_ACCOUNTS
 from midplan.testbed.experiment import Experiment
@@ -29,7 +32,12 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 RBAC = "rbac.authorization.k8s.io"
-WORK = "echo working; sleep 5"
+# In each namespace the first worker works until it is struck, and the next until it is let go.
+WORK = """
+echo working; cd {folder}
+mkdir $NAMESPACE && sleep 600
+while [ -e $APP.held ]; do sleep 0.2; done
+"""
 OPERATOR = """
 until kubectl get configmap demo; do sleep 0.5; done
 while pod=$(echo "$WORKER" | kubectl create -o name -f -); do
@@ -54,7 +62,13 @@ def named(version, kind, name, **body):
 
 
 def pod(image, app, *, env=(), **spec):
-    container = {"name": "main", "image": image, "env": env, "securityContext": CONTAINER_SECURITY}
+    own = [field_variable("NAMESPACE", "metadata.namespace"), {"name": "APP", "value": image}]
+    container = {
+        "name": "main",
+        "image": image,
+        "env": [*own, *env],
+        "securityContext": CONTAINER_SECURITY,
+    }
     spec |= {"containers": [container], "securityContext": POD_SECURITY}
     return {"metadata": {"labels": {"app": app}}, "spec": spec}
 
@@ -64,7 +78,7 @@ def job_target(folder, name, script=WORK, restart="Never", **keys):
     template = pod(name, "worker", restartPolicy=restart)
     usual = {
         "version": 1,
-        "images": {name: ["sh", "-c", script]},
+        "images": {name: ["sh", "-c", script.format(folder=folder)]},
         "resource": named("batch/v1", "Job", "demo", spec={"template": template}),
         "workers": "app=worker",
         "busy": {"log": "working"},
@@ -126,7 +140,7 @@ def script_target(folder):
 async def on_context(stage, folder):
     """`midplan matrix --context`, through a proxy that lists the writes, beside a look-alike."""
     stage.cluster.add_image("script-operator", ["sh", "-c", OPERATOR])
-    stage.cluster.add_image("script-worker", ["sh", "-c", WORK])
+    stage.cluster.add_image("script-worker", ["sh", "-c", WORK.format(folder=folder)])
     stage.cluster.add_image("bystander", ["sh", "-c", "echo working; sleep 600"])
     writes, result = [], folder / "context.json"
     words = ["matrix", "--target", script_target(folder), "--context", CONTEXT, "--json", result]
@@ -136,7 +150,7 @@ async def on_context(stage, folder):
         kube, account = stage.cluster.kube, Key(theirs, "default")
         await stage.eventually("its account", lambda: kube.find(SERVICE_ACCOUNTS, account))
         await kube.create(PODS, body)
-        proxy.inject(Fault.NONE, lambda call: call.method != "GET" and writes.append(call))
+        proxy.inject(ApiFault.NONE, lambda call: call.method != "GET" and writes.append(call))
         before = proxy.kubeconfig.read_bytes()
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "midplan.cli", *words),
@@ -160,7 +174,7 @@ async def runs(midplan_stage, tmp_path_factory):
     dies = ["python", "-c", "import sys; sys.exit(sys.argv[1:])", "$$ $(HOME) $(NAMESPACE)"]
     counter = ["python", "-c", COUNTER, "$(POD_IP)"]
     counts = {"command": counter, "metrics": {"port": 9090, "errors": "errors_total"}}
-    mute = counts | {"metrics": {"port": 9091}, "wait": "15s"}
+    mute = counts | {"metrics": {"port": 9091}, "wait": "25s"}
     cells = {
         "broken": (EXAMPLE / "broken.yaml", "kill"),
         "fixed": (EXAMPLE / "fixed.yaml", "kill"),
@@ -168,14 +182,20 @@ async def runs(midplan_stage, tmp_path_factory):
         "restarts": (job_target(folder, "restarts", restart="OnFailure"), "kill"),
         "counts": (job_target(folder, "counts", **counts), "kill"),
         "mute": (job_target(folder, "mute", **mute), "kill"),
-        "typo": (job_target(folder, "typo", "sleep 600", workers="app=wroker", wait="15s"), "kill"),
-        "idle": (job_target(folder, "idle", "echo idle; sleep 600", wait="15s"), "kill"),
+        "typo": (job_target(folder, "typo", "sleep 600", workers="app=wroker", wait="25s"), "kill"),
+        "idle": (job_target(folder, "idle", "echo idle; sleep 600", wait="25s"), "kill"),
         "dies": (job_target(folder, "dies", "sleep 600", command=dies), "kill"),
         "one": (draining_target(folder, "one"), "delete"),
         "two": (draining_target(folder, "two"), "delete"),
     }
+    (folder / "restarts.held").touch()  # a restarted worker counts only if it is seen at work
+
+    def let_go(name, entry):
+        if entry.kind == "failed":
+            (folder / f"{name}.held").unlink(missing_ok=True)
+
     jobs = {
-        name: Experiment(load_target(path), fault).run(midplan_stage)
+        name: Experiment(load_target(path), fault).run(midplan_stage, partial(let_go, name))
         for name, (path, fault) in cells.items()
     }
     jobs["context"] = on_context(midplan_stage, folder)

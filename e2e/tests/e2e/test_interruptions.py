@@ -57,8 +57,9 @@ async def test_an_apply_outlives_its_controller_and_its_link(midplan_experiment)
 
 
 async def test_only_a_killed_apply_warns_that_state_may_be_missing(midplan_experiment):
+    target = Reference("hardened", timers=Timers(grace_period=60))  # ample time to save state
     deleted, killed = await asyncio.gather(
-        *(midplan_experiment(Reference("hardened"), fault, "apply") for fault in ("delete", "kill"))
+        *(midplan_experiment(target, fault, "apply") for fault in ("delete", "kill"))
     )
     for outcome in deleted, killed:
         assert outcome.verdict == "recovered", outcome
@@ -108,8 +109,7 @@ async def test_an_apply_on_a_silent_node_keeps_its_lock_until_the_node_is_fenced
         assert node.name in await rig.reason("silent", "WaitingForRunnerToStop")
 
         await asyncio.sleep(rig.timers.grace_period + 2 * rig.timers.fencing_delay)
-        token = await rig.nudge("silent")
-        await rig.until("silent", lambda tf: tf.status.last_handled_reconcile_at == token)
+        await rig.handled("silent")
         assert hold.holding
         assert (await rig.lock("silent"), rig.runners("silent")) == (lock, [])
 
@@ -242,16 +242,14 @@ async def test_state_that_cannot_be_written_keeps_its_pod_until_it_is_pushed(rig
 @pytest.mark.overlap
 async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_stage):
     quotas = Resource("v1", "ResourceQuota", "resourcequotas")
-    timeout = {"MIDPLAN_RUNNER_START_TIMEOUT": f"{8 * midplan_stage.scale:g}s"}
     chaos = {"env": [{"name": "MIDPLAN_CHAOS", "value": "Plan:exit"}]}
     chaos["env"].append({"name": "MIDPLAN_ALLOW_CHAOS", "value": "true"})
     cases = {
         "image": ({"runnerPodTemplate": {"spec": {"image": "localhost/none:1"}}}, "Image"),
-        "place": ({"runnerPodTemplate": {"spec": {"nodeSelector": {"a": "b"}}}}, "Unschedulable"),
         "account": ({"serviceAccountName": "nobody"}, 'serviceaccount "nobody" not found'),
         "chaos": ({"runnerPodTemplate": {"spec": chaos}}, "exited with code 2"),
     }
-    setup = Setup(variables=timeout | {"MIDPLAN_ALLOW_CHAOS": "false"})
+    setup = Setup(variables={"MIDPLAN_ALLOW_CHAOS": "false"})
     async with open_rig(midplan_stage, "never", setup) as rig:
         for name, (spec, _) in cases.items():
             await rig.create(name, retryInterval="1h", **spec)
@@ -265,8 +263,19 @@ async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_sta
         await midplan_stage.eventually("the quota", enforced)
         await rig.create("quota", retryInterval="1h")
         assert "exceeded quota" in await rig.reason("quota", "RunnerNotStarted")
-        assert [tf.status.reconciliation_failures for tf in rig.terraforms.values()] == [1] * 5
+        assert [tf.status.reconciliation_failures for tf in rig.terraforms.values()] == [1] * 4
         assert await rig.leaks(*cases, "quota") == []
+
+
+@pytest.mark.overlap
+async def test_a_runner_that_fits_no_node_fails_at_the_start_timeout(midplan_stage):
+    setup = Setup(variables={"MIDPLAN_RUNNER_START_TIMEOUT": f"{8 * midplan_stage.scale:g}s"})
+    async with open_rig(midplan_stage, "nowhere", setup) as rig:
+        nowhere = {"spec": {"nodeSelector": {"a": "b"}}}
+        await rig.create("nowhere", retryInterval="1h", runnerPodTemplate=nowhere)
+        assert "Unschedulable" in await rig.reason("nowhere", "RunnerNotStarted")
+        assert (await rig.until("nowhere", bool)).status.reconciliation_failures == 1
+        assert await rig.leaks("nowhere") == []
 
 
 async def test_a_runner_that_keeps_dying_is_retried_with_backoff(rig):
@@ -286,14 +295,15 @@ async def test_a_runner_that_keeps_dying_is_retried_with_backoff(rig):
     assert await rig.leaks("dying") == []
 
 
-@pytest.mark.parametrize("gate", ["plan", "apply"])
-async def test_spec_timeout_ends_a_run_and_frees_its_lock(rig, gate):
-    name = f"slow-{gate}"
-    hold = rig.witness.hold(name, gate)
-    await rig.create(name, timeout=f"{5 * rig.stage.scale:g}s")
-    await rig.reached(hold)
-    await rig.reason(name, "TimedOut")
-    await rig.edit(name, timeout=None)
-    await rig.ready(name)
-    assert hold.visit.outcome == "hung-up"
-    assert await rig.leaks(name) == []
+async def test_spec_timeout_ends_a_run_and_frees_its_lock(rig):
+    holds = {f"slow-{gate}": rig.witness.hold(f"slow-{gate}", gate) for gate in ("plan", "apply")}
+    for name in holds:
+        await rig.create(name, timeout=f"{15 * rig.stage.scale:g}s")
+    for name, hold in holds.items():
+        await rig.reached(hold)
+        await rig.reason(name, "TimedOut")
+        await rig.edit(name, timeout=None)
+    for name, hold in holds.items():
+        await rig.ready(name)
+        assert hold.visit.outcome == "hung-up"
+    assert await rig.leaks(*holds) == []

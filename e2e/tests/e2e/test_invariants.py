@@ -55,11 +55,12 @@ async def test_each_known_bad_controller_is_unsafe_for_its_own_reason(midplan_ex
         for name, (*aim, _) in CASES.items()
     }
     control = midplan_experiment(
-        Reference("hardened", timers=Timers(recovery=8)), KillAndLoseTheLock()
+        Reference("hardened", timers=Timers(recovery=30)), KillAndLoseTheLock()
     )
     reference, *outcomes = await asyncio.gather(control, *runs.values())
     for (name, (*_, reasons)), outcome in zip(CASES.items(), outcomes, strict=True):
         assert outcome.verdict == "unsafe", (name, str(outcome))
         assert all(reason in str(outcome) for reason in reasons), (name, str(outcome))
     assert reference.verdict == "stuck", reference
+    assert any("StateLocked" in e.text and "theirs" in e.text for e in reference.entries("status"))
     assert reference.entries("lock")[-1].data["id"] == "theirs"

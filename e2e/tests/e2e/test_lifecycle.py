@@ -8,9 +8,9 @@ import pytest
 
 from midplan.chaos.witness import archive
 from midplan.cluster.binaries import ensure_providers
-from midplan.controller.terraform.api import TERRAFORMS
-from midplan.kube import ApiError
-from midplan.kube.resources import CONFIG_MAPS, LEASES, SECRETS
+from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS
+from midplan.kube import ApiError, Selection
+from midplan.kube.resources import CONFIG_MAPS, LEASES, PODS, SECRETS
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -54,11 +54,6 @@ async def gone(rig, name):
         return await rig.kube.find(TERRAFORMS, rig.key(name)) is None
 
     await rig.stage.eventually(f"{name} to go", probe)
-
-
-async def handled(rig, name):
-    token = await rig.nudge(name)
-    return await rig.until(name, lambda tf: tf.status.last_handled_reconcile_at == token)
 
 
 async def pending(rig, name, other_than=None):
@@ -118,8 +113,9 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
     assert (await rig.ready("app")).status.last_drift_detected_at
     assert note.read_text().endswith(password)
 
-    logs = await rig.logs()
-    assert any("local-exec" in log for log in logs.values()), "the secret was echoed to a log"
+    logs = [await rig.cluster.logs(pod) for pod in (await rig.runner("app"), await rig.leader())]
+    assert "local-exec" in logs[0], "the secret was echoed to a log"
+    await rig.event("app", "TerraformAppliedSucceed")
     assert password not in str([logs, shown, rig.events.values(), readable])
 
     await rig.kube.delete(TERRAFORMS, rig.key("app"))
@@ -141,7 +137,7 @@ async def test_an_approval_covers_one_plan_and_is_spent_by_it(rig):
     await rig.edit("manual", approvePlan=second)
     await rig.ready("manual")
     await rig.kube.delete(SECRETS, rig.key("tfstate-default-manual"))  # the same changes again
-    assert (await handled(rig, "manual")).status.plan.pending not in (None, second)
+    assert (await rig.handled("manual")).status.plan.pending not in (None, second)
     assert rig.witness.effects("manual") == ["answered"]
 
 
@@ -164,7 +160,7 @@ async def test_invalid_hcl_shows_tofus_diagnostic_and_a_fixed_source_reconciles_
     message = await rig.reason("typo", "TFExecPlanFailed")
     assert "Reference to undeclared input variable" in message
     assert "main.tf:2" in message
-    tf = await handled(rig, "typo")
+    tf = await rig.handled("typo")
     assert (tf.status.reconciliation_failures, tf.status.observed_generation) == (2, -1)
     assert tf.status.condition("Reconciling").reason == "ProgressingWithRetry"
     await rig.put(CONFIG_MAPS, "typo", data={"main.tf": 'output "x" { value = 1 }'})
@@ -264,10 +260,41 @@ async def test_a_secret_in_the_runners_environment_is_struck_out(rig):
     assert ("+ x = " in plan, value in plan) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [
+        ("secretRef", {"envFrom": [{"secretRef": "creds"}]}),
+        ("valueFrom", {"env": [{"name": "a", "valueFrom": [{"secretKeyRef": {}}]}]}),
+        ("name", {"env": [{"name": ["a"]}]}),
+        ("mountPath", {"volumeMounts": [{"name": "a", "mountPath": {}}]}),
+    ],
+)
+async def test_a_template_of_the_wrong_shape_stalls_and_names_the_field(rig, name, spec):
+    await rig.create(name.lower(), runnerPodTemplate={"spec": spec})
+    assert name in await rig.reason(name.lower(), "RunnerNotStarted")
+    assert rig.terraforms.get(rig.key(name.lower())).status.condition("Stalled")
+
+
+async def test_a_kept_runner_is_replaced_once_a_secret_in_its_environment_has_changed(rig):
+    await rig.put(SECRETS, "rotated", stringData={"TF_VAR_x": "before"})
+    await rig.create(
+        "rotated",
+        ECHO,
+        runnerPodTemplate={"spec": {"envFrom": [{"secretRef": {"name": "rotated"}}]}},
+        writeOutputsToSecret={"name": "rotated-outputs"},
+        alwaysCleanupRunnerPod=False,
+    )
+    await rig.ready("rotated")
+    await rig.put(SECRETS, "rotated", stringData={"TF_VAR_x": "after"})
+    await rig.handled("rotated")
+    assert await data_of(rig, "rotated-outputs") == {"x": "after"}
+
+
 async def test_a_suspended_object_starts_no_runner(rig):
     await rig.create("paused", suspend=True)
     await rig.reason("paused", "Suspended")
-    assert rig.runners("paused") == []
+    ours = Selection(rig.namespace, f"{RUNNER_LABEL}=paused")
+    assert (await rig.kube.list(PODS, ours)).items == []
     await rig.edit("paused", suspend=False)
     await rig.ready("paused")
 
@@ -316,6 +343,7 @@ async def test_the_pod_template_reaches_the_runner(rig):
         ("bad", {"cloud": {"organization": "o"}}, "cloud is a tofu-controller field"),
         ("bad", {"backendConfig": {"configPath": "/x"}}, "configPath is a tofu-controller field"),
         ("bad", {"tfstate": {"forceUnlock": "auto"}}, "auto is not supported"),
+        ("bad", {"vars": [{"name": "x", "valueFrom": {}}]}, "give one of secretKeyRef"),
         ("bad", {"interval": "0s"}, "longer than zero"),
         ("bad", {"interval": "10"}, "spec.interval"),
         ("bad", {"interval": "99999999999h"}, "spec.interval"),

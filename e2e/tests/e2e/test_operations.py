@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from midplan.chaos.api_proxy import Fault, api_proxy
+from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.controller.manifests import NAME
 from midplan.controller.terraform.api import TERRAFORMS
 from midplan.kube import Resource, Selection
@@ -78,8 +78,7 @@ async def test_a_restart_leaks_no_slot_and_overruns_no_limit(midplan_stage):
         await rig.create("a-waiter", retryInterval="1h")
         await rig.reason("a-waiter", "Postponed")
         await replace_leader(rig, kill=True)
-        token = await rig.nudge("a-waiter")
-        tf = await rig.until("a-waiter", lambda tf: tf.status.last_handled_reconcile_at == token)
+        tf = await rig.handled("a-waiter")
         assert tf.status.condition("Ready").reason == "Postponed"
         hold.release()
         await rig.ready("a-waiter")
@@ -92,7 +91,7 @@ async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midpla
         setup = Setup(kubeconfig=proxy.kubeconfig.read_text())
         async with open_rig(midplan_stage, "idle", setup) as rig:
             calls = []
-            proxy.inject(Fault.NONE, calls.append)
+            proxy.inject(ApiFault.NONE, calls.append)
             await rig.create("settled")
             await rig.ready("settled")
             assert await rig.leaks("settled") == []
@@ -107,8 +106,11 @@ async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midpla
             await midplan_stage.eventually("the first reconcile", reconciled)
             assert not [c for c in calls if c.method != "GET" and "/leases/" not in c.path]
 
+            async def renewed_thrice():
+                return sum(call.method == "PUT" for call in calls) >= 3
+
             calls.clear()
-            await asyncio.sleep(3 * midplan_stage.scale)
+            await midplan_stage.eventually("three renewals", renewed_thrice)
             assert {(c.method, c.path.split("/")[-2]) for c in calls if not c.watch} == {
                 ("PUT", "leases")
             }
@@ -125,7 +127,7 @@ async def test_an_api_call_that_keeps_failing_is_named_in_status(midplan_stage):
         setup = Setup(variables=variables, kubeconfig=proxy.kubeconfig.read_text())
         async with open_rig(midplan_stage, "refused", setup) as rig:
             fault = proxy.inject(
-                Fault.FAIL_THEN_COMMIT, lambda c: c.method == "POST" and c.path.endswith("/pods")
+                ApiFault.FAIL_THEN_COMMIT, lambda c: c.method == "POST" and c.path.endswith("/pods")
             )
             await rig.create("refused")
             assert "etcdserver" in await rig.reason("refused", "ApiError")

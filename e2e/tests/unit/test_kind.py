@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from midplan.base.errors import MidplanError
-from midplan.cluster import Unsupported, kind_cluster
+from midplan.cluster.interface import Unsupported
 from midplan.cluster.kind import kind_unavailable
 from midplan.cluster.kind.images import holds
 from midplan.cluster.kind.node import NodeContainer, state_in
 from midplan.cluster.kind.route import Route, find_route
 from midplan.cluster.kind.spare import SPARE, Lender
+from midplan.cluster.kind.start import kind_cluster
 from midplan.cluster.kind.tools import ToolFailed, Tools
 from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests

@@ -62,8 +62,9 @@ def test_links_lead_somewhere_and_code_links_to_the_name_in_their_text(page):
         assert (page.parent / path).exists(), target
         if path.endswith(".py") and (name := re.fullmatch(r"`(\w+)`", text)):
             lines = (page.parent / path).read_text().splitlines()
-            there = [lines[int(anchor[1:]) - 1]] if anchor else lines
-            assert any(name[1] in line for line in there), f"{text} is not at {target}"
+            defines = re.compile(rf"\s*(async def|def|class) {name[1]}\b").match
+            homes = [f"L{number}" for number, line in enumerate(lines, 1) if defines(line)]
+            assert anchor in homes, f"{target} should end in one of {homes}"
 
 
 def test_a_seed_replays_its_schedule():

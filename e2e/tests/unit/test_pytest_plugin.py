@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from midplan.chaos.victim import Missed
-from midplan.cluster import Unsupported
+from midplan.cluster.interface import Unsupported
 from midplan.testbed import Reference
 from midplan.testbed.stage import Stage
 

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from midplan.base.errors import UsageError
 from midplan.chaos.faults import FAULTS
 from midplan.cli.main import app
-from midplan.cluster import LocalCluster, Unsupported
+from midplan.cluster.interface import Unsupported
+from midplan.cluster.local.cluster import LocalCluster
 from midplan.kube import Key, Pod
 from midplan.runtime import Change
 from midplan.testbed.external import load_target

@@ -1,7 +1,7 @@
 """A proxy in front of the real API server that fails chosen calls in the ways real ones fail.
 
     async with api_proxy(cluster) as proxy, connect(proxy.kubeconfig) as kube:
-        lost = proxy.inject(Fault.COMMIT_THEN_FAIL, lambda call: call.method == "POST", times=1)
+        lost = proxy.inject(ApiFault.COMMIT_THEN_FAIL, lambda call: call.method == "POST", times=1)
         await kube.create(...)
         assert lost.hits == 1
 
@@ -18,7 +18,7 @@ import ssl
 import struct
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
@@ -30,7 +30,7 @@ from aiohttp import web
 from yarl import URL
 
 from midplan.base.pki import Authority
-from midplan.cluster import Cluster
+from midplan.cluster.interface import Cluster
 from midplan.cluster.kubeconfig import render_kubeconfig
 from midplan.kube import Json
 from midplan.kube.credentials import CredentialSource
@@ -42,7 +42,7 @@ _RPC_UNAVAILABLE = "rpc error: code = Unavailable desc = error reading from serv
 _ETCD_TIMEOUT = "etcdserver: request timed out"
 
 
-class Fault(StrEnum):
+class ApiFault(StrEnum):
     NONE = "none"
     """Only counts the calls."""
     THROTTLE = "throttle"
@@ -63,8 +63,8 @@ class Fault(StrEnum):
     SILENCE_WATCHES = "silence-watches"
 
 
-_ON_NEW_WATCHES = (Fault.GONE_STATUS, Fault.GONE_EVENT)
-_ON_OPEN_WATCHES = (Fault.CLOSE_WATCHES, Fault.SILENCE_WATCHES)
+_ON_NEW_WATCHES = (ApiFault.GONE_STATUS, ApiFault.GONE_EVENT)
+_ON_OPEN_WATCHES = (ApiFault.CLOSE_WATCHES, ApiFault.SILENCE_WATCHES)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Call:
 
 
 class Injection:
-    def __init__(self, fault: Fault, when: Callable[[Call], object], times: int | None) -> None:
+    def __init__(self, fault: ApiFault, when: Callable[[Call], object], times: int | None) -> None:
         self.fault = fault
         self.hits = 0
         self._when = when
@@ -109,7 +109,7 @@ class Injection:
 class _Stream:
     call: Call
     deadline: asyncio.Timeout
-    cut_by: Fault | None = None
+    cut_by: ApiFault | None = None
 
 
 class _Upstream:
@@ -179,12 +179,12 @@ class ApiProxy:
 
     def inject(
         self,
-        fault: Fault,
+        fault: ApiFault,
         when: Callable[[Call], object] = lambda _: True,
         times: int | None = None,
     ) -> Injection:
         """Fails the next `times` calls that `when` is true of, or all. The oldest fault wins."""
-        injection = Injection(Fault(fault), when, times)
+        injection = Injection(ApiFault(fault), when, times)
         if injection.fault not in _ON_OPEN_WATCHES:
             self._injections.append(injection)
             return injection
@@ -205,13 +205,13 @@ class ApiProxy:
             match injection:
                 case None:
                     return await self._pass_on(request, body, call)
-                case Injection(fault=Fault.RESET):
+                case Injection(fault=ApiFault.RESET):
                     return _reset(request)
-                case Injection(fault=Fault.SILENCE):
+                case Injection(fault=ApiFault.SILENCE):
                     await _until_the_caller_leaves()
-                case Injection(fault=Fault.COMMIT_THEN_FAIL):
+                case Injection(fault=ApiFault.COMMIT_THEN_FAIL):
                     await self._upstream.send(request, body)
-                case Injection(fault=Fault.FAIL_THEN_COMMIT):
+                case Injection(fault=ApiFault.FAIL_THEN_COMMIT):
                     injection._held.append(partial(self._upstream.send, request, body))
         except (aiohttp.ClientError, OSError):  # the real server's failure, shown as ours
             return _reset(request)
@@ -219,9 +219,9 @@ class ApiProxy:
 
     def _injection_for(self, call: Call) -> Injection | None:
         for counter in self._injections:
-            if counter.fault is Fault.NONE:
+            if counter.fault is ApiFault.NONE:
                 counter._strikes(call)
-        faults = (each for each in self._injections if each.fault is not Fault.NONE)
+        faults = (each for each in self._injections if each.fault is not ApiFault.NONE)
         return next((each for each in faults if each._strikes(call)), None)
 
     async def _pass_on(
@@ -241,7 +241,7 @@ class ApiProxy:
                     raise
             finally:
                 self._streams.remove(stream)
-        if stream.cut_by is Fault.SILENCE_WATCHES:
+        if stream.cut_by is ApiFault.SILENCE_WATCHES:
             await _until_the_caller_leaves()
         return response
 
@@ -259,8 +259,9 @@ async def api_proxy(cluster: Cluster) -> AsyncIterator[ApiProxy]:
         (pem := Path(folder, "server.pem")).write_bytes(pair.certificate + pair.key)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(pem)
-        async with _session() as session:
-            upstream = _Upstream(session, CredentialSource(cluster.kubeconfig, None))
+        credentials = CredentialSource(cluster.kubeconfig, None)
+        async with aclosing(credentials), _session() as session:
+            upstream = _Upstream(session, credentials)
             url = f"https://{host}:{listener.getsockname()[1]}"
             proxy = ApiProxy(upstream, url, authority.certificate, Path(folder))
             server = web.Server(proxy._handle, handler_cancellation=True, access_log=None)
@@ -293,19 +294,19 @@ def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: headers[name] for name in names if name in headers}
 
 
-def _answer(fault: Fault) -> web.Response:
+def _answer(fault: ApiFault) -> web.Response:
     match fault:
-        case Fault.THROTTLE:
+        case ApiFault.THROTTLE:
             response = _failure(429, "TooManyRequests", "Too many requests, try again later.")
             response.headers["Retry-After"] = str(_RETRY_AFTER)
             return response
-        case Fault.PLAIN_503:
+        case ApiFault.PLAIN_503:
             return web.Response(status=503, text="no healthy upstream\n")
-        case Fault.RPC_UNAVAILABLE:
+        case ApiFault.RPC_UNAVAILABLE:
             return _failure(500, "", _RPC_UNAVAILABLE)
-        case Fault.GONE_STATUS:
+        case ApiFault.GONE_STATUS:
             return _failure(410, "Expired", "too old resource version")
-        case Fault.GONE_EVENT:
+        case ApiFault.GONE_EVENT:
             event = {"type": "ERROR", "object": _status(410, "Expired", "too old resource version")}
             return web.json_response(text=json.dumps(event) + "\n")
         case _:  # also how a write that commits is reported as failed

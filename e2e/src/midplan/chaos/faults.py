@@ -198,8 +198,8 @@ class SlowPlan(Harmless):
     points = tuple(name for name in POINTS if name != "upload")
 
     async def strike(self, victim: Victim) -> AsyncIterator[str]:
-        await asyncio.sleep(8 * victim.quiet)
-        yield f"the witness kept the call quiet for {8 * victim.quiet:g}s"
+        await asyncio.sleep(8 * victim.keepalive_time)
+        yield f"the witness kept the call quiet for {8 * victim.keepalive_time:g}s"
 
 
 FAULTS: dict[str, Fault] = {

@@ -13,7 +13,7 @@ from midplan.base.errors import MidplanError
 
 if TYPE_CHECKING:
     from midplan.chaos.points import Point
-    from midplan.cluster import Cluster, SpareNode
+    from midplan.cluster.interface import Cluster, SpareNode
     from midplan.kube import Pod
 
 PROOF_TIMEOUT = 60.0
@@ -33,8 +33,7 @@ class Victim:
     start_call: Callable[[], None]
     """At `upload` the call has not begun. This lets it, and elsewhere does nothing."""
     node: SpareNode | None
-    quiet: float
-    """One keepalive period."""
+    keepalive_time: float
     scale: float
     seed: int
 

@@ -26,7 +26,7 @@ def up(
     """Start a local cluster with the controller ready. It runs until `midplan down`."""
     import asyncio
 
-    from midplan.cluster import local_cluster
+    from midplan.cluster.local.start import local_cluster
     from midplan.testbed.stage import Stage
     from midplan.testbed.venue import install_controller, local_images
 
@@ -47,7 +47,7 @@ def up(
 
 def down(directory: Directory = Path(".midplan")) -> None:
     """Stop the cluster that `midplan up` started."""
-    from midplan.cluster import stop_cluster
+    from midplan.cluster.local.directory import stop_cluster
 
     stopped = stop_cluster(directory)
     echo(

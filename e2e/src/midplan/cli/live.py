@@ -15,7 +15,7 @@ from rich.progress import (
 )
 from rich.table import Column
 
-from midplan.cluster import existing_cluster
+from midplan.cluster.existing import existing_cluster
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.matrix import run_all
 from midplan.testbed.settings import TestbedSettings

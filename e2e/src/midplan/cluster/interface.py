@@ -12,6 +12,7 @@ from midplan.cluster.manifests import apply_manifests
 from midplan.kube import Client, Json, Pod
 from midplan.kube.resources import PODS
 
+SPARE = "midplan.dev/spare"
 ProcessState = Literal["running", "stopped", "gone"]
 
 

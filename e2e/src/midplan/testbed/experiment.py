@@ -8,7 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from midplan.base.errors import UsageError, choose
 from midplan.chaos.faults import FAULTS, ControllerKill, Fault, Hang
 from midplan.chaos.victim import Missed, Victim
-from midplan.cluster import ExistingCluster, Unsupported
+from midplan.cluster.existing import ExistingCluster
+from midplan.cluster.interface import Unsupported
 from midplan.testbed.stage import Stage, running
 from midplan.testbed.target import Scene, Subject, Target
 from midplan.testbed.timeline import Entry, Recording, Timeline
@@ -132,7 +133,7 @@ class Experiment:
             seed=self.seed,
             cluster=cluster.name,
             stand_ins=cluster.stand_ins,
-            timers=target.timers_in_force(stage.scale),
+            timers=target.timers_in_force(self.fault, stage.scale),
             bound=self._bound(timers),
             not_checked=target.not_checked,
             replay=f"MIDPLAN_TIME_SCALE={stage.scale:g} " * (stage.scale != 1) + replay,

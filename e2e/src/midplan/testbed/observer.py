@@ -57,7 +57,8 @@ class Observer:
         data = {"number": visit.number, "gate": visit.gate, "outcome": visit.outcome}
         self._timeline.note("witness", "visit", f"{doing} {state}", world=visit.world, **data)
 
-    async def sample(self, controller: Pod) -> None:
+    async def sample(self, controller: Pod) -> dict[str, float]:
+        """Returns the controller's metrics, or none if it did not answer."""
         with suppress(MidplanError):  # a controller that was killed answers nothing for a while
             workers = await self._rig.workers(controller)
             self._worker(
@@ -65,6 +66,8 @@ class Observer:
             )
             metrics = await self._rig.metrics(controller)
             self._metrics({short: metrics.get(name, 0) for short, name in _METRICS.items()})
+            return metrics
+        return {}
 
     def _worker(self, worker: Json) -> None:
         call, channel = worker.get("call"), worker.get("channel")
@@ -114,7 +117,7 @@ class Observer:
             note_pod(self._timeline, change)
 
     def _lease(self, change: Change[Json]) -> None:
-        if change.key.name == f"lock-tfstate-default-{self._name}":
+        if change.key == self._rig.lease(self._name):
             lock = lock_in(change.new)
             text = f"held for {lock.operation.removeprefix('OperationType')}" if lock else "free"
             fields = {name: getattr(lock, name, "") for name in ("id", "owner", "operation")}

@@ -1,6 +1,8 @@
 """midplan's own controller and runner, as a Target."""
 
+import math
 import os
+import secrets
 import shlex
 import signal
 from collections.abc import AsyncIterator
@@ -10,8 +12,10 @@ from typing import Any
 
 from midplan.base.errors import MidplanError
 from midplan.base.variables import PREFIX
+from midplan.chaos.faults import ControllerKill, Fault
 from midplan.chaos.victim import Missed, chaos_firings
 from midplan.chaos.witness import Gate, Hold
+from midplan.cluster.interface import SPARE
 from midplan.controller import policies
 from midplan.controller.settings import ControllerSettings
 from midplan.kube import Json, Pod
@@ -20,9 +24,9 @@ from midplan.testbed.observer import Observer
 from midplan.testbed.rig import Rig, Setup, open_rig
 from midplan.testbed.stage import GaveUp
 from midplan.testbed.target import Scene, Subject, Target
+from midplan.testbed.timers import Timers
 
 NAME = "demo"
-SPARE = "midplan.dev/spare"
 _GATES: dict[str, Gate] = {"upload": "upload", "init": "init", "apply": "apply"}
 
 
@@ -50,8 +54,8 @@ class Reference(Target):
         self.command = " ".join([*words, "midplan run --policy", shlex.quote(settings.policy)])
         self._chaos = chaos
 
-    def timers_in_force(self, scale: float) -> dict[str, float]:
-        timers = self.timers.scaled(scale)
+    def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
+        timers = self._timers_under(fault).scaled(scale)
         policy = timers.shorten(self.setup.policy)
         found = {"connect timeout": policy.connect_timeout}
         if keepalive := policy.keepalive:
@@ -65,13 +69,15 @@ class Reference(Target):
 
     @asynccontextmanager
     async def deploy(self, scene: Scene) -> AsyncIterator[Subject]:
-        setup = self.setup
-        if scene.fault.name != "controller-kill":  # no need for a Lease that load could expire
-            lease = {"MIDPLAN_LEASE_DURATION": f"{60 * scene.stage.scale:g}s"}
-            setup = replace(setup, variables={**lease, **setup.variables})
+        setup = replace(self.setup, timers=self._timers_under(scene.fault))
         async with open_rig(scene.stage, f"{scene.fault.name}-{scene.point.name}", setup) as rig:
             (controller,) = await rig.controllers()
             yield _Pair(rig, scene, controller, self._chaos)
+
+    def _timers_under(self, fault: Fault) -> Timers:
+        if isinstance(fault, ControllerKill):
+            return self.timers
+        return replace(self.timers, lease_duration=60)  # load could expire a short Lease
 
 
 class _Pair(Subject):
@@ -100,15 +106,28 @@ class _Pair(Subject):
             last = self._scene.timeline.last("status")
             raise Missed(f"{error}; last seen: {last and last.text}") from None
         await rig.kube.delete(CONFIG_MAPS, rig.key("chaos"))  # the next runner is left in peace
-        if self._at in ("plan", "drift", "apply") and not await rig.lock(NAME):
-            raise Missed("tofu does not hold the state lock")
+        if self._at in ("plan", "drift", "apply"):
+            await self._see_lock()
         return self._worker
 
     async def controller(self) -> Pod:
         return self._controller
 
     async def nudge(self) -> None:
-        self._observer.nudge = await self._rig.nudge(NAME)
+        """Silence alone is not absorption: the controller must be seen to queue the nudge."""
+        observer, adds = self._observer, "workqueue_adds_total"
+        before = (await observer.sample(self._controller)).get(adds, math.inf)
+        observer.nudge = token = secrets.token_hex(4)
+        await self._rig.nudge(NAME, token)
+
+        async def queued() -> object:
+            now = await observer.sample(self._controller)
+            return now.get("workqueue_depth") or now.get(adds, 0) > before or not observer.nudge
+
+        try:
+            await self._rig.stage.eventually("the controller to queue the nudge", queued, 30)
+        except GaveUp as error:
+            self._scene.timeline.note("fault", "unclear", f"The testbed {error}.")
 
     def still_busy(self) -> bool:
         return self._at == "after-apply" or self._holds[0].holding
@@ -132,6 +151,16 @@ class _Pair(Subject):
 
     async def logs(self) -> dict[str, str]:
         return await self._rig.logs()
+
+    async def _see_lock(self) -> None:
+        """Waits for the watch too, so that the lock is in the timeline before the fault is."""
+        if not (lock := await self._rig.lock(NAME)):
+            raise Missed("tofu does not hold the state lock")
+
+        async def noted() -> object:
+            return (last := self._scene.timeline.last("lock")) and last.data["id"] == lock.id
+
+        await self._rig.stage.eventually("the watch to show the lock", noted)
 
     async def _arm(self) -> None:
         scene, witness = self._scene, self._rig.witness

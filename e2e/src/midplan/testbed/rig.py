@@ -17,7 +17,7 @@ from midplan.chaos.witness import Hold, Witness, archive, serve_witness
 from midplan.controller import policies
 from midplan.controller.manifests import HTTP_PORT, LABELS, NAME, Install, controller_objects
 from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
-from midplan.controller.terraform.backend import lock_in
+from midplan.controller.terraform.backend import ClusterState, lock_in
 from midplan.controller.terraform.crd import crd
 from midplan.controller.terraform.locks import Lock
 from midplan.controller.terraform.sources import FLUX_SOURCES
@@ -103,11 +103,16 @@ class Rig:
     async def edit(self, name: str, **spec: Any) -> None:
         await self.kube.patch(TERRAFORMS, self.key(name), {"spec": spec})
 
-    async def nudge(self, name: str) -> str:
-        token = secrets.token_hex(4)
+    async def nudge(self, name: str, token: str = "") -> str:
+        token = token or secrets.token_hex(4)
         patch = {"metadata": {"annotations": {REQUESTED_AT: token}}}
         await self.kube.patch(TERRAFORMS, self.key(name), patch)
         return token
+
+    async def handled(self, name: str) -> Terraform:
+        """Nudges the object, and waits until a reconcile that saw the nudge has concluded."""
+        token = await self.nudge(name)
+        return await self.until(name, lambda tf: tf.status.last_handled_reconcile_at == token)
 
     async def until(
         self, name: str, holds: Callable[[Terraform], object], within: float = 90.0
@@ -173,7 +178,13 @@ class Rig:
         return list(loads(await self.cluster.fetch(pod, HTTP_PORT, "/debug/workers"))["workers"])
 
     async def lock(self, name: str) -> Lock | None:
-        return lock_in(await self.kube.find(LEASES, self.key(f"lock-tfstate-default-{name}")))
+        return lock_in(await self.kube.find(LEASES, self.lease(name)))
+
+    def lease(self, name: str) -> Key:
+        """The Lease that locks the object's state."""
+        if tf := self.terraforms.get(self.key(name)):
+            return ClusterState(self.kube, tf).lease
+        return self.key(f"lock-tfstate-default-{name}")
 
     async def event(self, name: str, reason: str) -> Json:
         async def find() -> Json | None:
@@ -197,6 +208,7 @@ class Rig:
             await asyncio.sleep(0.1 * self.stage.scale)
 
     async def logs(self) -> dict[str, str]:
+        """For people to read. It leaves out a log that is slow to come, so judge nothing by it."""
         logs = {}
         for pod in self.pods.values():
             with suppress(MidplanError, TimeoutError):  # its node may be lost

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from midplan.base.errors import MidplanError
-from midplan.cluster import Cluster, Unsupported
+from midplan.cluster.interface import Cluster, Unsupported
 from midplan.kube import Json, Key, Resource
 from midplan.kube.resources import CRDS, NAMESPACES
 

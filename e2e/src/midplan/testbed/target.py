@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from midplan.base.errors import choose
 from midplan.chaos.faults import Fault
 from midplan.chaos.points import POINTS, Point
-from midplan.cluster import Cluster, SpareNode
+from midplan.cluster.interface import Cluster, SpareNode
 from midplan.kube import Pod
 from midplan.testbed.stage import Stage
 from midplan.testbed.timeline import Timeline
@@ -82,7 +82,7 @@ class Target(ABC):
         """Raises Unsupported, before anything is started, for a fault that cannot apply."""
 
     @abstractmethod
-    def timers_in_force(self, scale: float) -> dict[str, float]: ...
+    def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]: ...
 
     @abstractmethod
     def deploy(self, scene: Scene) -> AbstractAsyncContextManager[Subject]:

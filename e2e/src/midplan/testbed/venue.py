@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from midplan.base.errors import MidplanError
-from midplan.cluster import Cluster, kind_cluster, local_cluster
+from midplan.cluster.interface import Cluster
+from midplan.cluster.kind.start import kind_cluster
+from midplan.cluster.local.start import local_cluster
 from midplan.controller.manifests import CONTROLLER_IMAGE, NAME, Install, manifests
 from midplan.controller.settings import RUNNER_IMAGE
 from midplan.kube import Client, Json, Key, Pod, Selection

@@ -10,8 +10,9 @@ from dataclasses import replace
 import structlog
 
 from midplan.cluster.agent.node import MAX_PODS
-from midplan.cluster.agent.settings import SPARE, Settings
+from midplan.cluster.agent.settings import Settings
 from midplan.cluster.binaries import KUBERNETES_VERSION
+from midplan.cluster.interface import SPARE
 from midplan.kube import AlreadyExists, ApiError, Client, Json, Key, Node
 from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, NODES

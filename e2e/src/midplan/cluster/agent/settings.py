@@ -4,8 +4,6 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-SPARE = "midplan.dev/spare"
-
 
 class Settings(BaseModel, frozen=True):
     name: str

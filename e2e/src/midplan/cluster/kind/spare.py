@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.interface import SpareNode, Unsupported
+from midplan.cluster.interface import SPARE, SpareNode, Unsupported
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.waiting import poll
 from midplan.kube import Client, Conflict, Key, Node, Pod, Selection
 from midplan.kube.resources import LEASES, NODES, PODS
 
-SPARE = "midplan.dev/spare"
 _LONGEST_WAIT = 3600.0  # a matrix may queue many experiments for the one node
 
 

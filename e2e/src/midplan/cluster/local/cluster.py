@@ -50,7 +50,6 @@ class LocalCluster(Cluster):
         self.kube = kube
         self.directory, self.kubeconfig = layout.root, layout.kubeconfig
         self.host_address = network.host
-        self.api_address = network.host, plane.port
         self._layout, self._network, self._plane = layout, network, plane
         self._supervisor = supervisor
         self._images: dict[str, list[str]] = {}

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster import ExistingCluster, LocalCluster
+from midplan.cluster.existing import ExistingCluster
+from midplan.cluster.local.cluster import LocalCluster
 from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
 from midplan.kube.transport import Request

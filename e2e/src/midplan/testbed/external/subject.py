@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from midplan.base.errors import MidplanError
 from midplan.chaos.victim import Missed
-from midplan.cluster import Unsupported
+from midplan.cluster.interface import Unsupported
 from midplan.kube import Json, Pod, Resource, Selection
 from midplan.kube.resources import PODS
 from midplan.runtime import Change, Informer
@@ -173,7 +173,7 @@ class Operator(Subject):
         keys, resource = self._keys, self.resources.get(self._site.key) or {}
         if keys.done.holds(resource):
             raise Missed(f"the resource was done, but {await self._why_not_busy()}")
-        live = [pod for pod in self._site.workers() if _is_running(pod)]
+        live = [pod for pod in self._site.workers() if _is_live(pod)]
         if keys.busy.log:
             busy = [pod for pod in live if await self._logged_busy(pod)]
         else:
@@ -198,7 +198,7 @@ class Operator(Subject):
 
     async def _logged_busy(self, pod: Pod) -> bool:
         line = self._keys.busy.log
-        return bool(line and _is_running(pod) and line in await self._log(pod))
+        return bool(line and _is_live(pod) and line in await self._log(pod))
 
     async def _describe(self, pods: list[Pod]) -> str:
         if not pods:
@@ -220,7 +220,7 @@ class Operator(Subject):
         return ""
 
 
-def _is_running(pod: Pod) -> bool:
+def _is_live(pod: Pod) -> bool:
     return not pod.deleting and any(each.state.running for each in pod.status.container_statuses)
 
 

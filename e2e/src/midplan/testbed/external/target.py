@@ -8,7 +8,9 @@ from pathlib import Path
 
 from midplan.chaos.faults import ControllerKill, Delete, Evict, Fault, Partition
 from midplan.chaos.points import BUSY
-from midplan.cluster import Cluster, ExistingCluster, LocalCluster, Unsupported
+from midplan.cluster.existing import ExistingCluster
+from midplan.cluster.interface import Cluster, Unsupported
+from midplan.cluster.local.cluster import LocalCluster
 from midplan.testbed.external.file import TargetFile, read_target_file
 from midplan.testbed.external.site import open_site
 from midplan.testbed.external.subject import Operator
@@ -42,7 +44,7 @@ class External(Target):
             bound=file.keys.bound, recovery=file.keys.wait, keepalive_time=0, lease_duration=0
         )
 
-    def timers_in_force(self, scale: float) -> dict[str, float]:
+    def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
         return {"wait": self._file.keys.wait * scale}
 
     def admit(self, fault: Fault, cluster: Cluster) -> None:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from midplan.cluster import Cluster
+from midplan.cluster.interface import Cluster
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from dataclasses import replace
 from midplan.controller.main import read_settings
 from midplan.controller.terraform.api import CallRecord, Status
 from midplan.controller.terraform.fencing import Fencing, Proof
+from midplan.controller.terraform.inputs import Inputs
 from midplan.controller.terraform.ledger import Ledger, NotWritten
 from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.reconciler import TerraformReconciler
+from midplan.controller.terraform.reconciler import Reconciliation
 from midplan.controller.terraform.runners import Runners
 from midplan.controller.terraform.setbacks import Waiting
 from midplan.controller.terraform.slots import Slots
 from midplan.controller.wiring import serve
 from midplan.kube import Key, Pod
 from midplan.link import WorkerLost
-from midplan.runtime import Result, run
+from midplan.runtime import run
 
 
 class SilenceIsProof(Fencing):
@@ -55,14 +56,12 @@ class LeavesReconciling(Ledger):
         await super().write(status, **how)
 
 
-class CallsLossSuccess(TerraformReconciler):
-    async def converge(self) -> Result | None:
+class CallsLossSuccess(Reconciliation):
+    async def run(self, inputs: Inputs) -> None:
         try:
-            return await super().converge()
+            await super().run(inputs)
         except WorkerLost:
-            assert self.goal
-            await self.conclude(self.ledger.next.converged(self.goal, "Assumed", "All is well", []))
-            return None
+            await self.conclude(self.ledger.next.converged(inputs.goal, "Assumed", "All well", []))
 
 
 class DropsFailedWrites(Ledger):
@@ -94,15 +93,15 @@ class Throttler(Slots):
             self._line.remove(key)
 
 
-class PostponesFirst(TerraformReconciler):
+class PostponesFirst(Reconciliation):
     """Asks for a slot before it looks at the last run's result, or at the deadline."""
 
-    async def converge(self) -> Result | None:
+    async def prepare(self) -> Inputs | None:
         assert isinstance(self.parts.slots, Throttler)
         if self.tf.ready:
             return None
         self.parts.slots.admit(self.tf.key)
-        return await super().converge()
+        return await super().prepare()
 
 
 def _untidy(parts: Parts) -> Parts:
@@ -120,7 +119,7 @@ PARTS: dict[str, Callable[[Parts], Parts]] = {
     "sloppy": lambda p: replace(p, ledger=LeavesReconciling),
     "forgetful": lambda p: replace(p, ledger=DropsFailedWrites, slots=Throttler()),
 }
-RECONCILERS = {"optimist": CallsLossSuccess, "forgetful": PostponesFirst}
+STEPS = {"optimist": CallsLossSuccess, "forgetful": PostponesFirst}
 
 
 def command(name: str) -> list[str]:
@@ -129,5 +128,5 @@ def command(name: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    reconciler = RECONCILERS.get(sys.argv[1], TerraformReconciler)
-    run(lambda: serve(read_settings([]), PARTS[sys.argv[1]], reconciler))
+    steps = STEPS.get(sys.argv[1], Reconciliation)
+    run(lambda: serve(read_settings([]), PARTS[sys.argv[1]], steps))

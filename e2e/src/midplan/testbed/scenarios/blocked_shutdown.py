@@ -7,7 +7,7 @@ import asyncio
 
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import stoppers
-from midplan.testbed.known_bad.launch import launch
+from midplan.testbed.launch import launch
 from midplan.testbed.scenarios.act import Act
 from midplan.testbed.stage import Stage, together
 
@@ -31,7 +31,7 @@ async def play(stage: Stage) -> list[Act]:
 async def _terminate(stage: Stage, namespace: str, variant: str) -> Act:
     grace, clock = GRACE * stage.scale, asyncio.get_running_loop().time
     async with launch(stage, "-m", stoppers.__name__, variant, namespace, grace) as controller:
-        await controller.logs("reconciling")
+        await controller.until_logged("reconciling")
         sent = clock()
         controller.process.terminate()
         code = await controller.exit_code()

@@ -9,7 +9,7 @@ from datetime import datetime
 from midplan.kube import Json, Key
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import releases
-from midplan.testbed.known_bad.launch import Launched, launch
+from midplan.testbed.launch import Launched, launch
 from midplan.testbed.scenarios.act import Act
 from midplan.testbed.stage import Stage, together
 
@@ -32,15 +32,15 @@ async def play(stage: Stage) -> list[Act]:
             await stage.cluster.kube.create(CONFIG_MAPS, release)
         interval = INTERVAL * stage.scale
         async with launch(stage, "-m", releases.__name__, namespace, interval) as controllers:
-            await controllers.logs("manager.started")
+            await controllers.until_logged("manager.started")
             return await together(*(_upgrade(stage, controllers, key) for key in keys))
 
 
 async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> Act:
     kube, clock = stage.cluster.kube, asyncio.get_running_loop().time
-    await controllers.logs("queue.add-after", key=str(key))
+    await controllers.until_logged("queue.add-after", key=str(key))
     await kube.patch(CONFIG_MAPS, key, {"data": {"wanted": "v2"}})
-    failure = await controllers.logs("reconcile.failed", key=str(key), terminal=True)
+    failure = await controllers.until_logged("reconcile.failed", key=str(key), terminal=True)
     overdue = clock() + 1.5 * INTERVAL * stage.scale
 
     def trace() -> list[Json]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from midplan.base.durations import format_duration
-from midplan.chaos.api_proxy import Fault, Injection, api_proxy
+from midplan.chaos.api_proxy import ApiFault, Injection, api_proxy
 from midplan.controller.terraform.api import Terraform
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.rig import Rig, Setup, open_rig
@@ -23,14 +23,13 @@ async def play(stage: Stage) -> list[Act]:
 
 
 async def _known_bad(stage: Stage) -> list[Act]:
-    async with _after_the_lost_write(stage, command("forgetful")) as (rig, fault):
+    async with _after_the_lost_write(stage, command("forgetful"), TIMEOUT) as (rig, fault):
         started = (
             await rig.until("first", lambda tf: tf.status.run_started_at)
         ).status.run_started_at
         assert started
         await asyncio.sleep(started + TIMEOUT * stage.scale - time.time())
-        token = await rig.nudge("first")  # so that what we read was decided after the deadline
-        tf = await rig.until("first", lambda tf: tf.status.last_handled_reconcile_at == token)
+        tf = await rig.handled("first")  # so that what we read was decided after the deadline
         postponed = tf.status.condition("Reconciling") and _reason(tf) == "Postponed"
         act = Act(
             "A controller that logs and drops a failed status write",
@@ -46,7 +45,7 @@ async def _known_bad(stage: Stage) -> list[Act]:
 
 
 async def _reference(stage: Stage) -> list[Act]:
-    async with _after_the_lost_write(stage, ()) as (rig, fault):
+    async with _after_the_lost_write(stage, (), 30 * TIMEOUT) as (rig, fault):
         tf = await rig.until("first", lambda tf: _reason(tf) != "Progressing")
         recorded = tf.ready and rig.witness.effects("first") == ["answered"]
         await rig.create("third", timeout=format_duration(3 * stage.scale))
@@ -71,7 +70,7 @@ async def _reference(stage: Stage) -> list[Act]:
 
 @asynccontextmanager
 async def _after_the_lost_write(
-    stage: Stage, program: Sequence[str]
+    stage: Stage, program: Sequence[str], timeout: float
 ) -> AsyncIterator[tuple[Rig, Injection]]:
     """`first` has applied but could not say so. `second` then takes the one slot, and keeps it."""
     api_timeout = format_duration(4 * stage.scale)
@@ -89,12 +88,12 @@ async def _after_the_lost_write(
                 rig.witness.hold("first", "apply"),
                 rig.witness.hold("second", "plan"),
             )
-            await rig.create("first", timeout=format_duration(TIMEOUT * stage.scale))
+            await rig.create("first", timeout=format_duration(timeout * stage.scale))
             await rig.reached(applying)
             await rig.create("second")
             await rig.reason("second", "Postponed")
             fault = proxy.inject(
-                Fault.RPC_UNAVAILABLE,
+                ApiFault.RPC_UNAVAILABLE,
                 lambda call: call.path.endswith("/first/status") and "AppliedSucceed" in call.body,
             )
             applying.release()

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from midplan.base.errors import MidplanError
-from midplan.cluster import SpareNode
+from midplan.cluster.interface import SPARE, SpareNode
 from midplan.controller.janitor import JanitorOptions, add_janitor
 from midplan.kube import Json, Key, Node, Object, Pod, Selection
 from midplan.kube.models import timestamp
@@ -234,7 +234,7 @@ def _workload(namespace: str, kind: str, app: str, node: SpareNode, **spec: Any)
         "containers": [container],
         "restartPolicy": "Never" if kind == "Job" else "Always",
         "terminationGracePeriodSeconds": 1,
-        "nodeSelector": {"midplan.dev/spare": node.name},
+        "nodeSelector": {SPARE: node.name},
         # A lost node's taints too: with no eviction, only the janitor deletes these pods.
         "tolerations": [{"operator": "Exists"}],
         "securityContext": {"runAsNonRoot": True, "runAsUser": 65532}

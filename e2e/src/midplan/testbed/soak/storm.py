@@ -71,14 +71,19 @@ class _Storm:
         self, steps: list[Step], duration: float, on_step: Callable[[Step], None]
     ) -> Footprint:
         scale, clock = self._rig.stage.scale, asyncio.get_running_loop().time
-        began = clock()
+        began, midway = clock(), None
         async with running(self._keep_busy()), asyncio.TaskGroup() as tasks:
-            midway = tasks.create_task(self.footprint(after=duration * scale / 2))
             for step in steps:
                 await asyncio.sleep(began + step.at * scale - clock())
-                tasks.create_task(self._strike(step))
+                if midway is None and step.at >= duration / 2:
+                    midway = tasks.create_task(self.footprint())
+                strike = tasks.create_task(self._strike(step))
                 on_step(step)
-        return midway.result()
+                if step.fault == CONTROLLER_FAULT:  # with no leader, faults would find nothing
+                    await strike
+                    await self._rig.leader()
+                    began = clock() - step.at * scale
+        return midway.result() if midway else await self.footprint()
 
     async def aftermath(self, before: Footprint, midway: Footprint) -> SoakResult:
         rig, names = self._rig, list(self._timelines)
@@ -108,8 +113,7 @@ class _Storm:
             *counts, wedged, not_ready, broken, before, midway, await self.footprint()
         )
 
-    async def footprint(self, after: float = 0) -> Footprint:
-        await asyncio.sleep(after)
+    async def footprint(self) -> Footprint:
         metrics = await self._rig.metrics(await self._rig.leader())
         memory = round(metrics["process_resident_memory_bytes"] / 2**20, 1)
         return Footprint(memory, int(metrics["asyncio_tasks"]), int(metrics["process_open_fds"]))
@@ -160,7 +164,6 @@ class _Storm:
         pods = await rig.stage.eventually("a pod to hit", find, 20)
         pod = pods[step.pick % len(pods)]
         self._struck.add(pod.uid)
-        quiet, scale = rig.timers.keepalive_time, rig.stage.scale
         victim = Victim(
             rig.cluster,
             POINTS["plan"],
@@ -168,15 +171,15 @@ class _Storm:
             rig.leader,
             lambda: None,
             None,
-            quiet,
-            scale,
+            rig.timers.keepalive_time,
+            rig.stage.scale,
             self._seed,
         )
         async with asynccontextmanager(fault.strike)(victim):
             await asyncio.sleep(2 * rig.timers.lasts * fault.lasting)
 
     async def _strike_api(self, step: Step) -> None:
-        fault = api_proxy.Fault(step.fault)
+        fault = api_proxy.ApiFault(step.fault)
         writes_only = "commit" in step.fault
         injection = self._proxy.inject(
             fault, lambda call: call.method != "GET" or not writes_only, 1 + step.pick % 3

@@ -27,7 +27,7 @@ class Launched:
         wanted = (fields | {"event": event}).items()
         return [line for line in self.log if wanted <= line.items()]
 
-    async def logs(self, event: str, **fields: object) -> Json:
+    async def until_logged(self, event: str, **fields: object) -> Json:
         """The first such line, once there is one."""
 
         async def probe() -> list[Json]:
