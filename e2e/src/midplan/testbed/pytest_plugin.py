@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -30,12 +32,17 @@ _FAILED = pytest.StashKey[bool]()
 
 
 @_session_fixture  # type: ignore[untyped-decorator]
-async def midplan_stage() -> AsyncIterator[Stage]:
+async def midplan_stage(pytestconfig: pytest.Config) -> AsyncIterator[Stage]:
     """A cluster for the whole session. MIDPLAN_CLUSTER and MIDPLAN_TIME_SCALE apply."""
     from midplan.testbed.settings import TestbedSettings
     from midplan.testbed.venue import open_stage
 
-    async with open_stage(TestbedSettings.load()) as stage:
+    def say(line: str) -> None:  # or kind's minutes of set-up would look like a hang
+        capture = pytestconfig.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            print(line, file=sys.stderr, flush=True)
+
+    async with open_stage(TestbedSettings.load(), say) as stage:
         yield stage
 
 

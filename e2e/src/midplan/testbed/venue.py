@@ -1,7 +1,7 @@
 """Opens a cluster on which midplan's images can run."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from midplan.base.errors import MidplanError
@@ -28,12 +28,18 @@ def local_images() -> dict[str, list[str]]:
 
 
 @asynccontextmanager
-async def open_stage(settings: TestbedSettings) -> AsyncIterator[Stage]:
-    async with _cluster(settings) as cluster:
+async def open_stage(
+    settings: TestbedSettings,
+    say: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
+) -> AsyncIterator[Stage]:
+    """`say` is told of slow steps, such as building an image."""
+    async with _cluster(settings, say) as cluster:
         yield Stage(cluster, settings.time_scale)
 
 
-def _cluster(settings: TestbedSettings) -> AbstractAsyncContextManager[Cluster]:
+def _cluster(
+    settings: TestbedSettings, say: Callable[[str], None]
+) -> AbstractAsyncContextManager[Cluster]:
     if settings.cluster != "kind":
         return local_cluster(images=local_images())
     return kind_cluster(
@@ -41,7 +47,7 @@ def _cluster(settings: TestbedSettings) -> AbstractAsyncContextManager[Cluster]:
         keep=settings.keep,
         scale=settings.time_scale,
         check=refuse_rivals,
-        say=lambda line: print(line, file=sys.stderr),
+        say=say,
     )
 
 
