@@ -25,7 +25,7 @@ _CAUSES = (
     (r"(ping|keepalive).*timeout", "the worker stopped answering keepalive pings"),
     (r"connection refused", "connection refused"),
     (
-        r"failed to connect.*(timed out|timeout|endpoint closing)",
+        r"failed to connect.*(timed out|timeout|endpoint closing|handshaker shutdown)",
         "the worker is silent: connecting timed out",
     ),
     (r"socket closed|connection reset|broken pipe", "the worker closed the connection"),
