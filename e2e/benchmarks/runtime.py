@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import AsyncExitStack
 from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 import psutil
@@ -33,24 +34,26 @@ async def queue_operations(_: Stage, rounds: int) -> list[Figure]:
     for name, kind in QUEUES.items():
         figure = Figure(f"{name} queue operation, 100,000 keys", "1,000 keys", "µs", 2.0)
         for _round in range(3 * rounds):
-            figure.add(await _operate(kind(), 100_000), await _operate(kind(), 1_000))
+            large = await _operate(kind(), 100_000)
+            figure.add(large, mean([await _operate(kind(), 1_000) for _ in range(100)]))
         figures.append(figure)
     return figures
 
 
-async def _operate(queue: Queue, size: int, cycles: int = 20_000) -> float:
-    """Half the keys are ready and half wait on timers, throughout."""
+async def _operate(queue: Queue, size: int) -> float:
+    """Half the keys are ready, and half wait on timers. No key is visited twice, at any size: a
+    second visit would merge into the timer that the first one left, which is cheaper."""
     keys = [Key("bench", str(number)) for number in range(size)]
     for key in keys[::2]:
         queue.add(key, "event")
     for number, key in enumerate(keys[1::2]):
         queue.add_after(key, 3600 + number * 7919 % 1000, "interval")
-    began = time.process_time()
+    cycles, began = size // 5, time.process_time()
     for number in range(cycles):
         item = await queue.get()
         queue.add_after(item.key, 3600 + number * 7919 % 1000, "interval")
         queue.done(item.key)
-        queue.add(keys[(2 * number + 1 + number // (size // 2)) % size], "event")
+        queue.add(keys[2 * number + 1], "event")
     took = time.process_time() - began
     queue.shutdown()
     return took / cycles / 4 * 1e6
