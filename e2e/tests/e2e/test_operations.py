@@ -10,7 +10,7 @@ from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.controller.manifests import NAME
 from midplan.controller.terraform.api import TERRAFORMS
 from midplan.kube import Resource, Selection
-from midplan.kube.resources import PODS, SECRETS
+from midplan.kube.resources import LEASES, PODS, SECRETS
 from midplan.testbed.rig import Setup, open_rig
 from midplan.testbed.scenarios import script
 from midplan.testbed.timers import Timers
@@ -143,6 +143,16 @@ async def test_an_api_call_that_keeps_failing_is_named_in_status(midplan_stage):
 
             await midplan_stage.eventually("the stray pod's deletion", swept)
             assert rig.witness.effects("refused") == ["answered"]
+
+
+async def test_the_lease_names_the_leaders_pod_as_the_runbook_says(rig):
+    leader = await rig.leader()
+    (lease,) = (
+        each
+        for each in (await rig.kube.list(LEASES, rig.here)).items
+        if each["metadata"]["name"].startswith(NAME)
+    )
+    assert lease["spec"]["holderIdentity"].partition("_")[0] == leader.metadata.name
 
 
 async def test_a_lost_or_damaged_authority_is_named_and_replaced(rig):

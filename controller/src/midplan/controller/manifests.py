@@ -112,6 +112,7 @@ def _deployment(install: Install) -> Json:
         "image": install.image,
         "env": [
             field_variable("POD_IP", "status.podIP"),
+            field_variable("POD_NAME", "metadata.name"),
             field_variable("POD_NAMESPACE", "metadata.namespace"),
             *({"name": name, "value": value} for name, value in variables.items()),
         ],

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import secrets
 import socket
 import time
@@ -22,13 +23,18 @@ class LeadershipLost(MidplanError):
     pass
 
 
+def _identity() -> str:
+    """The pod's name, for whoever looks for the leader. A hostname may be its node's."""
+    return f"{os.environ.get('POD_NAME') or socket.gethostname()}_{secrets.token_hex(4)}"
+
+
 @dataclass(frozen=True)
 class Election:
     """The default duration gives client-go's 15 s lease, 10 s renew deadline and 2 s retry."""
 
     lease: Key
     duration: float = 15.0
-    identity: str = field(default_factory=lambda: f"{socket.gethostname()}_{secrets.token_hex(4)}")
+    identity: str = field(default_factory=_identity)
 
     @property
     def renew_deadline(self) -> float:
