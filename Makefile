@@ -14,18 +14,16 @@ help: ## List the targets
 demo: $(READY) ## Show the wedge and the cure side by side
 	@$(BIN)/midplan demo
 
-test: lint ## Run every check and test, on the local cluster
-	@$(MAKE) --no-print-directory -j2 unit clustered
+test: lint unit clustered ## Run every check and test that needs no Docker
 
 unit: $(READY) ## Run the tests that need no cluster
-	@said=$$($(BIN)/pytest -q controller/tests runner/tests e2e/tests/unit); \
-	code=$$?; printf '\n%s\n' "$$said"; exit $$code
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile controller/tests runner/tests e2e/tests/unit
 
 clustered: $(READY)
-	MIDPLAN_CLUSTER=local $(BIN)/pytest --durations=5 e2e/tests/cluster e2e/tests/e2e examples
+	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py e2e/tests/cluster e2e/tests/e2e examples
 
-e2e: $(READY) ## Run the e2e tests on kind if there is one, or just the experiment that MIDPLAN_* names
-	@$(BIN)/python e2e/run.py
+e2e: $(READY) ## Run the e2e tests, on kind if it works. MIDPLAN_* names one experiment; ARGS go to pytest
+	@$(BIN)/python e2e/run.py $(ARGS)
 
 matrix: $(READY) ## Run every policy against every fault, into artifacts/matrix.html
 	@mkdir -p artifacts

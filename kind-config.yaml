@@ -15,7 +15,8 @@ nodes:
         nodeRegistration:
           taints:
             - {key: midplan.dev/spare, value: midplan-worker2, effect: NoSchedule}
-# With the usual timers, a lost node's pods are evicted after about six minutes.
+# With the usual timers, a lost node's pods are evicted after about six minutes. These patches name
+# no apiVersion, so that kind converts extraArgs for kubeadm's v1beta4 (Kubernetes 1.36 and later).
 kubeadmConfigPatches:
   - |
     kind: ClusterConfiguration
@@ -27,6 +28,15 @@ kubeadmConfigPatches:
       extraArgs:
         node-monitor-period: 1s
         node-monitor-grace-period: 16s
+        # Experiments lose the node one after another, and each makes and deletes a namespace.
+        node-eviction-rate: "100"
+        kube-api-qps: "200"
+        kube-api-burst: "400"
+        # A lone control plane needs no election, and would exit when a test freezes etcd.
+        leader-elect: "false"
+    scheduler:
+      extraArgs:
+        leader-elect: "false"
   - |
     kind: KubeletConfiguration
     nodeLeaseDurationSeconds: 8 # renewed four times in that period

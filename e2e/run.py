@@ -1,47 +1,111 @@
-"""`make e2e`: checks the MIDPLAN_* variables, picks a cluster, and runs pytest on it."""
+"""`make e2e`: checks the MIDPLAN_* variables, makes a cluster ready, and runs pytest on it.
 
+Arguments are passed to pytest, in place of the usual tests.
+"""
+
+import asyncio
+import logging
 import os
+import signal
 import sys
+import time
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 
-import pytest
+import psutil
 
-from midplan.base.errors import MidplanError
-from midplan.cluster.kind import kind_unavailable
+from midplan.base.errors import MidplanError, UsageError
+from midplan.base.logs import configure_logs
+from midplan.cluster.kind.preflight import KindUnusable
+from midplan.cluster.shim import die_with_parent
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.reference import Reference
 from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.signals import sigterm_as_interrupt
+from midplan.testbed.venue import open_kind
 
-TESTS = Path(__file__).parent / "tests" / "e2e"
+TESTS = Path(__file__).parent / "tests"
+KOPF_EXAMPLE = Path(__file__).parents[1] / "examples" / "kopf-operator"
 NAMES_AN_EXPERIMENT = ("FAULT", "AT", "POLICY", "SERVICE_CONFIG", "WAIT_FOR_READY", "CHAOS")
+LANES = 3
+"""pytest processes. tests/e2e/conftest.py says which tests share one."""
+NO_TESTS = 5
+STARTED = time.monotonic()
 
 
-def choose_cluster(wanted: str | None) -> tuple[str, str]:
-    """Its name, and a line that says so."""
-    if wanted == "local":
-        return "local", "make e2e: on the local cluster, as MIDPLAN_CLUSTER asks."
-    if not (reason := kind_unavailable()):
-        return "kind", "make e2e: on kind."
-    if wanted:
-        raise MidplanError(f"MIDPLAN_CLUSTER=kind, but {reason}")
-    return "local", f"make e2e: on the local cluster and NOT on kind, because {reason}"
+def say(line: str) -> None:
+    minutes, seconds = divmod(int(time.monotonic() - STARTED), 60)
+    print(f"[{minutes:2}:{seconds:02}] {line}", flush=True)
+
+
+async def run(settings: TestbedSettings, arguments: list[str]) -> int:
+    just_one = not arguments and any(os.getenv(f"MIDPLAN_{name}") for name in NAMES_AN_EXPERIMENT)
+    async with AsyncExitStack() as stack:
+        name, notice = "local", "make e2e: on the local cluster, as MIDPLAN_CLUSTER asks."
+        if settings.cluster != "local":
+            try:
+                kind = await stack.enter_async_context(open_kind(settings, say))
+            except KindUnusable as error:
+                if settings.cluster:
+                    raise
+                notice = f"make e2e: on the local cluster and NOT on kind, because {error.reason}"
+            else:
+                name, notice = "kind", "make e2e: on kind."
+                if not just_one:
+                    await kind.build_images(KOPF_EXAMPLE, "report-operator", "report-worker")
+        os.environ["MIDPLAN_CLUSTER"] = name
+        say(notice)
+        limit = f"--timeout={600 * settings.time_scale:.0f}"
+        if just_one:
+            code = await pytest(TESTS / "e2e" / "test_chosen.py", "-rP", limit)
+        else:
+            usual = [TESTS / "e2e", TESTS / "kind"] if name == "kind" else [TESTS / "e2e"]
+            code = await suite(*(arguments or usual), limit)
+    say(f"{notice} {'FAILED' if code else 'Passed'}.")
+    return code
+
+
+async def suite(*arguments: object) -> int:
+    """Most tests run side by side. Then come those that need the cluster to themselves."""
+    lanes = f"--numprocesses={LANES}", "--dist=loadgroup"
+    codes = [await pytest(*arguments, *lanes, "-m", "not alone")]
+    codes.append(await pytest(*arguments, "-m", "alone"))
+    return max((code for code in codes if code != NO_TESTS), default=NO_TESTS)
+
+
+async def pytest(*arguments: object) -> int:
+    """Each test has a deadline of its own. Nothing that pytest started outlives this call."""
+    stop_with_us = partial(die_with_parent, signal.SIGINT) if sys.platform == "linux" else None
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "pytest", *map(str, arguments), preexec_fn=stop_with_us
+    )
+    try:
+        return abs(await process.wait())
+    finally:
+        if process.returncode is None:
+            family = psutil.Process().children(recursive=True)
+            with suppress(ProcessLookupError, TimeoutError):
+                process.send_signal(signal.SIGINT)
+                await asyncio.wait_for(process.wait(), 30)
+            for member in family:  # or a test could inject a fault after the clean-up
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
 
 
 def main() -> int:
+    configure_logs(logging.WARNING)
     try:
         settings = TestbedSettings.load()
         Experiment(Reference(), settings.fault, settings.at)
-        os.environ["MIDPLAN_CLUSTER"], notice = choose_cluster(settings.cluster)
+        with sigterm_as_interrupt():
+            return asyncio.run(run(settings, sys.argv[1:]))
     except MidplanError as error:
         print(f"midplan: {error}", file=sys.stderr)
-        return 2
-    just_one = any(os.environ.get(f"MIDPLAN_{name}") for name in NAMES_AN_EXPERIMENT)
-    tests = [str(TESTS / "test_chosen.py"), "-rP"] if just_one else [str(TESTS)]
-    print(notice, flush=True)
-    imported_early = "-Wignore::pytest.PytestAssertRewriteWarning"  # by the checks above
-    code = pytest.main([*tests, imported_early, f"--timeout={600 * settings.time_scale:.0f}"])
-    print(notice)
-    return code
+        return 2 if isinstance(error, UsageError | KindUnusable) else 1
+    except KeyboardInterrupt:
+        say("make e2e: interrupted.")
+        return 130
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ def _pod() -> dict[str, Any]:
     container = {
         "name": "worker",
         "image": "report-worker",
+        "imagePullPolicy": "IfNotPresent",
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
         "readinessProbe": {"tcpSocket": {"port": PORT}, "periodSeconds": 1},
     }

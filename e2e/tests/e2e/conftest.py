@@ -1,40 +1,26 @@
-import asyncio
 import json
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
 from aiohttp import web
 
 from midplan.cluster.interface import Unsupported
+from midplan.testbed.pytest_plugin import skip_or_fail
 from midplan.testbed.rig import Setup, open_rig
 from midplan.testbed.timers import Timers
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests marked `overlap` mostly wait, so the first of them starts them all, three at a time.
-
-    Each takes `midplan_stage` alone, and still reports its own result.
-    """
-    bodies = {item: item.obj for item in items if item.get_closest_marker("overlap")}
-    tasks, turns = {}, asyncio.Semaphore(3)
-
-    async def in_turn(body, stage):
-        async with turns:
-            await body(stage)
-
-    def joining(item):
-        async def test(midplan_stage):
-            for other, body in () if tasks else bodies.items():
-                tasks[other] = asyncio.create_task(in_turn(body, midplan_stage))
-            await tasks[item]
-
-        return test
-
-    for item in bodies:
-        item.obj = joining(item)
-    items.sort(key=lambda item: item in bodies)
+    """Sorts the tests into three lanes of about the same length. Each lane is one process."""
+    for item in items:
+        if item.get_closest_marker("spare_node") or item.path.parent != Path(__file__).parent:
+            lane = "nodes"
+        else:
+            lane = "heavy" if item.get_closest_marker("heavy") else "light"
+        item.add_marker(pytest.mark.xdist_group(lane))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -42,22 +28,20 @@ def pytest_runtest_call():
     try:
         return (yield)
     except Unsupported as reason:
-        pytest.skip(str(reason))
+        skip_or_fail(str(reason))
+
+
+@pytest.fixture(autouse=True)
+def save_logs_on_failure(_midplan_diagnostics):
+    pass
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def shared_rig(midplan_stage):
+async def rig(midplan_stage):
+    """The module's controller."""
     setup = Setup(timers=Timers(deadline=120, lease_duration=60))
     async with open_rig(midplan_stage, "test", setup) as rig:
         yield rig
-
-
-@pytest_asyncio.fixture(loop_scope="session")
-async def rig(shared_rig):
-    """The module's controller. Its log is shown if the test fails."""
-    yield shared_rig
-    for pod, log in (await shared_rig.logs()).items():
-        print(f"--- {pod}\n{log[-6000:]}")
 
 
 class StateServer:

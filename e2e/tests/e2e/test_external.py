@@ -1,12 +1,10 @@
-"""Operators that are not ours: the kopf example, Kubernetes' Job controller, and a shell script.
-
-The experiments all start at once, and each test waits for those that it is about.
-"""
+"""Operators that are not ours: the kopf example, Kubernetes' Job controller, and a small script."""
 
 import asyncio
 import json
 import os
 import re
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -20,7 +18,7 @@ from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.cluster.existing import existing_cluster
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.kubeconfig import CONTEXT
-from midplan.cluster.local.cluster import LocalCluster
+from midplan.controller.manifests import CONTROLLER_IMAGE
 from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, NODES, PODS, SERVICE_ACCOUNTS
@@ -32,24 +30,35 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 RBAC = "rbac.authorization.k8s.io"
-# In each namespace the first worker works until it is struck, and the next until it is let go.
-WORK = """
-echo working; cd {folder}
-mkdir $NAMESPACE && sleep 600
-while [ -e $APP.held ]; do sleep 0.2; done
-"""
+# A container's first process gets no default action for SIGTERM.
+WORK = "trap 'exit 143' TERM; echo working; sleep 10 & wait"
 OPERATOR = """
-until kubectl get configmap demo; do sleep 0.5; done
-while pod=$(echo "$WORKER" | kubectl create -o name -f -); do
-  while phase=$(kubectl get "$pod" -o 'jsonpath={.status.phase}') && [ "$phase" != Failed ]; do
-    [ "$phase" = Succeeded ] && kubectl annotate configmap demo example.dev/done=yes && sleep 600
-    sleep 0.5
-  done
-done
+import asyncio, json, os
+from midplan.kube import Key, connect
+from midplan.kube.resources import CONFIG_MAPS, PODS
+
+async def main():
+    demo, worker = Key(os.environ["NAMESPACE"], "demo"), json.loads(os.environ["WORKER"])
+    worker["metadata"]["namespace"] = demo.namespace
+    async with connect() as kube:
+        while not await kube.find(CONFIG_MAPS, demo):
+            await asyncio.sleep(0.5)
+        phase = "Failed"
+        while phase != "Succeeded":
+            if phase == "Failed":
+                key = Key.of(await kube.create(PODS, worker))
+            await asyncio.sleep(0.5)
+            pod = await kube.find(PODS, key)
+            phase = pod["status"]["phase"] if pod else "Failed"
+        done = {"metadata": {"annotations": {"example.dev/done": "yes"}}}
+        await kube.patch(CONFIG_MAPS, demo, done)
+    await asyncio.sleep(600)
+
+asyncio.run(main())
 """
 COUNTER = """
-import itertools, socket, sys
-server = socket.create_server((sys.argv[1], 9090))
+import itertools, os, socket
+server = socket.create_server((os.environ["POD_IP"], 9090))
 for count in itertools.count():
     with server.accept()[0] as scraper:
         scraper.recv(4096)
@@ -61,24 +70,30 @@ def named(version, kind, name, **body):
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **body}
 
 
-def pod(image, app, *, env=(), **spec):
-    own = [field_variable("NAMESPACE", "metadata.namespace"), {"name": "APP", "value": image}]
+def pod(command, app, *, env=(), **spec):
+    """The image is only there for its shell and its Python."""
+    own = {"NAMESPACE": "metadata.namespace", "POD_IP": "status.podIP"}
     container = {
         "name": "main",
-        "image": image,
-        "env": [*own, *env],
+        "image": CONTROLLER_IMAGE,
+        "command": ["sh", "-c", command] if isinstance(command, str) else command,
+        "env": [*(field_variable(name, path) for name, path in own.items()), *env],
         "securityContext": CONTAINER_SECURITY,
     }
     spec |= {"containers": [container], "securityContext": POD_SECURITY}
+    spec["terminationGracePeriodSeconds"] = 5
     return {"metadata": {"labels": {"app": app}}, "spec": spec}
 
 
-def job_target(folder, name, script=WORK, restart="Never", **keys):
-    """The resource is a Job, so the operator is already installed."""
-    template = pod(name, "worker", restartPolicy=restart)
+def job_target(folder, name, script=WORK, restart="Never", operator=None, **keys):
+    """The resource is a Job, so its operator is already installed. `operator` is a mere extra."""
+    template = pod(script, "worker", restartPolicy=restart)
+    if operator:
+        extra = named("v1", "Pod", "operator", spec=pod(["python3", "-c", operator], "op")["spec"])
+        (folder / f"{name}-operator.yaml").write_text(json.dumps(extra))
+        keys["manifests"] = [f"{name}-operator.yaml"]
     usual = {
         "version": 1,
-        "images": {name: ["sh", "-c", script.format(folder=folder)]},
         "resource": named("batch/v1", "Job", "demo", spec={"template": template}),
         "workers": "app=worker",
         "busy": {"log": "working"},
@@ -90,27 +105,12 @@ def job_target(folder, name, script=WORK, restart="Never", **keys):
     return path
 
 
-def draining_target(folder, name):
-    """A bare pod that succeeds when it is told to stop. A finalizer keeps that in sight."""
-    body = {"apiVersion": "v1", "kind": "Pod"} | pod("shared", "worker", restartPolicy="Never")
-    body["metadata"] |= {"name": "demo", "finalizers": ["example.dev/keep"]}
-    return job_target(
-        folder,
-        name,
-        images={"shared": ["sh", "-c", f"trap 'exit 0' TERM; echo {name}; sleep 600 & wait"]},
-        resource=body,
-        busy={"log": name},
-        done={"field": "status.phase", "equals": "Succeeded"},
-        bound="5s",
-    )
-
-
 def script_target(folder):
     """Its manifests name a namespace of their own, as an operator's usually do."""
-    worker = {"apiVersion": "v1", "kind": "Pod"} | pod("script-worker", "w", restartPolicy="Never")
+    worker = {"apiVersion": "v1", "kind": "Pod"} | pod(WORK, "w", restartPolicy="Never")
     worker["metadata"]["generateName"] = "worker-"
     env = [{"name": "WORKER", "value": json.dumps(worker)}]
-    template = pod("script-operator", "op", env=env, serviceAccountName="op")
+    template = pod(["python3", "-c", OPERATOR], "op", env=env, serviceAccountName="op")
     spec = {"selector": {"matchLabels": {"app": "op"}}, "template": template}
     rule = {"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["*"]}
     binding = {
@@ -137,15 +137,14 @@ def script_target(folder):
     )
 
 
-async def on_context(stage, folder):
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def on_context(midplan_stage, tmp_path_factory):
     """`midplan matrix --context`, through a proxy that lists the writes, beside a look-alike."""
-    stage.cluster.add_image("script-operator", ["sh", "-c", OPERATOR])
-    stage.cluster.add_image("script-worker", ["sh", "-c", WORK.format(folder=folder)])
-    stage.cluster.add_image("bystander", ["sh", "-c", "echo working; sleep 600"])
+    stage, folder = midplan_stage, tmp_path_factory.mktemp("context")
     writes, result = [], folder / "context.json"
     words = ["matrix", "--target", script_target(folder), "--context", CONTEXT, "--json", result]
     async with api_proxy(stage.cluster) as proxy, stage.namespace("theirs") as theirs:
-        body = pod("bystander", "w")
+        body = pod("echo working; sleep 600", "w")
         body["metadata"] |= {"namespace": theirs, "name": "bystander"}
         kube, account = stage.cluster.kube, Key(theirs, "default")
         await stage.eventually("its account", lambda: kube.find(SERVICE_ACCOUNTS, account))
@@ -166,95 +165,74 @@ async def on_context(stage, folder):
     return json.loads(result.read_text())["cells"], writes, bystander
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def runs(midplan_stage, tmp_path_factory):
-    if not isinstance(midplan_stage.cluster, LocalCluster):
-        pytest.skip("these operators have no images: their commands need the local cluster")
-    folder = tmp_path_factory.mktemp("targets")
-    dies = ["python", "-c", "import sys; sys.exit(sys.argv[1:])", "$$ $(HOME) $(NAMESPACE)"]
-    counter = ["python", "-c", COUNTER, "$(POD_IP)"]
-    counts = {"command": counter, "metrics": {"port": 9090, "errors": "errors_total"}}
-    mute = counts | {"metrics": {"port": 9091}, "wait": "25s"}
-    cells = {
-        "broken": (EXAMPLE / "broken.yaml", "kill"),
-        "fixed": (EXAMPLE / "fixed.yaml", "kill"),
-        "job": (job_target(folder, "job"), "kill"),
-        "restarts": (job_target(folder, "restarts", restart="OnFailure"), "kill"),
-        "counts": (job_target(folder, "counts", **counts), "kill"),
-        "mute": (job_target(folder, "mute", **mute), "kill"),
-        "typo": (job_target(folder, "typo", "sleep 600", workers="app=wroker", wait="25s"), "kill"),
-        "idle": (job_target(folder, "idle", "echo idle; sleep 600", wait="25s"), "kill"),
-        "dies": (job_target(folder, "dies", "sleep 600", command=dies), "kill"),
-        "one": (draining_target(folder, "one"), "delete"),
-        "two": (draining_target(folder, "two"), "delete"),
-    }
-    (folder / "restarts.held").touch()  # a restarted worker counts only if it is seen at work
-
-    def let_go(name, entry):
-        if entry.kind == "failed":
-            (folder / f"{name}.held").unlink(missing_ok=True)
-
-    jobs = {
-        name: Experiment(load_target(path), fault).run(midplan_stage, partial(let_go, name))
-        for name, (path, fault) in cells.items()
-    }
-    jobs["context"] = on_context(midplan_stage, folder)
-    tasks = {name: asyncio.create_task(job) for name, job in jobs.items()}
-    yield tasks
-    for task in tasks.values():
-        task.cancel()
-    await asyncio.gather(*tasks.values(), return_exceptions=True)
-
-
-async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(runs):
-    broken, fixed = await runs["broken"], await runs["fixed"]
+@pytest.mark.heavy
+async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
+    midplan_stage, midplan_experiment, tmp_path
+):
+    if midplan_stage.cluster.name == "kind":  # `make e2e` has done this already
+        await midplan_stage.cluster.build_images(EXAMPLE, "report-operator", "report-worker")
+    copy = shutil.copytree(EXAMPLE, tmp_path / "broken")
+    manifests = copy / "operator.yaml"
+    manifests.write_text(manifests.read_text().replace("fixed.py", "broken.py"))
+    runs = (midplan_experiment(folder / "deployed.yaml") for folder in (copy, EXAMPLE))
+    broken, fixed = await asyncio.gather(*runs)
     assert broken.verdict == "wedged", broken
     assert fixed.verdict == "recovered", fixed
     assert len({entry.data["uid"] for entry in fixed.entries("pod")}) == 2
     assert any("witness" in check for check in fixed.recording.not_checked)
 
 
-@pytest.mark.parametrize(
-    ("name", "sign"),
-    [("job", "a new worker"), ("restarts", "took up the work"), ("counts", "counted an error")],
-)
-async def test_each_sign_that_the_fault_was_noticed(runs, name, sign):
-    outcome = await runs[name]
-    assert outcome.verdict == "recovered", outcome
-    assert sign in outcome.entries("failed")[0].text
+@pytest.mark.heavy
+async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, tmp_path):
+    counts = {"operator": COUNTER, "metrics": {"port": 9090, "errors": "errors_total"}}
+    targets = {
+        "a new worker": job_target(tmp_path, "job"),
+        "took up the work": job_target(tmp_path, "restarts", restart="OnFailure"),
+        "counted an error": job_target(tmp_path, "counts", **counts),
+    }
+    outcomes = await asyncio.gather(*map(midplan_experiment, targets.values()))
+    for sign, outcome in zip(targets, outcomes, strict=True):
+        assert outcome.verdict == "recovered", outcome
+        assert sign in outcome.entries("failed")[0].text
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("typo", r"matches the selector app=wroker.*'app': 'worker'"),
-        ("idle", r"no worker was seen busy.*'working'.*log ends:\nidle"),
-        ("mute", r"metrics cannot be read.*9091"),
-        ("dies", r"operator exited.*log ends:\n\['\$\$ \$\(HOME\) midplan-kill-\w+'\]"),
-    ],
-)
-async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(runs, name, reason):
-    outcome = await runs[name]
-    assert outcome.verdict == "inconclusive"
-    assert re.search(reason, outcome.why[0]), outcome
-    assert not outcome.entries("injected")
+@pytest.mark.heavy
+async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(midplan_experiment, tmp_path):
+    target = partial(job_target, tmp_path, wait="25s")
+    targets = {
+        r"matches the selector app=wroker.*'app': 'worker'": target(
+            "typo", "sleep 600", workers="app=wroker"
+        ),
+        r"no worker was seen busy.*'working'.*log ends:\nidle": target(
+            "idle", "echo idle; sleep 600"
+        ),
+        r"metrics cannot be read.*9091": target("mute", operator=COUNTER, metrics={"port": 9091}),
+        r"operator exited.*log ends:\nno luck": target(
+            "dies", "sleep 600", operator="raise SystemExit('no luck')"
+        ),
+    }
+    outcomes = await asyncio.gather(*map(midplan_experiment, targets.values()))
+    for reason, outcome in zip(targets, outcomes, strict=True):
+        assert outcome.verdict == "inconclusive"
+        assert re.search(reason, outcome.why[0]), outcome
+        assert not outcome.entries("injected")
 
 
-async def test_two_targets_each_get_their_own_meaning_of_an_image(runs):
-    for name in ("one", "two"):  # each is busy only on a line that its own command prints
-        outcome = await runs[name]
-        assert outcome.entries("landed"), outcome
-
-
-async def test_a_worker_that_finishes_before_it_dies_has_not_survived(runs):
-    outcome = await runs["one"]
+async def test_a_worker_that_finishes_before_it_dies_has_not_survived(midplan_experiment, tmp_path):
+    """It is a bare pod that succeeds when it is told to stop. A finalizer keeps that in sight."""
+    script = "trap 'exit 0' TERM; echo working; sleep 600 & wait"
+    body = {"apiVersion": "v1", "kind": "Pod"} | pod(script, "worker", restartPolicy="Never")
+    body["metadata"] |= {"name": "demo", "finalizers": ["example.dev/keep"]}
+    done = {"field": "status.phase", "equals": "Succeeded"}
+    target = job_target(tmp_path, "draining", resource=body, done=done, bound="10s")
+    outcome = await midplan_experiment(target, "delete")
     assert outcome.entries("ready"), outcome
     assert outcome.verdict == "inconclusive"
     assert "before the fault took effect" in str(outcome)
 
 
-async def test_on_a_context_only_the_apis_faults_run(runs):
-    cells, _, _ = await runs["context"]
+async def test_on_a_context_only_the_apis_faults_run(on_context):
+    cells, _, _ = on_context
     ran = {cell["fault"]: cell["verdict"] for cell in cells if cell["verdict"] != "skipped"}
     assert ran == dict.fromkeys(["delete", "force-delete", "evict"], "recovered")
     for cell in cells:
@@ -264,8 +242,8 @@ async def test_on_a_context_only_the_apis_faults_run(runs):
         ]
 
 
-async def test_on_a_context_nothing_is_written_outside_its_namespaces(runs):
-    _, writes, bystander = await runs["context"]
+async def test_on_a_context_nothing_is_written_outside_its_namespaces(on_context):
+    _, writes, bystander = on_context
     makes = [call for call in writes if call.path == NAMESPACES.path()]
     made = {json.loads(call.body)["metadata"]["name"] for call in makes}
     assert len(made) == 3

@@ -36,6 +36,7 @@ def lease_held_by(lock_id, who, operation, created):
     return {"app.terraform.io/lock-info": json.dumps(info)}, {"holderIdentity": lock_id}
 
 
+@pytest.mark.heavy
 async def test_a_runner_that_dies_at_any_point_is_replaced(midplan_experiment):
     calls = {"upload": "Upload", "init": "Init", "drift": "Plan", "after-apply": "Apply"}
     runs = [midplan_experiment(Reference("hardened"), "kill", at) for at in calls]
@@ -92,6 +93,7 @@ async def test_a_controller_rollout_mid_apply_reattaches(rig):
     assert await rig.leaks("rollout") == []
 
 
+@pytest.mark.spare_node
 async def test_an_apply_on_a_silent_node_keeps_its_lock_until_the_node_is_fenced(rig):
     async with rig.cluster.spare_node() as node:
         spare = "midplan.dev/spare"
@@ -113,9 +115,10 @@ async def test_an_apply_on_a_silent_node_keeps_its_lock_until_the_node_is_fenced
         assert hold.holding
         assert (await rig.lock("silent"), rig.runners("silent")) == (lock, [])
 
-        await rig.cluster.signal(pod, signal.SIGKILL, everything=True)
+        await node.power_off()
         taint = {"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}
-        await rig.kube.patch(NODES, Key("", node.name), {"spec": {"taints": [taint]}})
+        add_taint = [{"op": "add", "path": "/spec/taints/-", "value": taint}]
+        await rig.kube.patch(NODES, Key("", node.name), add_taint)
         await rig.ready("silent")
     assert "out of service" in (await rig.event("silent", "ApplyInterrupted"))["message"]
     assert rig.witness.effects("silent") == ["hung-up", "answered"]
@@ -239,7 +242,6 @@ async def test_state_that_cannot_be_written_keeps_its_pod_until_it_is_pushed(rig
     assert await rig.leaks("unsaved") == []
 
 
-@pytest.mark.overlap
 async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_stage):
     quotas = Resource("v1", "ResourceQuota", "resourcequotas")
     chaos = {"env": [{"name": "MIDPLAN_CHAOS", "value": "Plan:exit"}]}
@@ -267,7 +269,6 @@ async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_sta
         assert await rig.leaks(*cases, "quota") == []
 
 
-@pytest.mark.overlap
 async def test_a_runner_that_fits_no_node_fails_at_the_start_timeout(midplan_stage):
     setup = Setup(variables={"MIDPLAN_RUNNER_START_TIMEOUT": f"{8 * midplan_stage.scale:g}s"})
     async with open_rig(midplan_stage, "nowhere", setup) as rig:

@@ -12,7 +12,7 @@ from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference import Reference
 from midplan.testbed.timers import Timers
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 
 
 class KillAndLoseTheLock(Kill):

@@ -1,18 +1,23 @@
 """A Terraform object from creation to deletion."""
 
+import asyncio
 import base64
 import json
 import secrets
 
 import pytest
+import pytest_asyncio
 
 from midplan.chaos.witness import archive
 from midplan.cluster.binaries import ensure_providers
+from midplan.cluster.kind.tools import Tools
 from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS
-from midplan.kube import ApiError, Selection
+from midplan.kube import ApiError, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, LEASES, PODS, SECRETS
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
+VOLUMES = Resource("v1", "PersistentVolume", "persistentvolumes")
+CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 
 ROOT = """
 variable "folder" {}
@@ -61,10 +66,52 @@ async def pending(rig, name, other_than=None):
     return tf.status.plan.pending
 
 
-async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(rig, tmp_path):
-    if rig.cluster.name != "local":
-        pytest.skip("the provider mirror and the file are on this machine")
-    password, note, shown = secrets.token_hex(12), tmp_path / "note.txt", []
+class SharedFolder:
+    """A folder that both the test and a runner can use. It has the providers, in `mirror`."""
+
+    def __init__(self, outside, inside, shell, pod_spec):
+        self.path, self.pod_spec = inside, pod_spec
+        self._outside, self._shell = outside, shell
+
+    async def read(self, name):
+        """None if there is no such file."""
+        return await self._shell("sh", "-c", 'cat "$0" || true', f"{self._outside}/{name}") or None
+
+    async def overwrite(self, name, text):
+        await self._shell("sh", "-c", 'printf %s "$1" >"$0"', f"{self._outside}/{name}", text)
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def folder(rig, tmp_path):
+    """A local pod sees this machine's files. On kind it is a volume on one of the nodes."""
+    providers, here = await asyncio.to_thread(ensure_providers), Tools(tmp_path / "none").run
+    if rig.cluster.name == "local":
+        (tmp_path / "mirror").symlink_to(providers)
+        yield SharedFolder(tmp_path, tmp_path, here, {})
+        return
+    name = rig.namespace
+    node, path = rig.cluster.nodes["midplan-worker"], f"/var/tmp/{name}"
+    common, size = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}, {"storage": "1Gi"}
+    spec = common | {"capacity": size, "hostPath": {"path": path}}
+    volume = await rig.stage.owned_by(name, {"metadata": {"name": name}, "spec": spec})
+    await rig.kube.create(VOLUMES, volume)
+    await rig.put(CLAIMS, name, spec=common | {"volumeName": name, "resources": {"requests": size}})
+    pod_spec = {
+        "nodeSelector": {"kubernetes.io/hostname": node.name},
+        "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": name}}],
+        "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+    }
+    await node.run("mkdir", "-p", path)
+    try:
+        await here("docker", "cp", providers, f"{node.name}:{path}/mirror")
+        await node.run("chmod", "-R", "a+rwX", path)
+        yield SharedFolder(path, "/shared", node.run, pod_spec)
+    finally:
+        await node.run("rm", "-rf", path)
+
+
+async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(rig, folder):
+    password, shown = secrets.token_hex(12), []
     rig.terraforms.on_change(lambda change: shown.append(change.new and change.new.status.wire()))
     files = {
         "env/main.tf": ROOT,
@@ -72,9 +119,11 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
         "modules/outer/inner/main.tf": INNER,
     }
     packed = base64.b64encode(archive(files)).decode()
-    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
+    mirror = f'filesystem_mirror {{ path = "{folder.path}/mirror" }}'
     await rig.put(CONFIG_MAPS, "app", binaryData={"module.tar.gz": packed})
-    await rig.put(SECRETS, "cli", stringData={"tofu.tfrc": mirror})
+    await rig.put(
+        SECRETS, "cli", stringData={"tofu.tfrc": f"provider_installation {{\n{mirror}\n}}"}
+    )
     await rig.put(SECRETS, "vars", stringData={"pw": password, "unused": "x"})
     await rig.create(
         "app",
@@ -83,11 +132,12 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
         workspace="staging",
         approvePlan="",
         vars=[
-            {"name": "folder", "value": str(tmp_path)},
+            {"name": "folder", "value": str(folder.path)},
             {"name": "words", "value": ["a", "${b}"]},
         ],
         varsFrom=[{"kind": "Secret", "name": "vars", "varsKeys": ["pw:password"]}],
         cliConfigSecretRef={"name": "cli"},
+        runnerPodTemplate={"spec": folder.pod_spec},
         writeOutputsToSecret={"name": "outputs"},
         destroyResourcesOnDeletion=True,
         alwaysCleanupRunnerPod=False,
@@ -95,23 +145,23 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
     plan_id = await pending(rig, "app")
     readable = (await rig.kube.get(CONFIG_MAPS, rig.key("tfplan-staging-app")))["data"]["tfplan"]
     assert "module.outer.module.inner.random_pet.it" in readable
-    assert not note.exists()
+    assert await folder.read("note.txt") is None
 
     await rig.edit("app", approvePlan=plan_id)
     status = (await rig.ready("app")).status
     assert (status.plan.pending, status.plan.last_applied) == (None, plan_id)
     assert status.last_applied_revision == status.last_planned_revision
-    assert note.read_text() == f"a ${{b}} {password}"
+    assert await folder.read("note.txt") == f"a ${{b}} {password}"
     outputs = await data_of(rig, "outputs")
     assert (json.loads(outputs["words"]), "-" in outputs["pet"]) == (["a", "${b}"], True)
 
-    note.write_text("tampered")
+    await folder.overwrite("note.txt", "tampered")
     await rig.edit("app", approvePlan="disable")
     await rig.reason("app", "DriftDetected")
-    assert note.read_text() == "tampered"
+    assert await folder.read("note.txt") == "tampered"
     await rig.edit("app", approvePlan="auto")
     assert (await rig.ready("app")).status.last_drift_detected_at
-    assert note.read_text().endswith(password)
+    assert (await folder.read("note.txt")).endswith(password)
 
     logs = [await rig.cluster.logs(pod) for pod in (await rig.runner("app"), await rig.leader())]
     assert "local-exec" in logs[0], "the secret was echoed to a log"
@@ -120,7 +170,7 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
 
     await rig.kube.delete(TERRAFORMS, rig.key("app"))
     await gone(rig, "app")
-    assert not note.exists()
+    assert await folder.read("note.txt") is None
     assert await rig.kube.find(SECRETS, rig.key("tfstate-staging-app")) is None
     assert await rig.kube.find(LEASES, rig.key("lock-tfstate-staging-app")) is None
     assert await rig.leaks("app") == []

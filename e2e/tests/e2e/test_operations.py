@@ -31,12 +31,13 @@ async def replace_leader(rig, kill=False):
     return await rig.stage.eventually("a new leader", replaced)
 
 
-@pytest.mark.overlap
+@pytest.mark.heavy
 async def test_scenario_lost_status_write(midplan_stage):
     acts = await script("lost-status-write")(midplan_stage)
     assert [act.observed for act in acts] == ["stays postponed", "records the result", "times out"]
 
 
+@pytest.mark.alone
 async def test_twenty_reconciles_outlast_forty_seconds_of_frozen_etcd(midplan_stage):
     names = [f"o{number}" for number in range(20)]
     timers = Timers(deadline=300, keepalive_time=10, keepalive_timeout=20, lease_duration=15)
@@ -85,7 +86,6 @@ async def test_a_restart_leaks_no_slot_and_overruns_no_limit(midplan_stage):
         assert await rig.leaks("holder", "a-waiter") == []
 
 
-@pytest.mark.overlap
 async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midplan_stage):
     async with api_proxy(midplan_stage.cluster) as proxy:
         setup = Setup(kubeconfig=proxy.kubeconfig.read_text())
@@ -120,7 +120,6 @@ async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midpla
             assert names_only == {"configmaps", "secrets"}
 
 
-@pytest.mark.overlap
 async def test_an_api_call_that_keeps_failing_is_named_in_status(midplan_stage):
     async with api_proxy(midplan_stage.cluster) as proxy:
         variables = {"MIDPLAN_API_TIMEOUT": f"{3 * midplan_stage.scale:g}s"}
@@ -166,7 +165,6 @@ async def test_a_lost_or_damaged_authority_is_named_and_replaced(rig):
     assert rig.witness.effects("trusting") == ["answered"]
 
 
-@pytest.mark.overlap
 async def test_a_shard_reconciles_only_what_its_selector_matches(midplan_stage):
     variables = {"MIDPLAN_WATCH_LABEL_SELECTOR": "shard=a", "MIDPLAN_QUEUE": "classic"}
     variables["MIDPLAN_QUEUE_TRACE"] = "1"

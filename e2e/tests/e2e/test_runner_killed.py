@@ -51,6 +51,7 @@ async def test_a_runner_killed_mid_plan_fails_fast_and_is_requeued(
     assert len({e.data["started"] for e in outcome.entries("metrics")}) == 1
 
 
+@pytest.mark.heavy
 async def test_each_missing_guard_wedges(midplan_experiment, monkeypatch):
     incident, fail_fast = Reference("incident"), Reference("fail-fast")
     retry = {"MaxAttempts": 4, "InitialBackoff": ".01s", "MaxBackoff": ".01s"}
@@ -95,7 +96,6 @@ async def test_a_fault_that_misses_is_inconclusive(midplan_experiment):
     assert "the runner lives" in outcome.why[0]
 
 
-@pytest.mark.overlap
 async def test_deleting_the_leader_pod_cures_a_wedge(midplan_stage):
     async with open_rig(
         midplan_stage, "cure", Setup(policies.resolve("incident"), replicas=2)

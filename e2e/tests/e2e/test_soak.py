@@ -3,10 +3,9 @@ import pytest
 from midplan.testbed.rig import Setup
 from midplan.testbed.soak.storm import soak
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 
 
-@pytest.mark.overlap
 async def test_a_short_soak_ends_well(midplan_stage):
     result = await soak(midplan_stage, Setup(), seed=3, objects=4, duration=10)
     assert result.problems == []

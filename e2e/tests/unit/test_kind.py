@@ -1,26 +1,32 @@
 """The kind back end's decisions, with scripts in place of `docker` and `kind`."""
 
 import asyncio
+import platform
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Unsupported
-from midplan.cluster.kind import kind_unavailable
+from midplan.cluster.kind import locks, preflight
 from midplan.cluster.kind.images import holds
 from midplan.cluster.kind.node import NodeContainer, state_in
 from midplan.cluster.kind.route import Route, find_route
-from midplan.cluster.kind.spare import SPARE, Lender
-from midplan.cluster.kind.start import kind_cluster
+from midplan.cluster.kind.spare import SPARE, SPARE_NAME, lend_spare
+from midplan.cluster.kind.start import DISPOSABLE, kind_cluster
 from midplan.cluster.kind.tools import ToolFailed, Tools
 from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests
 from midplan.kube import Listing
 from midplan.kube.resources import NODES
 from midplan.testbed.venue import refuse_rivals
+
+GREP, SLEEP = shutil.which("grep"), shutil.which("sleep")
 
 
 class Programs:
@@ -46,46 +52,116 @@ class Programs:
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(locks, "FOLDER", tmp_path)
     return Programs(tmp_path)
 
 
-def test_the_reason_that_kind_is_unavailable_is_named(programs):
-    assert kind_unavailable() == "there is no docker on PATH"
-    programs.add("docker", {"version": "echo 'Is the daemon running?' >&2; exit 1"})
-    assert kind_unavailable() == "there is no kind on PATH"
-    programs.add("kind")
-    assert kind_unavailable() == "no Docker engine answers (Is the daemon running?)"
-    programs.add("docker")
-    assert kind_unavailable() is None
-
-
-def test_asking_about_kind_does_not_load_the_kubernetes_client():
-    code = "import sys, midplan.cluster.kind; sys.exit('midplan.kube' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
-
-
-async def test_asking_for_kind_without_it_is_an_error_with_a_way_out(programs):
-    with pytest.raises(MidplanError, match=r"no docker on PATH.*MIDPLAN_CLUSTER=local"):
-        async with kind_cluster():
+async def refusal(**options):
+    with pytest.raises(MidplanError) as raised:
+        async with kind_cluster(**options):
             pass
+    return str(raised.value)
+
+
+async def test_each_reason_that_kind_cannot_work_is_named_with_its_fix(programs, monkeypatch):
+    assert re.search(r"(?s)no docker on PATH.*MIDPLAN_CLUSTER=local", await refusal())
+    programs.add("docker", {"version": "echo 'Is the daemon running?' >&2; exit 1"})
+    assert "no kind on PATH" in await refusal()
+    programs.add("kind")
+    assert re.search(r"(?s)systemctl start docker.*Is the daemon running", await refusal())
+    programs.add("docker", {"version": "echo 'permission denied while trying' >&2; exit 1"})
+    assert "usermod -aG docker" in await refusal()
+
+    monkeypatch.setattr(preflight, "INOTIFY", limit := programs.folder / "limit")
+    limit.write_text("128\n")
+    programs.add("docker", {"version": "echo the-kernel-of-a-virtual-machine"})
+    await preflight.check_machine(programs.tools)
+    programs.add("docker", {"version": f"echo {platform.release()}"})
+    assert re.search(r"allows 128 inotify.*sysctl fs.inotify.max_user_instances", await refusal())
+    limit.write_text("512\n")
+    await preflight.check_machine(programs.tools)
+
+
+@pytest.mark.parametrize(("wanted", "code"), [(None, 0), ("kind", 2)])
+def test_make_e2e_falls_back_on_the_local_cluster_unless_kind_was_asked_for(programs, wanted, code):
+    programs.add("kind")
+    programs.add("docker", {"version": "echo 'permission denied' >&2; exit 1"})
+    (test := programs.folder / "test_where.py").write_text(
+        "import os\ndef test_it():\n    assert os.environ['MIDPLAN_CLUSTER'] == 'local'\n"
+    )
+    environment = {"PATH": str(programs.folder)} | ({"MIDPLAN_CLUSTER": wanted} if wanted else {})
+    done = subprocess.run(
+        [sys.executable, Path(__file__).parents[2] / "run.py", test],
+        env=environment,
+        cwd=programs.folder,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == code, done
+    assert "usermod -aG docker" in done.stdout + done.stderr
+    assert ("NOT on kind" in done.stdout, "1 passed" in done.stdout) == (not wanted, not wanted)
 
 
 @pytest.mark.parametrize(
-    ("existing", "keep", "created", "deleted"),
-    [("other", False, 1, 1), ("other", True, 1, 0), ("midplan", False, 0, 0)],
+    ("found", "mounts", "keep", "steps"),
+    [
+        ("", "", False, ["create", "delete"]),
+        ("", "", True, ["create"]),
+        ("midplan-control-plane", "/var", False, []),
+        ("midplan-control-plane", DISPOSABLE, False, ["delete", "create", "delete"]),
+        ("midplan-control-plane", DISPOSABLE, True, []),
+    ],
 )
-async def test_only_a_cluster_that_this_run_made_is_deleted_and_never_through_the_users_kubeconfig(
-    programs, monkeypatch, existing, keep, created, deleted
+async def test_only_a_cluster_made_for_one_run_is_deleted_and_never_through_the_users_kubeconfig(
+    programs, monkeypatch, found, mounts, keep, steps
 ):
     monkeypatch.setenv("KUBECONFIG", "the-users-own")
-    programs.add("kind", {"get clusters": f"echo {existing}", "get nodes": "echo midplan-worker"})
-    programs.add("docker", {"inspect": "echo paused"})
-    with pytest.raises(MidplanError, match="docker unpause midplan-worker"):
-        async with kind_cluster(keep=keep):
-            pass
-    assert len(programs.calls("kind create cluster")) == created
-    assert len(programs.calls("kind delete cluster")) == deleted
+    marked = programs.folder / "marked"
+    answers = {"get nodes": f"echo {found}", "get kubeconfig": "echo 'far enough' >&2; exit 1"}
+    answers["create"] = f'{GREP} -c {DISPOSABLE} "$6" >"{marked}"; true'
+    programs.add("kind", answers)
+    programs.add("docker", {"Mounts": f"echo {mounts}"})
+    assert "far enough" in await refusal(keep=keep)
+    assert re.findall(r"kind (create|delete) cluster", programs.log.read_text()) == steps
     assert all("midplan-kind-" in call.partition("|")[0] for call in programs.calls("|kind "))
+    if "create" in steps:
+        assert marked.read_text().strip() == ("0" if keep else "1")
+
+
+async def test_a_cluster_whose_creation_is_interrupted_is_deleted_even_if_it_was_to_be_kept(
+    programs,
+):
+    programs.add("kind", {"create": f"exec {SLEEP} 600"})
+    programs.add("docker")
+    run = asyncio.create_task(refusal(keep=True))
+    async with asyncio.timeout(60):
+        while not programs.calls("kind create"):
+            await asyncio.sleep(0.01)
+    run.cancel()
+    await asyncio.wait([run], timeout=60)
+    assert len(programs.calls("kind delete cluster")) == 1
+
+
+def test_a_second_run_is_refused_by_name_and_the_owners_children_are_let_in(programs):
+    code = (
+        "import pathlib, sys; from midplan.cluster.kind import locks\n"
+        "locks.FOLDER = pathlib.Path(sys.argv[1])\n"
+        "with locks.claim_cluster('c') as owner: print(owner, flush=True); sys.stdin.read()"
+    )
+
+    def claimant():
+        command = [sys.executable, "-c", code, programs.folder]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    with claimant() as first:
+        assert first.stdout.readline() == "True\n"
+        refused = pytest.raises(MidplanError, match=rf"in use by process {first.pid} \(.*python")
+        with refused, locks.claim_cluster("c"):
+            pass
+        first.kill()
+    with locks.claim_cluster("c") as owner, claimant() as child:
+        assert (owner, child.stdout.readline()) == (True, "False\n")
 
 
 async def test_a_run_that_loses_the_race_for_the_name_leaves_the_winner_its_cluster(programs):
@@ -131,8 +207,8 @@ async def test_half_a_partition_is_undone_and_reported_as_unsupported(programs):
     with pytest.raises(Unsupported, match="cannot filter packets"):
         async with NodeContainer("worker", programs.tools).dropping("a", "b"):
             pass
-    (undone,) = programs.calls("--delete")
-    assert undone.endswith("FORWARD -s a -d b -j DROP")
+    (comment,) = set(re.findall(r"--comment (\S+)", programs.log.read_text()))
+    assert programs.log.read_text().endswith(f" sh {comment}\n")
 
 
 @pytest.mark.parametrize(
@@ -143,11 +219,13 @@ async def test_half_a_partition_is_undone_and_reported_as_unsupported(programs):
         ("app:dev", "sha256:older", False),
         ("app:dev", "sha256:newer", False),
         ("other:dev", "sha256:newer", False),
+        ("bare", "sha256:bare", True),
     ],
 )
 def test_an_image_is_loaded_unless_its_name_stands_for_the_same_build(image, image_id, held):
     listing = """REF TYPE DIGEST SIZE
         docker.io/library/app:dev manifest.v1+json sha256:manifest 90 MiB
+        docker.io/library/bare:latest manifest.v1+json sha256:bare 90 MiB
         sha256:config manifest.v1+json sha256:manifest 90 MiB
         sha256:older manifest.v1+json sha256:older-manifest 90 MiB
     """
@@ -185,60 +263,65 @@ async def test_the_route_to_the_witness_is_the_first_that_works(tmp_path):
 class Worker:
     """One worker, as both its container and the API server show it."""
 
-    name = "worker"
-
     def __init__(self, *, spare):
         self.state, self.heartbeats = "running", 0
         self.node = {
-            "metadata": {"name": self.name, "labels": {SPARE: self.name} if spare else {}},
-            "spec": {"taints": [{"key": SPARE}] if spare else []},
+            "metadata": {"name": SPARE_NAME, "labels": {SPARE: SPARE_NAME} if spare else {}},
+            "spec": {"taints": [{"key": SPARE}] if spare else [], "podCIDR": "10.244.2.0/24"},
             "status": {"conditions": [{"type": "Ready", "status": "True"}]},
         }
-        self.lender = Lender({self.name: self}, self)
+
+    def lend(self):
+        return lend_spare({SPARE_NAME: self}, self)
 
     async def docker(self, verb):
         self.state = {"pause": "paused", "kill": "exited"}.get(verb, "running")
 
+    async def resume(self):
+        self.state = "running"
+
     async def status(self):
         return self.state
+
+    async def run(self, *argv):
+        return ""
 
     async def list(self, resource, selection=None):
         return Listing([self.node] if resource == NODES else [], "1")
 
-    async def find(self, resource, key):
+    async def find(self, resource, key=None, patch=None):
+        if resource == NODES:
+            return self.node
         self.heartbeats += self.state == "running"
         return {"spec": {"renewTime": str(self.heartbeats)}}
 
-    async def get(self, *_):
-        return self.node
+    async def delete(self, resource, key):
+        self.node = None
 
-    patch = delete = get
+    async def create(self, resource, body):
+        self.node = body | {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+
+    get = patch = find
 
 
-async def test_an_ordinary_worker_is_never_lent():
+async def test_an_ordinary_worker_is_never_lent(programs):
     with pytest.raises(Unsupported, match="no spare worker"):
-        async with Worker(spare=False).lender.lend():
+        async with Worker(spare=False).lend():
             pass
 
 
-async def test_borrowers_take_turns_and_each_gets_a_running_node():
+async def test_borrowers_take_turns_and_each_gets_a_running_node_with_the_same_addresses(programs):
     worker, found = Worker(spare=True), []
 
     async def borrow(fault):
-        async with worker.lender.lend() as node:
+        async with worker.lend() as node:
             found.append(worker.state)
             await getattr(node, fault)()
             await asyncio.sleep(0)
 
     await asyncio.gather(*map(borrow, ["silence", "destroy", "reboot"]))
     assert [*found, worker.state] == ["running"] * 4
-
-
-async def test_asking_for_a_second_spare_node_is_unsupported_and_not_a_deadlock():
-    lender = Worker(spare=True).lender
-    with pytest.raises(Unsupported, match="needs two"):
-        async with lender.lend(), lender.lend():
-            pass
+    assert worker.node["spec"]["podCIDR"] == "10.244.2.0/24"
 
 
 def cluster_with(**install):

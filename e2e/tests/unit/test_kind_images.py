@@ -11,8 +11,7 @@ import pytest
 import yaml
 
 from midplan.cluster.kind.context import assemble_context, project_file
-from midplan.cluster.kind.spare import SPARE
-from midplan.cluster.kind.start import NAME
+from midplan.cluster.kind.spare import SPARE, SPARE_NAME
 from midplan.testbed.venue import DOCKERFILES
 
 ROOT = Path(__file__).parents[3]
@@ -63,4 +62,11 @@ def test_a_wheel_gives_the_same_build_context_as_the_checkout(tmp_path):
 def test_the_spare_worker_is_marked_with_the_name_that_kind_gives_it():
     _, _, spare = yaml.safe_load(project_file("kind-config.yaml").read_text())["nodes"]
     (taint,) = yaml.safe_load(spare["kubeadmConfigPatches"][0])["nodeRegistration"]["taints"]
-    assert spare["labels"] == {SPARE: f"{NAME}-worker2"} == {taint["key"]: taint["value"]}
+    assert spare["labels"] == {SPARE: SPARE_NAME} == {taint["key"]: taint["value"]}
+    assert SPARE_NAME == "midplan-worker2"
+
+
+def test_no_patch_names_an_api_version_which_would_tie_it_to_some_releases_of_kind():
+    assert "apiVersion" not in str(
+        yaml.safe_load(project_file("kind-config.yaml").read_text())["kubeadmConfigPatches"]
+    )

@@ -1,8 +1,12 @@
 """The plugin, in a pytest run of its own, with a target that needs no cluster."""
 
+import os
 import subprocess
 import sys
 
+import pytest
+
+STRICT = {"CI": "true", "MIDPLAN_CLUSTER": "local"}
 SUITE = """
 from types import SimpleNamespace
 
@@ -11,6 +15,7 @@ import pytest
 from midplan.chaos.victim import Missed
 from midplan.cluster.interface import Unsupported
 from midplan.testbed import Reference
+from midplan.testbed.diagnostics import Diagnostics
 from midplan.testbed.stage import Stage
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -18,7 +23,11 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 @pytest.fixture
 def midplan_stage():
-    return Stage(SimpleNamespace(name="none", stand_ins="all"))
+    async def kubelet_logs(since):
+        return {"node": "its log"}
+
+    cluster = SimpleNamespace(name="none", stand_ins="all", kube=None, kubelet_logs=kubelet_logs)
+    return Stage(cluster, diagnostics=Diagnostics(cluster))
 
 
 def raising(error):
@@ -42,14 +51,27 @@ async def test_skips(midplan_experiment):
 """
 
 
-def test_only_a_failed_test_saves_a_page_and_an_impossible_fault_skips(tmp_path):
-    (tmp_path / "test_it.py").write_text(SUITE)
+def run_suite(folder, **variables):
+    (folder / "test_it.py").write_text(SUITE)
+    usual = {name: text for name, text in os.environ.items() if name not in STRICT}
     command = [sys.executable, "-m", "pytest", "-q", "-rs"]
-    output = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, timeout=120
+    return subprocess.run(
+        command, cwd=folder, env=usual | variables, capture_output=True, text=True, timeout=120
     ).stdout
+
+
+def test_only_a_failed_test_saves_its_page_and_logs_and_an_impossible_fault_skips(tmp_path):
+    output = run_suite(tmp_path)
     assert "1 failed, 1 passed, 1 skipped" in output
     assert "no such node" in output
-    (page,) = (tmp_path / "artifacts").iterdir()
+    logs, page = sorted((tmp_path / "artifacts").iterdir())
     assert "test_fails" in page.name
     assert "nobody home" in page.read_text()
+    assert (logs / "kubelet-node.log").read_text() == "its log"
+
+
+@pytest.mark.parametrize("name", STRICT)
+def test_an_impossible_fault_fails_in_ci_and_on_a_cluster_that_was_named(tmp_path, name):
+    output = run_suite(tmp_path, **{name: STRICT[name]})
+    assert "2 failed, 1 passed in" in output
+    assert "no such node" in output

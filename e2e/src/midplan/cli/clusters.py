@@ -22,23 +22,17 @@ def up(
     directory: Directory = Path(".midplan"),
     policy: options.Policy = None,
     allow_chaos: AllowChaos = False,
+    cluster: options.Cluster = None,
 ) -> None:
-    """Start a local cluster with the controller ready. It runs until `midplan down`."""
+    """Start a cluster with the controller ready. It runs until `midplan down`."""
     import asyncio
 
-    from midplan.cluster.local.start import local_cluster
-    from midplan.testbed.stage import Stage
-    from midplan.testbed.venue import install_controller, local_images
+    from midplan.testbed import playground
+    from midplan.testbed.settings import TestbedSettings
 
-    install = _install(policy, allow_chaos)
-
-    async def main() -> None:
-        async with local_cluster(directory, images=local_images()) as cluster:
-            await install_controller(Stage(cluster), install)
-            cluster.detach()
-
-    echo("Starting a local cluster...", err=True)
-    asyncio.run(main())
+    settings, install = TestbedSettings.load(cluster=cluster), _install(policy, allow_chaos)
+    _say(f"Starting a {settings.cluster or 'local'} cluster...")
+    asyncio.run(playground.up(directory, install, settings, _say))
     root = shlex.quote(str(directory.resolve()))
     echo(f"Ready, under the policy {install.policy.name}. To use it, and then to stop it:\n")
     echo(f'  export KUBECONFIG={root}/kubeconfig PATH={root}/bin:"$PATH"')
@@ -47,12 +41,11 @@ def up(
 
 def down(directory: Directory = Path(".midplan")) -> None:
     """Stop the cluster that `midplan up` started."""
-    from midplan.cluster.local.directory import stop_cluster
+    import asyncio
 
-    stopped = stop_cluster(directory)
-    echo(
-        f"Stopped. Its logs stay in {directory}." if stopped else f"No cluster runs in {directory}."
-    )
+    from midplan.testbed import playground
+
+    echo(asyncio.run(playground.down(directory, _say)))
 
 
 def manifests(
@@ -82,6 +75,10 @@ def manifests(
     # Through JSON, since YAML would turn the parts that objects share into anchors.
     objects = json.loads(json.dumps(manifests.manifests(install)))
     echo(yaml.safe_dump_all(objects, sort_keys=False), nl=False)
+
+
+def _say(line: str) -> None:
+    echo(line, err=True)
 
 
 def _install(policy: str | None, allow_chaos: bool, runner_image: str | None = None) -> Install:

@@ -9,6 +9,7 @@ import typer
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.variables import refuse_unknown
 from midplan.cli import clusters, demo, experiments, lint, listing, soak
+from midplan.testbed.signals import sigterm_as_interrupt
 
 app = typer.Typer(
     help="Kill a Kubernetes controller's worker pod mid-call, and see whether it recovers.",
@@ -43,7 +44,8 @@ def _before_any_command() -> None:
 def main() -> None:
     try:
         refuse_unknown(os.environ)
-        app()
+        with sigterm_as_interrupt():
+            app()
     except MidplanError as error:
         print(f"midplan: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

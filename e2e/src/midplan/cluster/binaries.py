@@ -77,6 +77,11 @@ PROVIDERS = (
 )
 
 
+def supported() -> bool:
+    """Whether the pinned programs can run on this machine."""
+    return (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
 def ensure_binaries(abandoned: Event | None = None) -> Path:
     """The folder that holds etcd, the control plane's programs, kubectl and tofu.
 
@@ -106,7 +111,7 @@ def _keep_providers(unpacked: Path, into: Path) -> None:
 def _ensure(
     kind: str, packages: Sequence[Package], keep: Callable[[Path, Path], None], abandoned: Event
 ) -> Path:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not supported():
         raise MidplanError(
             f"the local cluster needs Linux on x86-64, and this is {platform.system()} on "
             f"{platform.machine()}. Run midplan in an x86-64 Linux machine or container"

@@ -34,6 +34,10 @@ class SpareNode(ABC):
         """Resumes them."""
 
     @abstractmethod
+    async def power_off(self) -> None:
+        """Its kubelet and its pods' processes die at once, and the Node stays."""
+
+    @abstractmethod
     async def reboot(self) -> None:
         """Its pods' processes die, and a new kubelet comes up and reports what it finds."""
 
@@ -67,6 +71,10 @@ class Cluster(ABC):
         statuses = pod.status.container_statuses
         container = statuses[0].name if statuses else ""
         return await self.kube.read_text(PODS.path(*pod.key, "log"), container=container)
+
+    async def kubelet_logs(self, since: float) -> dict[str, str]:
+        """Each node's log, from that time or earlier. Empty where it cannot be read."""
+        return {}
 
     @abstractmethod
     async def fetch(self, pod: Pod, port: int, path: str) -> str:

@@ -12,7 +12,11 @@ TIMEOUT = 120.0
 
 
 async def poll(
-    holds: Callable[[], Awaitable[object]], failure: str, log: Path | None = None
+    holds: Callable[[], Awaitable[object]],
+    failure: str,
+    log: Path | None = None,
+    *,
+    every: float = 0.05,
 ) -> None:
     """API errors count as "not yet", and the last is quoted if time runs out."""
     cause = ""
@@ -24,7 +28,7 @@ async def poll(
                         return
                 except ApiError as error:
                     cause = f" ({error})"
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(every)
     except TimeoutError:
         where = f". Log: {log}" if log else ""
         raise MidplanError(f"{failure} in {TIMEOUT:.0f} s{cause}{where}") from None

@@ -11,7 +11,9 @@ import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -25,8 +27,9 @@ try:
     from pytest_asyncio import fixture as _async_fixture
 
     _session_fixture: Any = _async_fixture(scope="session", loop_scope="session")
+    _test_fixture: Any = _async_fixture(loop_scope="session")
 except (ImportError, TypeError):  # it is missing or too old, and pytest says so on first use
-    _session_fixture = pytest.fixture(scope="session")
+    _session_fixture, _test_fixture = pytest.fixture(scope="session"), pytest.fixture
 
 _FAILED = pytest.StashKey[bool]()
 
@@ -34,7 +37,9 @@ _FAILED = pytest.StashKey[bool]()
 @_session_fixture  # type: ignore[untyped-decorator]
 async def midplan_stage(pytestconfig: pytest.Config) -> AsyncIterator[Stage]:
     """A cluster for the whole session. MIDPLAN_CLUSTER and MIDPLAN_TIME_SCALE apply."""
+    from midplan.testbed.diagnostics import Diagnostics
     from midplan.testbed.settings import TestbedSettings
+    from midplan.testbed.signals import sigterm_as_interrupt
     from midplan.testbed.venue import open_stage
 
     def say(line: str) -> None:  # or kind's minutes of set-up would look like a hang
@@ -42,13 +47,27 @@ async def midplan_stage(pytestconfig: pytest.Config) -> AsyncIterator[Stage]:
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             print(line, file=sys.stderr, flush=True)
 
-    async with open_stage(TestbedSettings.load(), say) as stage:
-        yield stage
+    with sigterm_as_interrupt():
+        async with open_stage(TestbedSettings.load(), say) as stage:
+            yield replace(stage, diagnostics=Diagnostics(stage.cluster))
+
+
+@_test_fixture  # type: ignore[untyped-decorator]
+async def _midplan_diagnostics(
+    midplan_stage: Stage, request: pytest.FixtureRequest
+) -> AsyncIterator[None]:
+    """If the test fails, its pods' logs, their events and the kubelets' logs are saved."""
+    if diagnostics := midplan_stage.diagnostics:
+        diagnostics.begin_test()
+    yield
+    if diagnostics and request.node.stash.get(_FAILED, False):
+        await diagnostics.save(folder := _artifact(request))
+        print(f"The logs and events are in {folder}")
 
 
 @pytest.fixture
 def midplan_experiment(
-    midplan_stage: Stage, request: pytest.FixtureRequest
+    midplan_stage: Stage, _midplan_diagnostics: None, request: pytest.FixtureRequest
 ) -> Iterator[Callable[..., Awaitable[Outcome]]]:
     """`await midplan_experiment(target, fault, at)` runs one experiment, and gives its Outcome.
 
@@ -71,16 +90,26 @@ def midplan_experiment(
             target = load_target(request.path.parent / target)
         outcomes.append(outcome := await Experiment(target, fault, at, seed).run(midplan_stage))
         if outcome.verdict == "skipped":
-            pytest.skip(str(outcome))
+            skip_or_fail(str(outcome))
         return outcome
 
     yield run
     if outcomes and request.node.stash.get(_FAILED, False):
-        name = re.sub(r"[^\w.-]+", "_", request.node.nodeid)[-150:]
-        page = request.config.rootpath / "artifacts" / f"{name}.html"
-        page.parent.mkdir(exist_ok=True)
+        page = _artifact(request, ".html")
         page.write_text(to_html(outcomes), encoding="utf-8")
         print(f"The timelines and logs are in {page}")
+
+
+def skip_or_fail(reason: str) -> NoReturn:
+    """For a fault that cannot be injected. In CI, or on a cluster chosen by name, that fails."""
+    if os.environ.get("CI", "").lower() in ("true", "1") or os.environ.get("MIDPLAN_CLUSTER"):
+        pytest.fail(f"{reason}\nA skip is not a pass when CI or MIDPLAN_CLUSTER is set.", False)
+    pytest.skip(reason)
+
+
+def _artifact(request: pytest.FixtureRequest, suffix: str = "") -> Path:
+    (folder := request.config.rootpath / "artifacts").mkdir(exist_ok=True)
+    return folder / (re.sub(r"[^\w.-]+", "_", request.node.nodeid)[-150:] + suffix)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,17 +3,18 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster, Unsupported
-from midplan.kube import Json, Key, Resource
+from midplan.cluster.namespaces import OURS, POD_SECURITY_LABEL
+from midplan.kube import Json, Key, Object, Resource
 from midplan.kube.resources import CRDS, NAMESPACES
+from midplan.testbed.diagnostics import Diagnostics
 
 T = TypeVar("T")
-_OURS = {"app.kubernetes.io/managed-by": "midplan-testbed"}
 
 
 class GaveUp(MidplanError):
@@ -25,23 +26,38 @@ class Stage:
     cluster: Cluster
     scale: float = 1.0
     """MIDPLAN_TIME_SCALE: every timer of the testbed is multiplied by it."""
+    diagnostics: Diagnostics | None = None
 
     @asynccontextmanager
-    async def namespace(self, prefix: str) -> AsyncIterator[str]:
-        """A new namespace. Its deletion is asked for on the way out, and not waited for."""
+    async def namespace(
+        self, prefix: str, pod_security: str | None = "restricted"
+    ) -> AsyncIterator[str]:
+        """A new namespace. Its deletion is asked for on the way out, and not waited for.
+
+        `pod_security` is the Pod Security level to enforce. None leaves the cluster's own.
+        """
         name = f"{prefix[:40]}-{secrets.token_hex(3)}"
-        await self.cluster.kube.create(NAMESPACES, {"metadata": {"name": name, "labels": _OURS}})
+        labels = OURS | ({POD_SECURITY_LABEL: pod_security} if pod_security else {})
         try:
-            yield name
+            metadata = {"name": name, "labels": labels}
+            await self.cluster.kube.create(NAMESPACES, {"metadata": metadata})
+            async with self.diagnostics.recording(name) if self.diagnostics else nullcontext():
+                yield name
         finally:
             with suppress(MidplanError):  # the error that ended the block matters more
                 await self.cluster.kube.delete(NAMESPACES, Key("", name))
+
+    async def owned_by(self, namespace: str, manifest: Json) -> Json:
+        """A copy of a cluster-scoped object's manifest that is deleted with the namespace."""
+        owner = Object.model_validate(await self.cluster.kube.get(NAMESPACES, Key("", namespace)))
+        metadata = manifest["metadata"] | {"ownerReferences": [owner.as_owner(NAMESPACES)]}
+        return manifest | {"metadata": metadata}
 
     async def stand_in_for(self, resource: Resource) -> None:
         """Defines a kind that takes any spec and status, but never over the real thing."""
         crd = _loose_crd(resource)
         found = await self.cluster.kube.find(CRDS, Key.of(crd))
-        if found and not _OURS.items() <= found["metadata"].get("labels", {}).items():
+        if found and not OURS.items() <= found["metadata"].get("labels", {}).items():
             raise Unsupported(f"the cluster has a real {resource.kind}, which we would overwrite")
         await self.cluster.apply([crd])
 
@@ -92,5 +108,5 @@ def _loose_crd(resource: Resource) -> Json:
         "names": {"kind": resource.kind, "plural": resource.plural},
         "versions": [served | {"schema": schema}],
     }
-    metadata = {"name": f"{resource.plural}.{group}", "labels": _OURS}
+    metadata = {"name": f"{resource.plural}.{group}", "labels": OURS}
     return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}

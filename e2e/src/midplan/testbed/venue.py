@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.interface import Cluster
+from midplan.cluster.kind.cluster import KindCluster
 from midplan.cluster.kind.start import kind_cluster
 from midplan.cluster.local.start import local_cluster
 from midplan.controller.manifests import CONTROLLER_IMAGE, NAME, Install, manifests
@@ -33,15 +33,15 @@ async def open_stage(
     say: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
 ) -> AsyncIterator[Stage]:
     """`say` is told of slow steps, such as building an image."""
-    async with _cluster(settings, say) as cluster:
+    on_kind = settings.cluster == "kind"
+    opened = open_kind(settings, say) if on_kind else local_cluster(images=local_images())
+    async with opened as cluster:
         yield Stage(cluster, settings.time_scale)
 
 
-def _cluster(
+def open_kind(
     settings: TestbedSettings, say: Callable[[str], None]
-) -> AbstractAsyncContextManager[Cluster]:
-    if settings.cluster != "kind":
-        return local_cluster(images=local_images())
+) -> AbstractAsyncContextManager[KindCluster]:
     return kind_cluster(
         DOCKERFILES,
         keep=settings.keep,
@@ -58,8 +58,9 @@ async def refuse_rivals(kube: Client) -> None:
         key = Key.of(deployment)
         raise MidplanError(
             f"the cluster already runs {key}, which watches every namespace and would reconcile "
-            "the experiments' objects too. Stop it first: kubectl --context kind-midplan "
-            f"--namespace {key.namespace} scale deployment {NAME} --replicas 0"
+            "the experiments' objects too. Run `midplan down` if `midplan up` started it, or else: "
+            f"kubectl --context kind-midplan --namespace {key.namespace} "
+            f"scale deployment {NAME} --replicas 0"
         )
 
 

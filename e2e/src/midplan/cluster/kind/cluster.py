@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from signal import Signals
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported
+from midplan.cluster.kind import images
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.route import Route
-from midplan.cluster.kind.spare import Lender
-from midplan.cluster.kind.tools import Tools
+from midplan.cluster.kind.spare import lend_spare
+from midplan.cluster.kind.tools import ToolFailed, Tools
 from midplan.kube import ApiError, Client, Pod, Selection
 from midplan.kube.resources import PODS
 from midplan.kube.transport import Request
@@ -28,21 +30,44 @@ class KindCluster(Cluster):
     )
 
     def __init__(
-        self, tools: Tools, nodes: Sequence[NodeContainer], route: Route, kube: Client
+        self,
+        tools: Tools,
+        nodes: Sequence[NodeContainer],
+        route: Route,
+        kube: Client,
+        *,
+        created: bool,
     ) -> None:
         self.kube, self.kubeconfig, self.host_address = kube, tools.kubeconfig, route.listen
-        self._scale, self._route = tools.scale, route
-        self._nodes = {node.name: node for node in nodes}
-        self._lender = Lender(self._nodes, kube)
+        self.nodes = {node.name: node for node in nodes}
+        self.created = created
+        """This run made the cluster, and did not find it."""
+        self._tools, self._route = tools, route
 
     @property
     def advertised_address(self) -> str:
         return self._route.advertise
 
+    async def build_images(self, folder: Path, *stages: str) -> None:
+        """Gives the nodes these stages of the folder's Dockerfile, each under the stage's name."""
+        for stage in stages:
+            await images.build(self._tools, stage, folder, "--target", stage)
+        await images.load(self._tools, list(self.nodes.values()), stages)
+
+    async def kubelet_logs(self, since: float) -> dict[str, str]:
+        logs = {}
+        for name, node in self.nodes.items():
+            units = "--unit=kubelet", "--unit=containerd"
+            try:
+                logs[name] = await node.run("journalctl", *units, f"--since=@{int(since)}")
+            except ToolFailed as error:  # another experiment may have paused it
+                logs[name] = str(error)
+        return logs
+
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         """Through the API server, and in one try: to the client, a dead pod is a 503 to retry."""
         proxy = f"{PODS.path(*pod.key)}:{port}/proxy/{path.removeprefix('/')}"
-        limit, body = _FETCH_TIMEOUT * self._scale, bytearray()
+        limit, body = _FETCH_TIMEOUT * self._tools.scale, bytearray()
         try:
             async with (
                 asyncio.timeout(limit),
@@ -69,7 +94,7 @@ class KindCluster(Cluster):
         return self._node(pod).dropping(_address(pod), _address(peer))
 
     def spare_node(self) -> AbstractAsyncContextManager[SpareNode]:
-        return self._lender.lend()
+        return lend_spare(self.nodes, self.kube)
 
     @asynccontextmanager
     async def frozen_etcd(self) -> AsyncIterator[None]:
@@ -84,9 +109,9 @@ class KindCluster(Cluster):
             await self.signal(etcd, Signals.SIGCONT)
 
     def _node(self, pod: Pod) -> NodeContainer:
-        if pod.spec.node_name not in self._nodes:
+        if pod.spec.node_name not in self.nodes:
             raise MidplanError(f"pod {pod.key} is not on any of kind's nodes")
-        return self._nodes[pod.spec.node_name]
+        return self.nodes[pod.spec.node_name]
 
 
 def _address(pod: Pod) -> str:

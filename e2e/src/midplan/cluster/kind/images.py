@@ -1,33 +1,34 @@
 """Builds images, and loads into the nodes those that they lack."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from midplan.cluster.kind.context import assemble_context, project_file
 from midplan.cluster.kind.node import NodeContainer
-from midplan.cluster.kind.tools import Tools
+from midplan.cluster.kind.tools import NAME, Tools
 
 _BUILD_TIMEOUT, _LOAD_TIMEOUT = 1200.0, 600.0
 
 
-async def build(tools: Tools, dockerfiles: Mapping[str, str], say: Callable[[str], None]) -> None:
-    """One after another, so that the second finds the layers that it shares with the first."""
+async def provide(
+    tools: Tools, nodes: Sequence[NodeContainer], dockerfiles: Mapping[str, str]
+) -> None:
+    """Builds and loads midplan's own images, from the code that is running."""
     with tempfile.TemporaryDirectory(prefix="midplan-build-") as context:
         assemble_context(Path(context))
+        # One after another, so that the second finds the layers that it shares with the first.
         for image, dockerfile in dockerfiles.items():
-            say(f"Building {image}")
-            options = "--file", project_file(dockerfile), "--tag", image
-            await tools.run("docker", "build", *options, context, timeout=_BUILD_TIMEOUT)
+            await build(tools, image, Path(context), "--file", project_file(dockerfile))
+    await load(tools, nodes, list(dockerfiles))
 
 
-async def load(
-    tools: Tools,
-    cluster: str,
-    nodes: Sequence[NodeContainer],
-    images: Sequence[str],
-    say: Callable[[str], None],
-) -> None:
+async def build(tools: Tools, image: str, context: Path, *options: str | Path) -> None:
+    tools.say(f"Building {image}")
+    await tools.run("docker", "build", *options, "--tag", image, context, timeout=_BUILD_TIMEOUT)
+
+
+async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[str]) -> None:
     ids = (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", *images)).split()
     listings = [await node.run("ctr", "--namespace", "k8s.io", "images", "list") for node in nodes]
     missing = [
@@ -36,8 +37,8 @@ async def load(
         if not all(holds(listing, image, image_id) for listing in listings)
     ]
     if missing:  # in one go, so that shared layers travel once
-        say(f"Loading {' and '.join(missing)} into the nodes")
-        command = "kind", "load", "docker-image", "--name", cluster
+        tools.say(f"Loading {' and '.join(missing)} into the nodes")
+        command = "kind", "load", "docker-image", "--name", NAME
         await tools.run(*command, *missing, timeout=_LOAD_TIMEOUT)
 
 
@@ -49,4 +50,5 @@ def holds(listing: str, image: str, image_id: str) -> bool:
     """
     rows = (line.split() for line in listing.splitlines())
     digests = {row[0].removeprefix("docker.io/library/"): row[2] for row in rows if len(row) > 2}
-    return image in digests and digests[image] in (image_id, digests.get(image_id))
+    found = digests.get(image if ":" in image else f"{image}:latest")
+    return found is not None and found in (image_id, digests.get(image_id))

@@ -5,9 +5,10 @@ from inside its own namespace.
 """
 
 import json
+import secrets
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from midplan.cluster.interface import ProcessState, Unsupported
@@ -33,6 +34,12 @@ while before=$sent; do
 done
 [ "$sent" = ' ' ] || echo sent
 """
+# Every rule of ours has a comment that starts with this word.
+_OUR_RULE = "midplan"
+_DELETE_RULES = """
+rules=$(iptables --wait --list-rules FORWARD) || exit
+echo "$rules" | grep -F -e "$1" | sed 's/^-A/--delete/' | xargs -r -L 1 iptables --wait
+"""
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,12 @@ class NodeContainer:
     async def status(self) -> str:
         """Docker's word: running, paused, exited and so on."""
         return (await self._inspect("{{.State.Status}}")).strip()
+
+    async def id(self) -> str:
+        return (await self._inspect("{{.Id}}")).strip()
+
+    async def mounts(self) -> list[str]:
+        return (await self._inspect("{{range .Mounts}}{{println .Destination}}{{end}}")).split()
 
     async def gateways(self) -> list[str]:
         """The IPv4 address of the Docker engine's machine, on each of the node's networks."""
@@ -80,15 +93,32 @@ class NodeContainer:
 
         The rules are in the node's network namespace and not a pod's, so they outlast the pods.
         """
-        async with AsyncExitStack() as stack:
+        comment = f"{_OUR_RULE}-{secrets.token_hex(4)}"
+        try:
             for source, destination in (one, other), (other, one):
-                rule = "FORWARD", "-s", source, "-d", destination, "-j", "DROP"
+                rule = "-s", source, "-d", destination, "-m", "comment", "--comment", comment
                 try:
-                    await self.run("iptables", "--wait", "--insert", *rule)
+                    await self.run("iptables", "--wait", "--insert", "FORWARD", *rule, "-j", "DROP")
                 except ToolFailed as error:
                     raise Unsupported(f"{self.name} cannot filter packets: {error}") from None
-                stack.push_async_callback(self.run, "iptables", "--wait", "--delete", *rule)
             yield
+        finally:
+            await self.delete_rules(comment)
+
+    async def delete_rules(self, comment: str = _OUR_RULE) -> None:
+        """Deletes the packet filters whose comment starts so: by default, all of midplan's."""
+        await self.run("sh", "-c", _DELETE_RULES, "sh", comment)
+
+    async def resume(self) -> None:
+        """Unpauses or starts the container, if it is not running."""
+        if (status := await self.status()) != "running":
+            await self.docker("unpause" if status == "paused" else "start")
+
+    async def undo_faults(self) -> None:
+        """Undoes what a run may have done to this node, without the API server's help."""
+        await self.resume()
+        await self.delete_rules()
+        await self.run("sh", "-c", "pkill -CONT -x etcd || true")
 
     async def _inspect(self, template: str) -> str:
         return await self.tools.run("docker", "container", "inspect", "-f", template, self.name)

@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from midplan.base.errors import MidplanError
 from midplan.cluster.kind.node import NodeContainer
+from midplan.cluster.kind.preflight import KindUnusable
 from midplan.cluster.kind.tools import ToolFailed
 
 _DESKTOP_NAME = "host.docker.internal"
@@ -36,9 +36,9 @@ async def find_route(node: NodeContainer) -> Route:
     advice = (
         f"{node.name} cannot connect to this machine, so pods could not reach the witness. Use a "
         "Docker engine on this machine that is not rootless, and let its network `kind` through "
-        "your firewall; or set MIDPLAN_CLUSTER=local."
+        "your firewall."
     )
-    raise MidplanError("\n".join([advice, *failures]))
+    raise KindUnusable("\n".join([advice, *failures]))
 
 
 async def _candidates(node: NodeContainer) -> AsyncIterator[Route]:

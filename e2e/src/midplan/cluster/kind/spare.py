@@ -1,23 +1,30 @@
 """Lends out the worker that kind-config.yaml sets aside, and puts it back as it was."""
 
-import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from midplan.base.errors import MidplanError
 from midplan.cluster.interface import SPARE, SpareNode, Unsupported
+from midplan.cluster.kind.locks import node_turn
 from midplan.cluster.kind.node import NodeContainer
+from midplan.cluster.kind.tools import NAME, ToolFailed
 from midplan.cluster.waiting import poll
-from midplan.kube import Client, Conflict, Key, Node, Pod, Selection
+from midplan.kube import Client, Conflict, Json, Key, Node, Pod, Selection
 from midplan.kube.resources import LEASES, NODES, PODS
 
-_LONGEST_WAIT = 3600.0  # a matrix may queue many experiments for the one node
+SPARE_NAME = f"{NAME}-worker2"
+_KEY = Key("", SPARE_NAME)
+_TAINT = {"key": SPARE, "value": SPARE_NAME, "effect": "NoSchedule"}
 
 
 class KindSpare(SpareNode):
-    def __init__(self, container: NodeContainer, kube: Client) -> None:
-        self.name = container.name
-        self._container, self._kube, self._key = container, kube, Key("", container.name)
+    name = SPARE_NAME
+
+    def __init__(self, nodes: Mapping[str, NodeContainer], kube: Client, node: Json) -> None:
+        self._nodes, self._container, self._kube = nodes, nodes[SPARE_NAME], kube
+        # A Node that its kubelet registers anew gets other pod addresses, and the CNI on every
+        # node would be out of date for a while. So a deleted Node is restored from this copy.
+        metadata = {"name": SPARE_NAME, "labels": node["metadata"]["labels"]}
+        self._copy = {"metadata": metadata, "spec": node["spec"]}
 
     async def silence(self) -> None:
         await self._container.docker("pause")
@@ -25,80 +32,83 @@ class KindSpare(SpareNode):
     async def restore(self) -> None:
         await self._container.docker("unpause")
 
-    async def reboot(self) -> None:
+    async def power_off(self) -> None:
         await self._container.docker("kill")
-        await self._start("start")
+
+    async def reboot(self) -> None:
+        await self.power_off()
+        await self._resume()
 
     async def destroy(self) -> None:
-        await self._container.docker("kill")
-        await self._kube.delete(NODES, self._key)
+        await self.power_off()
+        await self._kube.delete(NODES, _KEY)
 
     async def reset(self) -> None:
-        """From any state to Ready and empty. A kubelet that starts registers its Node anew."""
-        here = Selection(fields=f"spec.nodeName={self.name}")
+        """From any state to Ready, empty, schedulable and with no taint but its own."""
+        here = Selection(fields=f"spec.nodeName={SPARE_NAME}")
         for pod in map(Pod.model_validate, (await self._kube.list(PODS, here)).items):
             if pod.key.namespace != "kube-system":
                 with suppress(Conflict):
                     await self._kube.delete(PODS, pod.key, uid=pod.uid, grace=0)
-        if (status := await self._container.status()) != "running":
-            await self._start("unpause" if status == "paused" else "start")
-        await self._kube.patch(NODES, self._key, {"spec": {"unschedulable": None}})
-        await poll(self._is_usable, f"{self.name} was not Ready again")
+        if not await self._kube.find(NODES, _KEY):
+            await self._kube.create(NODES, self._copy)
+        if await self._container.status() != "running":
+            await self._resume()
+        await self._kube.patch(NODES, _KEY, {"spec": {"unschedulable": None, "taints": [_TAINT]}})
+        await poll(self._is_usable, f"{SPARE_NAME} was not Ready again", every=0.3)
 
-    async def _start(self, verb: str) -> None:
+    async def _resume(self) -> None:
         """Waits for a new heartbeat, since the Node may still say Ready from before."""
         last = await self._heartbeat()
-        await self._container.docker(verb)
+        await self._container.resume()
 
         async def back() -> bool:
             renewed = await self._heartbeat() not in (last, None)
-            return renewed and Node.model_validate(await self._kube.get(NODES, self._key)).ready
+            return renewed and Node.model_validate(await self._kube.get(NODES, _KEY)).ready
 
-        await poll(back, f"the kubelet of {self.name} did not come back")
+        await poll(back, f"the kubelet of {SPARE_NAME} did not come back", every=0.3)
 
     async def _heartbeat(self) -> object:
-        lease = await self._kube.find(LEASES, Key("kube-node-lease", self.name))
+        lease = await self._kube.find(LEASES, Key("kube-node-lease", SPARE_NAME))
         return lease and lease["spec"].get("renewTime")
 
     async def _is_usable(self) -> bool:
-        node = Node.model_validate(await self._kube.get(NODES, self._key))
-        return node.ready and [taint.key for taint in node.spec.taints] == [SPARE]
+        node = Node.model_validate(await self._kube.get(NODES, _KEY))
+        untainted = [taint.key for taint in node.spec.taints] == [SPARE]
+        return node.ready and untainted and await self._is_routed()
 
-
-class Lender:
-    """One borrower at a time. The others wait their turn."""
-
-    def __init__(self, nodes: Mapping[str, NodeContainer], kube: Client) -> None:
-        self._nodes, self._kube = nodes, kube
-        self._turn = asyncio.Lock()
-        self._borrower: object = None
-
-    @asynccontextmanager
-    async def lend(self) -> AsyncIterator[SpareNode]:
-        if self._borrower is asyncio.current_task():  # it would wait for itself
-            raise Unsupported("kind has one spare node, and this needs two. Use the local cluster")
-        try:
-            await asyncio.wait_for(self._turn.acquire(), _LONGEST_WAIT)
-        except TimeoutError:
-            raise MidplanError(f"the spare node was not free in {_LONGEST_WAIT:.0f} s") from None
-        try:
-            self._borrower = asyncio.current_task()
-            spare = await self._find()
+    async def _is_routed(self) -> bool:
+        """A Node is Ready before its pods can reach the others: kindnet adds routes every 10 s."""
+        listing = await self._kube.list(NODES)
+        ranges = {Key.of(node).name: node["spec"].get("podCIDR") for node in listing.items}
+        for name, container in self._nodes.items():
             try:
-                yield spare
-            finally:
-                await spare.reset()
-        finally:
-            self._borrower = None
-            self._turn.release()
+                routes = (await container.run("ip", "route")).split()
+            except ToolFailed:
+                return False
+            if any(pods not in routes for other, pods in ranges.items() if other != name):
+                return False
+        return True
 
-    async def _find(self) -> KindSpare:
-        """Never an ordinary worker: losing one would take other people's pods with it."""
-        for node in map(Node.model_validate, (await self._kube.list(NODES)).items):
-            name, tainted = node.key.name, any(taint.key == SPARE for taint in node.spec.taints)
-            if tainted and node.metadata.labels.get(SPARE) == name and name in self._nodes:
-                return KindSpare(self._nodes[name], self._kube)
-        raise Unsupported(
-            f"this kind cluster has no spare worker (labelled and tainted {SPARE}). "
-            "One made from kind-config.yaml has"
-        )
+
+async def find_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> KindSpare | None:
+    """Never an ordinary worker: losing one would take other people's pods with it."""
+    node = await kube.find(NODES, _KEY) if SPARE_NAME in nodes else None
+    if node and node["metadata"]["labels"].get(SPARE) == SPARE_NAME:
+        return KindSpare(nodes, kube, node)
+    return None
+
+
+@asynccontextmanager
+async def lend_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> AsyncIterator[SpareNode]:
+    """To one borrower at a time. The others wait their turn."""
+    async with node_turn(SPARE_NAME):
+        if not (spare := await find_spare(nodes, kube)):
+            raise Unsupported(
+                f"this kind cluster has no spare worker (labelled and tainted {SPARE}). "
+                "One made from kind-config.yaml has"
+            )
+        try:
+            yield spare
+        finally:
+            await spare.reset()

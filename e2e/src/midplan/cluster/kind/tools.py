@@ -2,44 +2,22 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from midplan.base.errors import MidplanError
 
-_ENGINE_TIMEOUT = 60.0
+NAME = "midplan"
+"""The kind cluster's."""
 _QUOTED_LINES = 20
 
 
 class ToolFailed(MidplanError):
     """The program ran to its end, and its exit code was not 0."""
-
-
-def kind_unavailable() -> str | None:
-    """Why kind cannot be used on this machine, or None if it can."""
-    for program in ("docker", "kind"):
-        if shutil.which(program) is None:
-            return f"there is no {program} on PATH"
-    try:
-        answer = subprocess.run(
-            ["docker", "version", "--format", "{{.Server.Version}}"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_ENGINE_TIMEOUT,
-        )
-    except subprocess.TimeoutExpired:
-        return f"the Docker engine did not answer in {_ENGINE_TIMEOUT:.0f} s"
-    except OSError as error:
-        return f"docker cannot be run ({error.strerror})"
-    if answer.returncode:
-        cause = answer.stderr.strip().partition("\n")[0] or f"exit code {answer.returncode}"
-        return f"no Docker engine answers ({cause})"
-    return None
 
 
 @dataclass(frozen=True)
@@ -48,6 +26,8 @@ class Tools:
     """The only one that kind is shown, since it edits whichever it finds."""
     scale: float = 1.0
     """Multiplies every deadline."""
+    say: Callable[[str], None] = lambda line: None
+    """Is told of slow steps."""
 
     async def run(self, *argv: str | Path, timeout: float = 60.0) -> str:
         """The program's standard output."""
@@ -60,6 +40,7 @@ class Tools:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C must not reach a command that is cleaning up
             )
         except OSError as error:
             raise MidplanError(f"cannot run {words[0]}: {error.strerror}") from None
@@ -85,6 +66,13 @@ class Tools:
             # An attestation holds the time, so an unchanged image would get a new ID.
             "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
         }
+
+
+@contextmanager
+def open_tools(scale: float, say: Callable[[str], None]) -> Iterator[Tools]:
+    """With a temporary kubeconfig, in a folder that only this user can read."""
+    with tempfile.TemporaryDirectory(prefix="midplan-kind-") as folder:
+        yield Tools(Path(folder, "kubeconfig"), scale, say)
 
 
 async def _end(process: asyncio.subprocess.Process) -> None:

@@ -87,6 +87,10 @@ class LocalCluster(Cluster):
         """On leaving the context the cluster lives on, until `stop_cluster`."""
         self._supervisor.detach()
 
+    async def kubelet_logs(self, since: float) -> dict[str, str]:
+        files = [*self._layout.logs.glob("node-*.log"), *self._layout.logs.glob("spare-*.log")]
+        return {file.stem: file.read_text(errors="replace") for file in files}
+
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         url = f"http://{_address(pod)}:{port}/{path.removeprefix('/')}"
         timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT)

@@ -37,6 +37,11 @@ class Layout:
         return self.root / ".midplan" / "lock"
 
     @property
+    def kind_record(self) -> Path:
+        """Exists while the folder stands for a kind cluster, and says which."""
+        return self.root / ".midplan" / "kind"
+
+    @property
     def state(self) -> Path:
         """Keys, etcd's data and the pods' folders. All of it is ours to delete."""
         return self.root / ".midplan" / "state"

@@ -60,12 +60,12 @@ class LocalNode(SpareNode):
         await signal_all(lambda: family(self._agent)[::-1], signal.SIGCONT)
 
     async def reboot(self) -> None:
-        await self._power_off()
+        await self.power_off()
         await self.boot()
         await self.await_ready()
 
     async def destroy(self) -> None:
-        await self._power_off()
+        await self.power_off()
         await self._kube.delete(NODES, self._key)
 
     async def remove(self) -> None:
@@ -76,7 +76,7 @@ class LocalNode(SpareNode):
             with suppress(Conflict):
                 await self._kube.delete(PODS, Key.of(pod), uid=pod["metadata"]["uid"], grace=0)
 
-    async def _power_off(self) -> None:
+    async def power_off(self) -> None:
         await self.silence()  # First, so that nothing can see another die and react.
         await self._supervisor.kill(self._agent)
 

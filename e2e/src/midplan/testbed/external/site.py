@@ -7,7 +7,7 @@ from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.local.cluster import LocalCluster
 from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
-from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
+from midplan.kube.resources import CRDS, PODS, SERVICE_ACCOUNTS
 from midplan.kube.transport import Request
 from midplan.runtime import Informer
 from midplan.testbed.external import commands
@@ -17,7 +17,6 @@ from midplan.testbed.external.signs import selects
 from midplan.testbed.external.turns import Claim, turn
 from midplan.testbed.stage import Stage, running
 
-_ANY_POD = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}}
 _TIDY_TIMEOUT = 10.0
 
 
@@ -44,8 +43,6 @@ class Site:
         if isinstance(self.cluster, LocalCluster):
             for image, command in _images(file).items():
                 self.cluster.add_image(image, command)
-        if not self._borrowed:  # whether its pods are hardened is not what is being tested
-            await self.kube.patch(NAMESPACES, Key("", self.namespace), _ANY_POD)
         await self.stage.eventually(  # until it exists, pods are refused
             "the namespace's default ServiceAccount",
             lambda: self.kube.find(SERVICE_ACCOUNTS, Key(self.namespace, "default")),
@@ -105,6 +102,8 @@ class Site:
                 raise self._mistake(manifest, why)
         if not await self.kube.find(resource, Key.of(manifest)):
             self._made.append((resource, Key.of(manifest)))
+            if not namespaced:
+                manifest = await self.stage.owned_by(self.namespace, manifest)
         await self.kube.apply(resource, manifest)
 
     async def _remove_resource(self) -> None:
@@ -147,7 +146,9 @@ class Site:
 
 @asynccontextmanager
 async def open_site(stage: Stage, file: TargetFile, prefix: str) -> AsyncIterator[Site]:
-    async with turn(stage.cluster, _claim(file)), stage.namespace(prefix) as namespace:
+    # Whether another operator's pods are hardened is not what is being tested.
+    level = None if isinstance(stage.cluster, ExistingCluster) else "privileged"
+    async with turn(stage.cluster, _claim(file)), stage.namespace(prefix, level) as namespace:
         site = Site(stage, file, namespace)
         async with running(site.pods.run()):
             try:

@@ -14,7 +14,7 @@ from midplan.testbed.scenarios.act import Act
 from midplan.testbed.stage import Stage, together
 from midplan.testbed.timers import Timers
 
-TIMEOUT = 20.0
+TIMEOUT = 3.0
 
 
 async def play(stage: Stage) -> list[Act]:
@@ -23,7 +23,9 @@ async def play(stage: Stage) -> list[Act]:
 
 
 async def _known_bad(stage: Stage) -> list[Act]:
-    async with _after_the_lost_write(stage, command("forgetful"), TIMEOUT) as (rig, fault):
+    async with _after_the_lost_write(stage, command("forgetful")) as (rig, fault):
+        # Set only now, or on a busy machine it could end the run before the write is lost.
+        await rig.edit("first", timeout=format_duration(TIMEOUT * stage.scale))
         started = (
             await rig.until("first", lambda tf: tf.status.run_started_at)
         ).status.run_started_at
@@ -45,10 +47,10 @@ async def _known_bad(stage: Stage) -> list[Act]:
 
 
 async def _reference(stage: Stage) -> list[Act]:
-    async with _after_the_lost_write(stage, (), 30 * TIMEOUT) as (rig, fault):
+    async with _after_the_lost_write(stage, ()) as (rig, fault):
         tf = await rig.until("first", lambda tf: _reason(tf) != "Progressing")
         recorded = tf.ready and rig.witness.effects("first") == ["answered"]
-        await rig.create("third", timeout=format_duration(3 * stage.scale))
+        await rig.create("third", timeout=format_duration(TIMEOUT * stage.scale))
         third = await rig.until("third", lambda tf: _reason(tf) not in ("", "Postponed"))
         slot_taken = bool(await rig.lock("second")) and not rig.runners("third")
         timed_out = _reason(third) == "TimedOut" and slot_taken
@@ -70,7 +72,7 @@ async def _reference(stage: Stage) -> list[Act]:
 
 @asynccontextmanager
 async def _after_the_lost_write(
-    stage: Stage, program: Sequence[str], timeout: float
+    stage: Stage, program: Sequence[str]
 ) -> AsyncIterator[tuple[Rig, Injection]]:
     """`first` has applied but could not say so. `second` then takes the one slot, and keeps it."""
     api_timeout = format_duration(4 * stage.scale)
@@ -88,7 +90,7 @@ async def _after_the_lost_write(
                 rig.witness.hold("first", "apply"),
                 rig.witness.hold("second", "plan"),
             )
-            await rig.create("first", timeout=format_duration(timeout * stage.scale))
+            await rig.create("first")
             await rig.reached(applying)
             await rig.create("second")
             await rig.reason("second", "Postponed")

@@ -1,8 +1,8 @@
-"""Two nodes are lost and come back, and the janitor clears up only what is safe to.
+"""A node is lost twice and comes back, and the janitor clears up only what is safe to.
 
-One node reboots. The other stays away, and then sends heartbeats again while its pods stay frozen,
-as when a kubelet's pod workers hang. The scenario writes those heartbeats itself, and three pods'
-phases, because no kubelet can be told to misbehave in just this way.
+The first time it reboots. The second time it stays away, and then sends heartbeats again while its
+pods stay frozen, as when a kubelet's pod workers hang. The scenario writes those heartbeats itself,
+and three pods' phases, because no kubelet can be told to misbehave in just this way.
 """
 
 import asyncio
@@ -16,38 +16,40 @@ from typing import Any
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import SPARE, SpareNode
 from midplan.controller.janitor import JanitorOptions, add_janitor
-from midplan.kube import Json, Key, Node, Object, Pod, Selection
+from midplan.controller.settings import RUNNER_IMAGE
+from midplan.kube import Json, Key, Node, Pod, Selection
 from midplan.kube.models import timestamp
-from midplan.kube.resources import EVENTS, NAMESPACES, NODES, PODS
+from midplan.kube.resources import EVENTS, NODES, PODS
 from midplan.runtime import Manager
 from midplan.testbed.scenarios.act import Act
 from midplan.testbed.stage import GaveUp, Stage, running
 
 GRACE = 2.0
 PATIENCE = 20.0
+_STORAGE = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+_SIZE = {"storage": "1Mi"}
 
 
 async def play(stage: Stage) -> list[Act]:
-    async with (
-        stage.namespace("stale-pods") as namespace,
-        stage.cluster.spare_node() as rebooted,
-        stage.cluster.spare_node() as hung,
-    ):
+    async with stage.cluster.spare_node() as node, stage.namespace("stale-pods") as namespace:
         site = _Site(stage, namespace)
-        web, batch, cache, db = await _deploy(site, rebooted, hung)
-        await _lose(site, rebooted, hung)
+        web, batch = await _run(site, *_restartable_workloads(namespace, node))
+        await _lose(site, node)
         await site.set_phase(web, "Failed")  # what a kubelet reports as its machine shuts down
-        await site.set_phase(cache, "Unknown")
-        await site.set_phase(db, "Unknown")
-        await rebooted.reboot()
+        await node.reboot()
         await stage.eventually("the Job's pod to fail", lambda: site.is_now(batch, "Failed"))
         await stage.eventually("the Deployment's new pod", lambda: site.ready_pod("web"))
 
         acts = [await _without_a_janitor(site, web, batch)]
         async with _janitor(site, dry_run=False) as janitor:
             acts.append(await _stale_pods_go(janitor, web, batch))
-            acts.append(await _lost_node_is_left(janitor, hung, cache, db))
-            async with running(_send_heartbeats(stage, hung)):
+            await stage.cluster.apply([await stage.owned_by(namespace, _volume(namespace))])
+            cache, db = await _run(site, *_stateful_workloads(namespace, node))
+            await _lose(site, node)
+            await site.set_phase(cache, "Unknown")
+            await site.set_phase(db, "Unknown")
+            acts.append(await _lost_node_is_left(janitor, node, cache, db))
+            async with running(_send_heartbeats(stage, node)):
                 acts.append(await _claim_is_respected(janitor, cache, db))
         return acts
 
@@ -176,13 +178,10 @@ async def _janitor(site: _Site, *, dry_run: bool) -> AsyncIterator[_Janitor]:
         yield _Janitor(site, name, manager)
 
 
-async def _lose(site: _Site, *nodes: SpareNode) -> None:
-    async def all_lost() -> bool:
-        return all([await site.node_is(node, ready=False) for node in nodes])
-
-    for node in nodes:
-        await node.silence()
-    await site.stage.eventually("the node controller to miss both nodes", all_lost, within=120)
+async def _lose(site: _Site, node: SpareNode) -> None:
+    await node.silence()
+    lost = partial(site.node_is, node, ready=False)
+    await site.stage.eventually("the node controller to miss the node", lost, within=120)
 
 
 async def _send_heartbeats(stage: Stage, node: SpareNode) -> None:
@@ -193,41 +192,46 @@ async def _send_heartbeats(stage: Stage, node: SpareNode) -> None:
         await asyncio.sleep(1)
 
 
-async def _deploy(site: _Site, rebooted: SpareNode, hung: SpareNode) -> list[Pod]:
-    cluster, namespace = site.stage.cluster, site.namespace
-    owner = Object.model_validate(await cluster.kube.get(NAMESPACES, Key("", namespace)))
-    storage = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
-    size = {"storage": "1Mi"}
-    volume = {
-        "apiVersion": "v1",
-        "kind": "PersistentVolume",
-        "metadata": {"name": namespace, "ownerReferences": [owner.as_owner(NAMESPACES)]},
-        "spec": storage
-        | {"capacity": size, "claimRef": {"namespace": namespace, "name": "data-db-0"}}
-        | {"hostPath": {"path": f"/tmp/{namespace}"}},
-    }
-    claim = {
-        "metadata": {"name": "data"},
-        "spec": storage | {"volumeName": namespace, "resources": {"requests": size}},
-    }
-    workloads = [
-        _workload(namespace, "Deployment", "web", rebooted),
-        _workload(namespace, "Job", "batch", rebooted),
-        _workload(namespace, "StatefulSet", "cache", hung),
-        _workload(namespace, "StatefulSet", "db", hung, volumeClaimTemplates=[claim]),
-    ]
-    await cluster.apply([volume, *workloads])
+async def _run(site: _Site, *workloads: Json) -> list[Pod]:
+    """Applies the workloads, and returns the pod of each once it is ready."""
+    await site.stage.cluster.apply(workloads)
     return [
         await site.stage.eventually(f"{app} to run", partial(site.ready_pod, app), within=120)
         for app in (workload["metadata"]["name"] for workload in workloads)
     ]
 
 
+def _restartable_workloads(namespace: str, node: SpareNode) -> list[Json]:
+    return [
+        _workload(namespace, "Deployment", "web", node),
+        _workload(namespace, "Job", "batch", node),
+    ]
+
+
+def _stateful_workloads(namespace: str, node: SpareNode) -> list[Json]:
+    wanted = _STORAGE | {"volumeName": namespace, "resources": {"requests": _SIZE}}
+    claim = {"metadata": {"name": "data"}, "spec": wanted}
+    return [
+        _workload(namespace, "StatefulSet", "cache", node),
+        _workload(namespace, "StatefulSet", "db", node, volumeClaimTemplates=[claim]),
+    ]
+
+
+def _volume(namespace: str) -> Json:
+    spec = _STORAGE | {
+        "capacity": _SIZE,
+        "claimRef": {"namespace": namespace, "name": "data-db-0"},
+        "hostPath": {"path": f"/tmp/{namespace}"},
+    }
+    metadata = {"name": namespace}
+    return {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
+
+
 def _workload(namespace: str, kind: str, app: str, node: SpareNode, **spec: Any) -> Json:
     container = {
         "name": "main",
-        "image": "python:3.13-slim",
-        "command": ["python", "-c", "import signal; signal.pause()"],
+        "image": RUNNER_IMAGE,
+        "command": ["python3", "-c", "import signal; signal.pause()"],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     pod = {

@@ -1,0 +1,77 @@
+"""File locks that keep the processes on this machine from disturbing each other on kind.
+
+The kernel frees a lock when its holder dies, so a killed run never blocks the next one.
+"""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+import psutil
+
+from midplan.base.errors import MidplanError
+
+FOLDER = Path("/tmp")
+"""Not TMPDIR or the cache folder: two runs that share a Docker engine may differ in both."""
+_LONGEST_WAIT = 3600.0  # a matrix may queue many experiments for the one spare node
+
+
+@contextmanager
+def claim_cluster(name: str) -> Iterator[bool]:
+    """Yields True to the run that owns the cluster, and False to the processes that it started.
+
+    Any other run is refused, since the owner removes whatever experiments it finds there.
+    """
+    with _open(f"{name}-kind.lock") as file:
+        if _try_lock(file):
+            file.truncate(0)
+            file.write(str(os.getpid()))
+            file.flush()
+            yield True
+            return
+        owner, me = file.read(), psutil.Process()
+        if owner not in [str(process.pid) for process in (me, *me.parents())]:
+            who = "another run"
+            with suppress(ValueError, psutil.Error):  # it may be just starting, or just ending
+                who = f"process {owner} ({' '.join(psutil.Process(int(owner)).cmdline())[:200]})"
+            raise MidplanError(
+                f"the kind cluster {name} is in use by {who}. "
+                "Wait for it to end, or set MIDPLAN_CLUSTER=local"
+            )
+        yield False
+
+
+@asynccontextmanager
+async def node_turn(node: str) -> AsyncIterator[None]:
+    """Waits until no other task or process has the node."""
+    with _open(f"{node}.lock") as file:
+        try:
+            async with asyncio.timeout(_LONGEST_WAIT):
+                while not _try_lock(file):
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise MidplanError(f"{node} was not free in {_LONGEST_WAIT:.0f} s") from None
+        yield
+
+
+def _open(name: str) -> TextIO:
+    path = FOLDER / name
+    try:
+        return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+")
+    except OSError as error:
+        raise MidplanError(
+            f"cannot open the lock {path}: {error.strerror}. If it is another user's, wait until "
+            "their run has ended, and then remove it"
+        ) from None
+
+
+def _try_lock(file: TextIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,61 @@
+"""A target file's `command` and `images`, which only the local cluster has."""
+
+import asyncio
+import json
+import re
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from midplan.cluster.local.start import local_cluster
+from midplan.testbed.experiment import Experiment
+from midplan.testbed.external import load_target
+from midplan.testbed.stage import Stage
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def run():
+    async with local_cluster() as cluster:
+        yield lambda path: Experiment(load_target(path), "delete").run(Stage(cluster))
+
+
+def target(folder, name, **keys):
+    """The resource is a pod of the image `shared`, which prints the target's name."""
+    metadata = {"name": "demo", "labels": {"app": "worker"}}
+    spec = {"containers": [{"name": "main", "image": "shared"}], "restartPolicy": "Never"}
+    usual = {
+        "version": 1,
+        "images": {"shared": ["sh", "-c", f"echo {name}; sleep 5"]},
+        "resource": {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
+        "workers": "app=worker",
+        "busy": {"log": name},
+        "done": {"field": "status.phase", "equals": "Succeeded"},
+        "bound": "1s",
+        "concurrent": True,
+    }
+    (path := folder / f"{name}.yaml").write_text(json.dumps(usual | keys))
+    return path
+
+
+async def test_the_broken_example_is_wedged_when_its_command_starts_it(run):
+    outcome = await run(EXAMPLE / "broken.yaml")
+    assert outcome.verdict == "wedged", outcome
+
+
+async def test_two_targets_each_get_their_own_meaning_of_an_image(run, tmp_path):
+    """Each is busy only on a line that its own command prints."""
+    for outcome in await asyncio.gather(*(run(target(tmp_path, name)) for name in ("one", "two"))):
+        assert outcome.entries("landed"), outcome
+
+
+async def test_only_the_namespace_and_the_address_are_replaced_in_a_command(run, tmp_path):
+    words = "$$ $(HOME) $(NAMESPACE) $(POD_IP)"
+    dies = ["python", "-c", "import sys; sys.exit(sys.argv[1:])", words]
+    outcome = await run(target(tmp_path, "dies", command=dies, busy={"log": "never"}))
+    assert outcome.verdict == "inconclusive"
+    printed = r"log ends:\n\['\$\$ \$\(HOME\) midplan-delete-\w+ 127\.[\d.]+'\]"
+    assert re.search(printed, outcome.why[0]), outcome
