@@ -63,10 +63,7 @@ jobs:
           version: v0.30.0
           install_only: true
       # Named, so that a broken kind fails the job and is not replaced by the local cluster.
-      - run: MIDPLAN_CLUSTER=kind MIDPLAN_KEEP=1 make e2e
-      - name: Save the cluster's logs
-        if: failure()
-        run: kind export logs --name midplan artifacts/kind
+      - run: MIDPLAN_CLUSTER=kind make e2e
       - uses: actions/upload-artifact@v4
         if: failure()
         with:

@@ -22,6 +22,11 @@ RETRY = {
 SERVICE_CONFIG = {"methodConfig": [{"name": [{"service": "Worker"}], "retryPolicy": RETRY}]}
 
 
+@kopf.on.startup()
+def keep_to_one_namespace(settings: kopf.OperatorSettings, **_: Any) -> None:
+    settings.scanning.disabled = True  # or kopf asks for cluster-wide rights, for a minute
+
+
 @contextmanager
 def worker(namespace: str) -> Iterator[Callable[..., bytes]]:
     """Yields the new worker's Render call."""

@@ -30,7 +30,7 @@ def with_marks(fault):
     return pytest.param(fault, marks=[pytest.mark.spare_node] if fault == "node-loss" else [])
 
 
-@pytest.mark.parametrize("fault", map(with_marks, VERDICTS))
+@pytest.mark.parametrize("fault", [with_marks(fault) for fault in VERDICTS])
 async def test_each_preset_gets_its_documented_verdict(midplan_experiment, fault):
     # The seed decides how a node loss ends, so both endings are covered.
     runs = (

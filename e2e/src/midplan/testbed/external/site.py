@@ -146,9 +146,10 @@ class Site:
 
 @asynccontextmanager
 async def open_site(stage: Stage, file: TargetFile, prefix: str) -> AsyncIterator[Site]:
+    claim = _claim(file, isinstance(stage.cluster, LocalCluster))
     # Whether another operator's pods are hardened is not what is being tested.
     level = None if isinstance(stage.cluster, ExistingCluster) else "privileged"
-    async with turn(stage.cluster, _claim(file)), stage.namespace(prefix, level) as namespace:
+    async with turn(stage.cluster, claim), stage.namespace(prefix, level) as namespace:
         site = Site(stage, file, namespace)
         async with running(site.pods.run()):
             try:
@@ -158,11 +159,12 @@ async def open_site(stage: Stage, file: TargetFile, prefix: str) -> AsyncIterato
                 await site.dismantle()
 
 
-def _claim(file: TargetFile) -> Claim:
+def _claim(file: TargetFile, maps_images: bool) -> Claim:
     crds = {f"CRD {crd['metadata']['name']}": crd.get("spec") for crd in file.crds}
     # Each experiment would bind the same cluster-wide name to a namespace of its own.
     wide = any(each["kind"].startswith("Cluster") for each in file.manifests)
-    return Claim(alone=wide or not file.keys.concurrent, meanings=_images(file) | crds)
+    images = _images(file) if maps_images else {}
+    return Claim(alone=wide or not file.keys.concurrent, meanings=images | crds)
 
 
 def _images(file: TargetFile) -> dict[str, list[str]]:
