@@ -4,12 +4,13 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import yaml
 
 from midplan.cluster.kind.spare import SPARE_NAME
+from midplan.cluster.kind.tools import ToolFailed
 from midplan.kube import Key, Node, Resource
 from midplan.kube.resources import NAMESPACES, NODES, PODS
 
@@ -101,7 +102,8 @@ async def test_sigterm_in_the_middle_of_a_fault_leaves_the_cluster_clean(
     midplan_stage, start, fault, sign
 ):
     async def landed():
-        return sign in await faults_on(midplan_stage.cluster)
+        with suppress(ToolFailed):  # the node was paused between two looks at it
+            return sign in await faults_on(midplan_stage.cluster)
 
     words = "run", "--cluster", "kind", "--policy", "incident", "--fault", fault
     async with start(MIDPLAN, *words) as run:
