@@ -64,6 +64,24 @@ def test_go_spelling_over_fail_fast_is_the_incident(inline):
     assert [log["event"] for log in logs] == ["service config normalised"]
 
 
+def test_what_only_one_client_reads_still_loads(tmp_path):
+    (tmp_path / "ours.yaml").write_text(
+        """
+        serviceConfig:
+          loadBalancingConfig:
+          retryThrottling: {maxTokens: 10.5, tokenRatio: "0.1"}
+          methodConfig: [{name: [{}], maxRequestMessageBytes: "1024"}]
+        """
+    )
+    with capture_logs() as logs:
+        policy = resolve(str(tmp_path / "ours.yaml"))
+    assert policy.service_config == {
+        "retryThrottling": {"maxTokens": 11, "tokenRatio": 0.1},
+        "methodConfig": [{"name": [{}], "maxRequestMessageBytes": 1024}],
+    }
+    assert len(logs[0]["changes"]) == 4
+
+
 def test_a_service_config_replaces_the_policy_s_and_nothing_else():
     policy = resolve("hardened", str(CASES / "bounded.json"))
     assert entry_for(policy.service_config, RUNNER.name, "Apply")["timeout"] == "7200s"
@@ -102,6 +120,7 @@ def test_bad_settings_are_refused_with_a_fix(policy, config, message):
     ("text", "message"),
     [
         ("deadlines:\n  Plann: 1h", r"line 2: deadlines.Plann: .* Did you mean Plan\?"),
+        ("deadlines: {Destroy: 1h}", "no such method. Choose from: Upload, Init, Plan, Apply"),
         ("deadlines:\n  Plan: 1h\n  plan: 2h", "line 3: .* given twice"),
         ("serviceConfig:\n  methodConfig:\n  - name: [{}]\n    timeout: 5", "line 4"),
         ("version: 2", "version: must be 1, not 2"),

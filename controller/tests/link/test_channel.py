@@ -153,6 +153,11 @@ async def test_only_a_deadline_ends_a_stuck_handler(worker, connect):
     await assert_hung(control, seconds=0.1)
 
 
+async def test_a_deadline_in_another_letter_case_still_guards_its_call(worker, connect):
+    link = await connect(Policy(deadlines={"plan": 0.3}))
+    assert (await loss(call(link, "hang"))).cause == "no answer by the deadline of 300ms"
+
+
 @pytest.mark.parametrize(("name", "attempts"), [("fail-fast", 4), ("hardened", 1)])
 async def test_a_method_entry_keeps_apply_from_being_retried(worker, connect, name, attempts):
     await loss(call(await connect(preset(name)), "UNAVAILABLE", method="Apply"))

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from midplan.controller.policies import RUNNER, resolve
 from midplan.link import Policy
-from midplan.link.findings import Kind, Service
+from midplan.link.findings import Client, Kind, Service
+from midplan.link.grpc_go import go_accepts
 from midplan.link.lint import lint_config, lint_policy
 from midplan.link.service_config import entry_for, grpc_accepts, repair
 
@@ -104,6 +105,7 @@ ODD = st.sampled_from(
         *(None, True, "true", "", "x", [], {}, [{}], [None], [14], ["unavailable"], ["NOPE"]),
         *(-1, 0, 1, 2, 7, 4.0, 1.5, 1e-5, "4", "4.0", "0.5", 2**31, 2**32, float("nan")),
         *("0s", "-1s", "+1s", "1.s", ".01s", "1.5s", "100ms", "0.0001s", "1.0000000001s", "1S"),
+        *(10.5, 0.5, 1001, "+4", "1e1", "10.5"),
     ]
 )
 NAMES = st.fixed_dictionaries(
@@ -156,12 +158,21 @@ def test_what_lint_calls_valid_is_what_grpcio_accepts(config):
     repaired, findings = repair(config)
     assert grpc_accepts(repaired)
     kinds = {finding.kind for finding in findings}
+    assert go_accepts(repaired)
     if kinds <= {Kind.CAPPED_ATTEMPTS}:
         assert grpc_accepts(config)
+        assert go_accepts(config)
     # Lint is stricter only where grpcio lets a senseless number by, such as a timeout of 0s.
     lax = ("timeout", "backoffMultiplier", "maxTokens", "tokenRatio")
     if kinds == {Kind.INVALID} and not any(finding.path[-1] in lax for finding in findings):
         assert not grpc_accepts(config)
+
+
+@SEEDED
+@given(configs(), st.sampled_from(Client))
+def test_lint_never_passes_what_the_chosen_client_rejects(config, client):
+    accepts = grpc_accepts if client is Client.CORE else go_accepts
+    assert accepts(config) or hazards(lint_config(config, client=client)[1])
 
 
 @SEEDED

@@ -80,3 +80,66 @@ def test_grpcio_judges_the_settings_that_lint_does_not_model():
 def test_unreadable_input_is_a_usage_error_with_line_and_column(text):
     with pytest.raises(UsageError, match=r"stdin, line 1, column \d+"):
         run("-", stdin=text)
+
+
+@pytest.mark.parametrize(
+    ("throttling", "accepting", "headline"),
+    [
+        ('"maxTokens": "10", "tokenRatio": 0.1', "core", "grpc-go rejects it"),
+        ('"maxTokens": 10.5, "tokenRatio": 0.1', "go", "gRPC core (Python, C++) rejects it"),
+        ('"maxTokens": 10, "tokenRatio": 1e-1', "go", "gRPC core (Python, C++) rejects it"),
+    ],
+)
+def test_what_one_client_rejects_passes_only_for_the_other(throttling, accepting, headline):
+    text = f'{{"methodConfig": [], "retryThrottling": {{{throttling}}}}}'
+    result = run("-", stdin=text)
+    assert result.exit_code == 1
+    assert result.stdout.splitlines()[1].startswith(headline)
+    assert run("-", stdin=result.stdout.split("Corrected service config:")[1]).exit_code == 0
+    assert json.loads(run("-", "--json", stdin=text).stdout)["accepted_by"] == [accepting]
+    passing = [c for c in ("core", "go") if run("-", "--client", c, stdin=text).exit_code == 0]
+    assert passing == [accepting]
+
+
+def test_a_policy_is_held_to_python_alone():
+    text = resolve("hardened").to_yaml().replace("maxAttempts: 4", "maxAttempts: '4'")
+    result = run("-", stdin=text)
+    assert result.exit_code == 0
+    assert "grpc-go rejects" in " ".join(result.stdout.split())
+
+
+@pytest.mark.parametrize("flags", [[], ["--service", "shop.Cart", "--method", "Plan"]])
+def test_a_misspelt_deadline_is_a_hazard_and_its_correction_keeps_the_time(flags):
+    result = run("-", "--json", *flags, stdin="podWatch: true\ndeadlines: {Plann: 3h}")
+    assert result.exit_code == 1
+    report = json.loads(result.stdout)
+    first = report["findings"][0]
+    assert (first["code"], first["line"]) == ("matches-nothing", 2)
+    assert "Did you mean Plan?" in first["message"]
+    assert report["corrected"]["deadlines"]["Plan"] == "3h"
+
+
+def test_lint_says_when_it_cannot_check_the_deadlines():
+    result = run("-", "--service", "shop.Cart", stdin="deadlines: {Gte: 1s}")
+    assert result.exit_code == 0
+    assert "methods of shop.Cart are not known" in " ".join(result.stdout.split())
+
+
+def test_naming_the_methods_does_not_vouch_for_retrying_them():
+    text = (CASES / "go-spelling.json").read_text().replace(RUNNER.name, "shop.Cart")
+    result = run("-", "--json", "--service", "shop.Cart", "--method", "Pay", stdin=text)
+    assert "unsafe-retry" in {finding["code"] for finding in json.loads(result.stdout)["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "Get"], "needs --service"),
+        (["--service", "a.B", "--method", "Get,Put"], "one method's name"),
+        (["--client", "cor"], "Did you mean core"),
+        (["--client", "go"], "only Python reads"),
+    ],
+)
+def test_a_bad_flag_is_a_usage_error(flags, message):
+    with pytest.raises(UsageError, match=message):
+        run("-", *flags, stdin="podWatch: true")

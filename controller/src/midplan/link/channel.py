@@ -75,7 +75,7 @@ class Link:
         `start` must not pass `wait_for_ready`, which would override the service config.
         """
         if timeout is None:
-            timeout = self.policy.deadlines.get(method)
+            timeout = self.policy.deadline_for(method)
         try:
             return await _watched(method, start(timeout), gone if self.policy.pod_watch else None)
         except grpc.aio.AioRpcError as error:

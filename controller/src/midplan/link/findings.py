@@ -1,18 +1,26 @@
 """What the checks of a service config are told, and what they report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from midplan.base.documents import KeyPath
 
 
 @dataclass(frozen=True)
 class Service:
-    """A gRPC service. Empty `methods` means that they are not known."""
+    """A gRPC service. Empty `methods`, or None for `not_idempotent`, means "not known"."""
 
     name: str
     methods: tuple[str, ...] = ()
-    not_idempotent: tuple[str, ...] = ()
+    not_idempotent: tuple[str, ...] | None = ()
+
+
+class Client(StrEnum):
+    """An implementation of gRPC. Python's grpcio and C++ are both built on core."""
+
+    CORE = "core"
+    GO = "go"
 
 
 class Kind(StrEnum):
@@ -20,6 +28,7 @@ class Kind(StrEnum):
     IGNORED_KEY = "ignored-key"
     MATCHES_NOTHING = "matches-nothing"
     SPELLING = "spelling"
+    CLIENTS_DIFFER = "clients-differ"
     CAPPED_ATTEMPTS = "capped-attempts"
     WAITS_FOR_EVER = "waits-for-ever"
     UNSAFE_RETRY = "unsafe-retry"
@@ -31,6 +40,10 @@ class Finding:
     kind: Kind
     path: KeyPath
     message: str
+    sample: Any = field(default=None, compare=False, repr=False)
+    """A config with this fault and no other, to put to each client."""
+    harmless_in: Client | None = None
+    """The client that does what the author meant, if only one does."""
 
     @property
     def hazard(self) -> bool:

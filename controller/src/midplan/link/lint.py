@@ -1,4 +1,4 @@
-"""What a service config, or a whole Policy, will do when the worker dies. Pure functions.
+"""What a service config, or a whole Policy, will do when the worker dies.
 
 Each returns its findings and a corrected copy, in which it would find no hazard.
 """
@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from midplan.link.findings import Finding, Kind, Service
+from midplan.link.clients import go_notes, name_clients
+from midplan.link.findings import Client, Finding, Kind, Service
 from midplan.link.policy import Keepalive, Policy
 from midplan.link.service_config import (
     Config,
@@ -25,13 +26,21 @@ _KEEPALIVE = Keepalive(time=10, timeout=20)
 
 
 def lint_config(
-    raw: Any, services: Sequence[Service] = (), *, exhaustive: bool = False
+    raw: Any,
+    services: Sequence[Service] = (),
+    *,
+    exhaustive: bool = False,
+    client: Client | None = None,
 ) -> tuple[Config, list[Finding]]:
-    """Deadlines and keepalive may be set in code, so the lack of them is only a note."""
-    config, findings = repair(raw, services, exhaustive=exhaustive)
+    """Deadlines and keepalive may be set in code, so the lack of them is only a note.
+
+    With no `client`, the config has to work in all of them.
+    """
+    config, found = repair(raw, services, exhaustive=exhaustive)
+    findings = list(name_clients(found, client))
     for entry in config.get("methodConfig", ()):
         findings += _fix_waiting(entry, bounded="timeout" in entry)
-    notes = list(_config_notes(config))
+    notes = [*go_notes(config), *_config_notes(config)]
     findings += _fix_retries(config, services)
     return config, findings + notes
 
@@ -39,6 +48,8 @@ def lint_config(
 def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]]:
     """A Policy is all that guards its calls, so a guard that it lacks is a hazard."""
     config, found = repair(policy.service_config, [service], exhaustive=True)
+    # Only grpcio ever reads a Policy.
+    found = list(name_clients(found, Client.CORE))
     deadlines, misnamed = repair_deadlines(policy.deadlines, service)
     entries = {
         method: entry_for(config, service.name, method)
@@ -50,6 +61,12 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
     found += _fix_retries(config, [service])
     findings = [replace(f, path=("serviceConfig", *f.path) if f.path else ()) for f in found]
     findings += [*misnamed, *_policy_findings(policy, unbounded)]
+    if deadlines and not service.methods:
+        message = (
+            f"The methods of {service.name} are not known, so a deadline that is misspelt or "
+            "missing cannot be found. Name each method with --method."
+        )
+        findings.append(Finding(Kind.NOTE, ("deadlines",), message))
     if "" in unbounded:
         _bound_every_call(config, service)
     update = {
@@ -86,7 +103,11 @@ def _fix_retries(config: Config, services: Sequence[Service]) -> Iterator[Findin
         if "retryPolicy" not in entry:
             continue
         wide = [service for service, method in names(entry) if not method]
-        known = [service for service in services if service.methods]
+        known = [
+            service
+            for service in services
+            if service.methods and service.not_idempotent is not None
+        ]
         unknown = [name for name in wide if name not in {service.name for service in known}]
         if any(not _has_exemption(config, service) for service in unknown):
             del entry["retryPolicy"]
@@ -99,7 +120,7 @@ def _fix_retries(config: Config, services: Sequence[Service]) -> Iterator[Findin
             )
             continue
         for service in known:
-            for method in service.not_idempotent:
+            for method in service.not_idempotent or ():
                 if entry_for(config, service.name, method) is entry and "retryPolicy" in entry:
                     scope = f"{_scope(entry)}, {method} included" if wide else _scope(entry)
                     _exempt(config, entry, (service.name, method))

@@ -34,6 +34,11 @@ class Policy(FileModel):
             return {"name": PurePath(source).stem, **data}
         return data
 
+    def deadline_for(self, method: str) -> float | None:
+        """A method's name matches in any letter case, as every key of a policy file does."""
+        folded = {name.casefold(): seconds for name, seconds in self.deadlines.items()}
+        return self.deadlines.get(method, folded.get(method.casefold()))
+
     def to_yaml(self) -> str:
         data = self.model_dump(mode="json", by_alias=True, exclude_none=True)
         return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)

@@ -10,7 +10,7 @@ import structlog
 
 from midplan.base.documents import Document, KeyPath, dotted
 from midplan.base.errors import suggest
-from midplan.link.findings import Finding, Kind, Service
+from midplan.link.findings import Client, Finding, Kind, Service
 from midplan.link.spelling import MAX_ATTEMPTS, respell
 
 Config = dict[str, Any]
@@ -75,12 +75,13 @@ def _repair_names(
             continue
         where = (*path, "name", index)
         name, problem = _match(_name(item), services, exhaustive)
-        if item == {"method": ""}:
-            problem = "gRPC rejects a method with no service, even an empty one. Write {}."
         if problem:
             yield Finding(Kind.MATCHES_NOTHING, where, problem)
-        if name in taken and not problem:
+        elif name in taken:
             yield Finding(Kind.INVALID, where, f"{label(name)} is named twice. Keep one.")
+        if item == {"method": ""}:
+            problem = "gRPC core rejects an empty method with no service, unlike grpc-go. Write {}."
+            yield Finding(Kind.MATCHES_NOTHING, where, problem, harmless_in=Client.GO)
         if name is not None and name not in taken:
             taken.add(name)
             entry["name"].append(spell(name) if problem else item)
@@ -116,17 +117,19 @@ def repair_deadlines(
 ) -> tuple[dict[str, float], list[Finding]]:
     """A policy's deadlines under the service's own spelling of each method, and what was wrong."""
     methods = {method.casefold(): method for method in service.methods or deadlines}
-    repaired, findings = dict[str, float](), []
+    repaired, guessed, findings = dict[str, float](), dict[str, float](), []
     for written, seconds in deadlines.items():
         path, method = ("deadlines", written), methods.get(written.casefold())
         if method is None:
             message = f"{service.name} has no such method. {suggest(written, service.methods)}"
             findings.append(Finding(Kind.MATCHES_NOTHING, path, message))
+            if close := get_close_matches(written[:200].casefold(), methods, n=1):
+                guessed.setdefault(methods[close[0]], seconds)
         elif method in repaired:
             findings.append(Finding(Kind.INVALID, path, f"{method} is given twice. Keep one."))
         else:
             repaired[method] = seconds
-    return repaired, findings
+    return guessed | repaired, findings
 
 
 def _name(item: Config) -> Name:
@@ -172,7 +175,7 @@ def without_rejected(config: Config) -> tuple[Config, list[Finding]]:
 
 def grpc_accepts(config: Any) -> bool:
     """A channel is born broken if its config was rejected. This one never connects."""
-    options = [("grpc.service_config", json.dumps(config))]
+    options = [("grpc.service_config", json.dumps(config, default=str, skipkeys=True))]
     with grpc.insecure_channel("127.0.0.1:1", options) as channel:
         # The public ways to read the state need a running event loop, or start a thread.
         state = channel._channel.check_connectivity_state(False)  # type: ignore[attr-defined]

@@ -1,10 +1,11 @@
-"""The shape of a service config, and a reader that respells one as grpcio needs it.
+"""The shape of a service config, and a reader that respells one so that every client takes it.
 
-grpcio skips a key that it does not know, and fails every call over a value that it does not like.
-Go's gRPC is laxer about both letter case and numbers, so a config copied from Go meets each fate.
+A client skips a key that it does not know, and rejects the whole config over a value that it does
+not like. grpc-go is the laxer about letter case and durations, and gRPC core about quoted numbers.
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,9 +18,12 @@ import grpc
 from midplan.base.documents import KeyPath
 from midplan.base.durations import parse_duration
 from midplan.base.errors import suggest
-from midplan.link.findings import Finding, Kind
+from midplan.link.findings import Client, Finding, Kind
 
 MAX_ATTEMPTS = 5
+_MAX_SECONDS = 315_576_000_000
+_MAX_BYTES = 2**32 - 1
+_MILLISECOND = Decimal("0.001")
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 
 
@@ -31,13 +35,27 @@ class Object:
     # Keys that other implementations act on.
     unsupported: tuple[str, ...] = ()
 
+    def meant(self, written: str) -> str | None:
+        """The key that `written` spells in any letter case, or nearly spells."""
+        folded = {key.casefold(): key for key in self.fields}
+        close = get_close_matches(written[:200].casefold(), folded, n=1, cutoff=0.8)
+        return folded[close[0]] if close else None
+
 
 @dataclass(frozen=True)
 class Array:
     item: "Shape"
 
 
-# A function returns the value as grpcio spells it, or raises ValueError with the fix.
+@dataclass(frozen=True)
+class Nearest:
+    """The value that every client takes, in place of a right one that gRPC core cannot hold."""
+
+    value: Any
+    reason: str
+
+
+# A function returns the value as every client spells it, or raises ValueError with the fix.
 Shape = Object | Array | Callable[[Any], Any]
 
 
@@ -53,29 +71,89 @@ def _boolean(value: Any) -> bool:
     return str(value).casefold() == "true"
 
 
-def _duration(value: Any) -> str:
+def _seconds(value: Any) -> Decimal:
     text = value if isinstance(value, str) else ""
-    if re.fullmatch(r"\+?([0-9]{1,10}(\.[0-9]{0,9})?|\.[0-9]{1,9})s", text):
-        seconds = Decimal(text[:-1])
-    else:
-        try:
-            seconds = Decimal(str(parse_duration(text)))
-        except ValueError:
-            seconds = Decimal(0)
-    if seconds < Decimal("0.001"):
+    if re.fullmatch(r"\+?([0-9]{1,12}(\.[0-9]{0,9})?|\.[0-9]{1,9})s", text):
+        return Decimal(text[:-1])
+    try:
+        return Decimal(str(parse_duration(text)))
+    except ValueError:
+        return Decimal(0)
+
+
+def _duration(value: Any) -> str:
+    seconds = _seconds(value)
+    if seconds > _MAX_SECONDS:
+        raise ValueError(f"Write a time of {_MAX_SECONDS}s or less")
+    if seconds < _MILLISECOND:
         raise ValueError('Write a time of 0.001s or more, such as "0.1s" or "600s"')
-    return text if re.fullmatch(r"[0-9]+(\.[0-9]{1,9})?s", text) else f"{seconds.normalize():f}s"
+    portable = re.fullmatch(r"[0-9]+(\.[0-9]{1,9})?s", value)
+    return str(value) if portable else f"{seconds.normalize():f}s"
 
 
-def _number(kind: type[int] | type[float], low: float, high: float) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
-        # Protobuf's JSON, and so grpcio, lets a number be quoted.
-        plain = re.fullmatch(r"[0-9]{1,10}(\.[0-9]+)?", str(value))
-        if not plain or not low <= float(value) <= high or (kind is int and float(value) % 1):
-            raise ValueError(f"Write a {'whole ' * (kind is int)}number from {low} to {high}")
-        return int(float(value)) if kind is int and plain[1] else value
+def _timeout(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"0+(\.0{1,9})?s", value):
+        raise ValueError(
+            "gRPC core takes it for no timeout, and grpc-go ends every call at once. "
+            'Write a time such as "600s"'
+        )
+    return _duration(value)
 
-    return read
+
+def _backoff(value: Any) -> str | Nearest:
+    if 0 < _seconds(value) < _MILLISECOND:
+        return Nearest("0.001s", "gRPC core counts in whole milliseconds")
+    return _duration(value)
+
+
+def _number(value: Any) -> int | float:
+    """The number in `value`, quoted or not. Anything else is NaN, which is in no range."""
+    text = str(value).strip()
+    if re.fullmatch(r"\+?[0-9]{1,19}", text):
+        return int(text)
+    if re.fullmatch(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", text):
+        return float(text)
+    return math.nan
+
+
+def _whole(value: Any, low: int, high: int) -> int:
+    number = _number(value)
+    if not low <= number <= high or number % 1:
+        raise ValueError(f"Write a whole number from {low} to {high}")
+    return int(number)
+
+
+def _attempts(value: Any) -> int:
+    return _whole(value, 1, 2**31 - 1)
+
+
+def _size(value: Any) -> int | Nearest:
+    if _MAX_BYTES < _number(value) < 2**63:
+        return Nearest(_MAX_BYTES, "gRPC core holds a message's size in 32 bits")
+    return _whole(value, 0, _MAX_BYTES)
+
+
+def _multiplier(value: Any) -> float:
+    # gRPC core holds it in a 32-bit float.
+    if not 1e-37 <= (number := _number(value)) <= 1e38:
+        raise ValueError("Write a number above 0, such as 2")
+    return number
+
+
+def _max_tokens(value: Any) -> int | Nearest:
+    if not 0 < (number := _number(value)) <= 1000:
+        raise ValueError("Write a number above 0, up to 1000")
+    if number % 1:
+        reason = "The schema in gRFC A6 allows a fraction, but gRPC core reads only whole numbers"
+        return Nearest(math.ceil(number), reason)
+    return int(number)
+
+
+def _token_ratio(value: Any) -> float:
+    # gRPC core holds thousandths in a 32-bit integer.
+    if not 0.001 <= (number := _number(value)) <= 1_000_000:
+        raise ValueError("Write a number from 0.001 to 1000000")
+    return number
 
 
 def _status_code(value: Any) -> str:
@@ -96,10 +174,10 @@ def _opaque(value: Any) -> Any:
 
 _RETRY_POLICY = Object(
     {
-        "maxAttempts": _number(int, 1, 2**31 - 1),
-        "initialBackoff": _duration,
-        "maxBackoff": _duration,
-        "backoffMultiplier": _number(float, 0.001, 1_000_000),
+        "maxAttempts": _attempts,
+        "initialBackoff": _backoff,
+        "maxBackoff": _backoff,
+        "backoffMultiplier": _multiplier,
         "retryableStatusCodes": Array(_status_code),
     },
     required={
@@ -115,9 +193,9 @@ _METHOD_CONFIG = Object(
     {
         "name": Array(Object({"service": _text, "method": _text})),
         "waitForReady": _boolean,
-        "timeout": _duration,
-        "maxRequestMessageBytes": _number(int, 0, 2**32 - 1),
-        "maxResponseMessageBytes": _number(int, 0, 2**32 - 1),
+        "timeout": _timeout,
+        "maxRequestMessageBytes": _size,
+        "maxResponseMessageBytes": _size,
         "retryPolicy": _RETRY_POLICY,
     },
     unsupported=("hedgingPolicy",),
@@ -126,7 +204,7 @@ SERVICE_CONFIG = Object(
     {
         "methodConfig": Array(_METHOD_CONFIG),
         "retryThrottling": Object(
-            {"maxTokens": _number(int, 1, 1000), "tokenRatio": _number(float, 0.001, 1000)},
+            {"maxTokens": _max_tokens, "tokenRatio": _token_ratio},
             required={"maxTokens": 10, "tokenRatio": 0.1},
         ),
         "healthCheckConfig": Object({"serviceName": _text}),
@@ -138,16 +216,18 @@ SERVICE_CONFIG = Object(
 
 
 def respell(raw: Any) -> tuple[dict[str, Any], list[Finding]]:
-    """A copy of `raw` in grpcio's spelling, and what had to change.
+    """A copy of `raw` in every client's spelling, and what had to change.
 
     An array item beyond repair becomes None, so that later findings keep the file's indices.
     """
-    reader = _Reader()
+    reader = _Reader(has_entries=isinstance(raw, dict) and "methodconfig" in map(_fold, raw))
     return reader.read(raw, SERVICE_CONFIG, ()) or {}, reader.findings
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, *, has_entries: bool) -> None:
+        # grpc-go checks retryThrottling only beside a methodConfig, so a sample keeps that too.
+        self._base: dict[str, Any] = {"methodConfig": []} if has_entries else {}
         self.findings: list[Finding] = []
 
     def read(self, value: Any, shape: Shape, path: KeyPath) -> Any:
@@ -158,11 +238,17 @@ class _Reader:
                 return self._array(value, shape, path)
             spelt = shape(value)
         except ValueError as fix:
-            self._report(Kind.INVALID, path, f"{_show(value)} is not valid here. {fix}.")
+            self._report_value(
+                Kind.INVALID, path, value, f"{_show(value)} is not valid here. {fix}."
+            )
             return None
+        if isinstance(spelt, Nearest):
+            message = f"{spelt.reason}. Write {_show(spelt.value)}, not {_show(value)}."
+            self._report_value(Kind.CLIENTS_DIFFER, path, value, message)
+            return spelt.value
         if spelt != value or type(spelt) is not type(value):
-            message = f"Python's gRPC rejects the spelling {_show(value)}. Write {_show(spelt)}."
-            self._report(Kind.SPELLING, path, message)
+            message = f"Write {_show(spelt)}, not {_show(value)}."
+            self._report_value(Kind.SPELLING, path, value, message)
         return spelt
 
     def _array(self, value: Any, shape: Array, path: KeyPath) -> list[Any]:
@@ -176,11 +262,14 @@ class _Reader:
         spelt: dict[str, Any] = {}
         for written, item in value.items():
             key = self._key(str(written), shape, path)
-            # gRPC takes null for an absent key, except for this one.
+            # Both clients take null for an absent key, except that gRPC core rejects these two.
+            if item is None and key == "loadBalancingConfig":
+                self._report_value(Kind.SPELLING, (str(written),), None, "Remove this empty key.")
             if key is None or (item is None and key != "methodConfig"):
                 continue
             if key in spelt:
-                self._report(Kind.INVALID, (*path, str(written)), f"{key} is given twice.")
+                message = f"{key} is given twice. grpc-go reads both, and gRPC core only {key}."
+                self._report(Kind.INVALID, (*path, str(written)), message)
             else:
                 spelt[key] = self.read(item, shape.fields[key], (*path, str(written)))
         for key, default in shape.required.items():
@@ -199,18 +288,43 @@ class _Reader:
             return written
         path, folded = (*parent, written), {key.casefold(): key for key in shape.fields}
         if key := folded.get(written.casefold()):
-            self._report(Kind.SPELLING, path, f"Only Go reads the key {written}. Write {key}.")
+            message = f"Only Go reads the key {written}. Write {key}."
+            self.findings.append(Finding(Kind.SPELLING, path, message, harmless_in=Client.GO))
             return key
         if written.casefold() in map(str.casefold, shape.unsupported):
-            self._report(Kind.IGNORED_KEY, path, f"Python's gRPC ignores {written}. Remove it.")
+            message = f"gRPC core and grpc-go both ignore {written}. Remove it."
+            self._report(Kind.IGNORED_KEY, path, message)
             return None
         hint = suggest(written, shape.fields)
         self._report(Kind.IGNORED_KEY, path, f"gRPC ignores the key {written[:80]}. {hint}")
-        close = get_close_matches(written[:200].casefold(), folded, n=1, cutoff=0.8)
-        return folded[close[0]] if close else None
+        return shape.meant(written)
 
     def _report(self, kind: Kind, path: KeyPath, message: str) -> None:
         self.findings.append(Finding(kind, path, message))
+
+    def _report_value(self, kind: Kind, path: KeyPath, value: Any, message: str) -> None:
+        sample = self._base | _sample(value, SERVICE_CONFIG, path) if path else None
+        self.findings.append(Finding(kind, path, message, sample))
+
+
+def _sample(value: Any, shape: Shape, path: KeyPath) -> Any:
+    """The least that `shape` can be with `value` at `path`, and nothing else wrong."""
+    if not path:
+        return value
+    if isinstance(shape, Array):
+        return [_sample(value, shape.item, path[1:])]
+    assert isinstance(shape, Object)
+    # The path has the file's own spelling of each key.
+    key = shape.meant(str(path[0]))
+    assert key is not None
+    # A method needs its service, and grpc-go does not check an entry that has no name.
+    naming = {"name": [{}], "service": "a.Service"}
+    context = {other: item for other, item in naming.items() if other in shape.fields}
+    return context | shape.required | {key: _sample(value, shape.fields[key], path[1:])}
+
+
+def _fold(key: Any) -> str:
+    return str(key).casefold()
 
 
 def _show(value: Any) -> str:

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from midplan.base.errors import UsageError
+from midplan.base.errors import UsageError, choose
 
 if TYPE_CHECKING:
     from midplan.base.documents import Document
-    from midplan.link.findings import Finding
+    from midplan.link.findings import Client, Finding, Service
 
 
 @dataclass(frozen=True)
 class _Report:
     document: Document
     kind: str
+    accepted_by: list[Client]
     findings: list[Finding]
     corrected: dict[str, Any]
     corrected_text: str
@@ -48,6 +49,22 @@ def lint(
             help="The service's full name. An entry for any other is then a hazard.",
         ),
     ] = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A method of that service; give it once for each. "
+            "A deadline or an entry for any other is then a hazard.",
+        ),
+    ] = None,
+    client: Annotated[
+        str | None,
+        typer.Option(
+            metavar="core|go",
+            help="The only client that will read it: gRPC core (Python, C++) or grpc-go. "
+            "What only the other one rejects is then a note.",
+        ),
+    ] = None,
 ) -> None:
     """Say what a service config will do when the worker dies, and print a corrected one.
 
@@ -55,7 +72,11 @@ def lint(
     """
     # gRPC reads this on import. It would log a rejection that the report already explains.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    report = _judge(_read(file), service)
+    from midplan.link.findings import Client
+
+    named = _service(service, method or [])
+    only = None if client is None else Client(choose("client", client, Client))
+    report = _judge(_read(file), named, only)
     typer.echo(_as_json(report) if as_json else _as_text(report))
     if report.hazards:
         raise typer.Exit(1)
@@ -84,28 +105,51 @@ def _is_policy(document: Document) -> bool:
     return "methodconfig" not in keys and bool(keys & own)
 
 
-def _judge(document: Document, service_name: str | None) -> _Report:
+def _service(name: str | None, methods: list[str]) -> Service | None:
+    from midplan.controller.policies import RUNNER
+    from midplan.link.findings import Service
+
+    if name is None:
+        if methods:
+            raise UsageError("--method needs --service, to say whose method it is")
+        return None
+    if not re.fullmatch(r"\w+(\.\w+)*", name):
+        raise UsageError(f"--service takes a service's full name, such as {RUNNER.name}")
+    if not all(re.fullmatch(r"\w+", method) for method in methods):
+        raise UsageError("--method takes one method's name. Write --method Get --method Put")
+    if name == RUNNER.name:
+        return replace(RUNNER, methods=tuple(dict.fromkeys([*RUNNER.methods, *methods])))
+    return Service(name, tuple(dict.fromkeys(methods)), not_idempotent=None)
+
+
+def _judge(document: Document, named: Service | None, client: Client | None) -> _Report:
     from midplan.controller.policies import RUNNER
     from midplan.link import Policy
-    from midplan.link.findings import Service
+    from midplan.link.clients import accepted_by, judge_text, name_clients
+    from midplan.link.findings import Client
     from midplan.link.lint import lint_config, lint_policy
     from midplan.link.service_config import without_rejected
 
-    named = service_name is not None
-    if named and not re.fullmatch(r"\w+(\.\w+)*", service_name or ""):
-        raise UsageError(f"--service takes a service's full name, such as {RUNNER.name}")
-    service = Service(service_name) if service_name and service_name != RUNNER.name else RUNNER
+    service = named or RUNNER
     if not _is_policy(document):
-        config, findings = lint_config(document.value, [service], exhaustive=named)
+        config, findings = lint_config(
+            document.value, [service], exhaustive=named is not None, client=client
+        )
         config, rejected = without_rejected(config)
+        accepting, exponent = judge_text(document)
+        findings = [*rejected, *name_clients(exponent, client), *findings]
         text = json.dumps(config, indent=2)
-        return _Report(document, "service config", rejected + findings, config, text)
-    policy, findings = lint_policy(document.validate(Policy), service)
+        return _Report(document, "service config", accepting, findings, config, text)
+    if client is Client.GO:
+        raise UsageError(f"{document.source} is a policy, which only Python reads. Drop --client")
+    given = document.validate(Policy)
+    policy, findings = lint_policy(given, service)
     config, rejected = without_rejected(policy.service_config)
     policy = policy.model_copy(update={"service_config": config})
     findings += [replace(finding, path=("serviceConfig", *finding.path)) for finding in rejected]
     data = policy.model_dump(mode="json", by_alias=True, exclude_none=True)
-    return _Report(document, "policy", findings, data, policy.to_yaml().rstrip())
+    accepting = accepted_by(given.service_config)
+    return _Report(document, "policy", accepting, findings, data, policy.to_yaml().rstrip())
 
 
 def _rows(report: _Report) -> list[dict[str, Any]]:
@@ -131,6 +175,7 @@ def _as_json(report: _Report) -> str:
         "source": report.document.source,
         "kind": report.kind,
         "ok": not report.hazards,
+        "accepted_by": report.accepted_by,
         "findings": _rows(report),
         "corrected": report.corrected,
     }
@@ -138,8 +183,15 @@ def _as_json(report: _Report) -> str:
 
 
 def _as_text(report: _Report) -> str:
+    from midplan.link.clients import who_accepts
+    from midplan.link.findings import Client
+
     count = f"{report.hazards or 'no'} hazard{'s' * (report.hazards != 1)}"
-    lines = [f"{report.document.source}: {count} in this {report.kind}", ""]
+    lines = [f"{report.document.source}: {count} in this {report.kind}"]
+    # A policy's service config is respelt before gRPC sees it.
+    if report.kind != "policy" and len(report.accepted_by) < len(Client):
+        lines.append(who_accepts(report.accepted_by, "it as it stands"))
+    lines.append("")
     for row in _rows(report):
         where = f"line {row['line']}, {row['path']}: " if row["path"] else ""
         lines += textwrap.wrap(
