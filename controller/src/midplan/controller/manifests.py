@@ -33,7 +33,7 @@ _WORKLOAD_RULES = [
     _rule("", "configmaps", f"{_READ} create update"),
     _rule("", "secrets", f"{_READ} create update delete"),  # delete: state, after a destroy
     _rule("", "events", "get create patch"),
-    _rule("coordination.k8s.io", "leases", "get update delete"),  # the state's lock
+    _rule("coordination.k8s.io", "leases", "get update delete"),  # state locks, and runners' own
 ]
 _CLUSTER_RULES = [
     _rule("", "nodes", _READ),
@@ -44,7 +44,7 @@ _HOME_RULES = [
     _rule("coordination.k8s.io", "leases", "get create update"),
     _rule("", "secrets", "get create update"),
 ]
-# What tofu's kubernetes back end needs.
+# What tofu's kubernetes back end needs. The runner's own Lease needs the second rule too.
 _RUNNER_RULES = [
     _rule("", "secrets", "get list create update"),
     _rule("coordination.k8s.io", "leases", "get create update"),

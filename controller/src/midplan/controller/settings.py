@@ -16,6 +16,12 @@ _POLICY_FIELDS = {"policy", "service_config", "wait_for_ready"}
 QueueName = Annotated[str, AfterValidator(lambda v: choose("queue", v, ["priority", "classic"]))]
 
 
+def _renewable(seconds: float) -> float:
+    if not 5 <= seconds <= 24 * 3600:
+        raise ValueError("a runner's Lease must last from 5s to 24h")
+    return seconds
+
+
 class ControllerSettings(Settings):
     policy: str = Field("hardened", description="A preset's name, or the path of a policy file.")
     service_config: str | None = Field(
@@ -31,6 +37,9 @@ class ControllerSettings(Settings):
     watch_label_selector: str = Field("", description="Reconcile only the objects that match.")
     runner_image: str = Field(RUNNER_IMAGE, description="The runner's default image.")
     runner_start_timeout: Seconds = Field(120.0, description="How long a runner may take to start.")
+    runner_lease_duration: Annotated[Seconds, AfterValidator(_renewable)] = Field(
+        300.0, description="How long a runner's Lease lasts. One that cannot renew it stops tofu."
+    )
     fencing_delay: Seconds = Field(
         30.0, description="What a healthy node is given, beyond the grace period, to kill a pod."
     )

@@ -55,7 +55,11 @@ async def serve(
         pods = manager.informer(PODS, Pod.model_validate, Selection(shard.namespace, RUNNER_LABEL))
         trust = Trust(kube, home)
         options = RunnerOptions(
-            settings.runner_image, policy, settings.runner_start_timeout, settings.allow_chaos
+            settings.runner_image,
+            policy,
+            settings.runner_start_timeout,
+            settings.allow_chaos,
+            settings.runner_lease_duration,
         )
 
         def wake(key: Key) -> None:

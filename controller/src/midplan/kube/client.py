@@ -138,12 +138,19 @@ class Client:
         )
 
     async def delete(
-        self, resource: Resource, key: Key, *, uid: str | None = None, grace: int | None = None
+        self,
+        resource: Resource,
+        key: Key,
+        *,
+        uid: str | None = None,
+        grace: int | None = None,
+        version: str | None = None,
     ) -> bool:
-        """False if it was already gone. With `uid`, a namesake is left alone: Conflict."""
+        """False if it was already gone. Conflict if it has another `uid` or resourceVersion."""
         options: Json = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
-        if uid:
-            options["preconditions"] = {"uid": uid}
+        preconditions = {"uid": uid, "resourceVersion": version}
+        if uid or version:
+            options["preconditions"] = {name: v for name, v in preconditions.items() if v}
         try:
             await self.request(Request("DELETE", _path(resource, key), body=options))
         except NotFound:

@@ -161,14 +161,14 @@ class ApiProxy:
     def __init__(self, upstream: _Upstream, url: str, authority: bytes, folder: Path) -> None:
         self.url = url
         self._upstream = upstream
-        self._authority = authority
+        self.authority = authority
         self._injections: list[Injection] = []
         self._streams: list[_Stream] = []
         self.kubeconfig = folder / "kubeconfig"
         self.kubeconfig.write_text(self.kubeconfig_text(upstream.admin_token))
 
     def kubeconfig_text(self, token: str) -> str:
-        authority = base64.b64encode(self._authority).decode()
+        authority = base64.b64encode(self.authority).decode()
         cluster = {"server": self.url, "certificate-authority-data": authority}
         return render_kubeconfig(cluster, {"token": token}, "default")
 

@@ -48,6 +48,8 @@ class Setup:
     replicas: int = 1
     kubeconfig: str | None = None
     """The text of a kubeconfig that the controller is to use, such as a fault proxy's."""
+    runner_lease: float = 15.0
+    """How long a runner's Lease lasts, before MIDPLAN_TIME_SCALE."""
 
 
 class Rig:
@@ -58,6 +60,7 @@ class Rig:
         self.cluster, self.kube = stage.cluster, stage.cluster.kube
         self.timers = setup.timers.scaled(stage.scale)
         self.policy = self.timers.shorten(setup.policy)
+        self.runner_lease = max(setup.runner_lease * stage.scale, 5.0)
         self.here = Selection(namespace)
         self.terraforms = Informer(self.kube, TERRAFORMS, Terraform.model_validate, self.here)
         self.pods = Informer(self.kube, PODS, Pod.model_validate, self.here)
@@ -220,11 +223,12 @@ class Rig:
         # A pod that a lost node cannot confirm the end of is not the controller's leak.
         pods = self.runners(name)
         leaks = [f"the pod {pod.metadata.name}" for pod in pods if not pod.deleting]
-        listing = await self.kube.list(SECRETS, Selection(self.namespace, metadata_only=True))
-        for secret in map(Object.model_validate, listing.items):
-            owned = secret.controller and secret.controller.uid in {pod.uid for pod in pods}
-            if secret.metadata.name.startswith(f"{name}-runner-") and not owned:
-                leaks.append(f"the Secret {secret.metadata.name}")
+        for resource in SECRETS, LEASES:
+            listing = await self.kube.list(resource, Selection(self.namespace, metadata_only=True))
+            for item in map(Object.model_validate, listing.items):
+                owned = item.controller and item.controller.uid in {pod.uid for pod in pods}
+                if item.metadata.name.startswith(f"{name}-runner-") and not owned:
+                    leaks.append(f"the {resource.kind} {item.metadata.name}")
         if lock := await self.lock(name):
             leaks.append(f"the lock {lock}")
         return leaks
@@ -253,6 +257,7 @@ def _objects(rig: Rig, setup: Setup) -> list[Json]:
         "MIDPLAN_ALLOW_CHAOS": "true",
         "MIDPLAN_FENCING_DELAY": format_duration(rig.timers.fencing_delay),
         "MIDPLAN_LEASE_DURATION": format_duration(rig.timers.lease_duration),
+        "MIDPLAN_RUNNER_LEASE_DURATION": format_duration(rig.runner_lease),
         "MIDPLAN_RUNNER_START_TIMEOUT": format_duration(60 * scale),
         "MIDPLAN_API_TIMEOUT": format_duration(30 * scale),
         **setup.variables,

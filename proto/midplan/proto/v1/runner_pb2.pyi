@@ -53,20 +53,56 @@ class Manifest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FILES_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
+    @_builtins.property
+    def lease(self) -> Global___LeaseTerms: ...
     def __init__(
         self,
         *,
         files: _abc.Iterable[Global___File] | None = ...,
+        lease: Global___LeaseTerms | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "lease", b"lease"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class LeaseTerms(_message.Message):
+    """Asks the runner to hold a Lease that is named after its pod, and owned by it. From then on it
+    stops any command that writes state before that Lease can run out. The first terms stand.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    POD_NAME_FIELD_NUMBER: _builtins.int
+    POD_UID_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    pod_name: _builtins.str
+    pod_uid: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        pod_name: _builtins.str = ...,
+        pod_uid: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "pod_name", b"pod_name", "pod_uid", b"pod_uid", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaseTerms: _TypeAlias = LeaseTerms  # noqa: Y015
 
 @_typing.final
 class File(_message.Message):
@@ -126,19 +162,27 @@ class Identity(_message.Message):
 
     LOCK_OWNER_FIELD_NUMBER: _builtins.int
     CLOCK_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    WHY_NO_LEASE_FIELD_NUMBER: _builtins.int
     lock_owner: _builtins.str
     """user@host"""
     clock: _builtins.float
     """Seconds since the epoch, on the runner's clock."""
+    lease_seconds: _builtins.float
+    """The duration of the runner's Lease, or 0 if it has never held one."""
+    why_no_lease: _builtins.str
+    """Why it has never held one. A runner that predates Leases leaves this empty too."""
     def __init__(
         self,
         *,
         lock_owner: _builtins.str = ...,
         clock: _builtins.float = ...,
+        lease_seconds: _builtins.float = ...,
+        why_no_lease: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "lock_owner", b"lock_owner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "lease_seconds", b"lease_seconds", "lock_owner", b"lock_owner", "why_no_lease", b"why_no_lease"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -444,6 +488,12 @@ class Failure(_message.Message):
         """
         TOFU_KILLED: Failure._Kind.ValueType  # 8
         """ABORTED: tofu was killed mid-Apply, so state may lack resources that it made."""
+        LEASE_LAPSED: Failure._Kind.ValueType  # 9
+        """ABORTED: the runner could not renew its Lease, so it interrupted tofu or did not start it."""
+        STATE_LOST: Failure._Kind.ValueType  # 10
+        """DATA_LOSS: tofu could write the Apply's state neither to the back end nor to a file."""
+        RUNNER_FAILED: Failure._Kind.ValueType  # 11
+        """FAILED_PRECONDITION: the fault is the runner's and not tofu's, such as a full disk."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Failure.Kind.ValueType  # 0
@@ -465,6 +515,12 @@ class Failure(_message.Message):
     """
     TOFU_KILLED: Failure.Kind.ValueType  # 8
     """ABORTED: tofu was killed mid-Apply, so state may lack resources that it made."""
+    LEASE_LAPSED: Failure.Kind.ValueType  # 9
+    """ABORTED: the runner could not renew its Lease, so it interrupted tofu or did not start it."""
+    STATE_LOST: Failure.Kind.ValueType  # 10
+    """DATA_LOSS: tofu could write the Apply's state neither to the back end nor to a file."""
+    RUNNER_FAILED: Failure.Kind.ValueType  # 11
+    """FAILED_PRECONDITION: the fault is the runner's and not tofu's, such as a full disk."""
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int

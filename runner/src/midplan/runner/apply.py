@@ -67,26 +67,35 @@ class ApplyRun:
             await in_thread(remove, self._errored_state)
             if self._jobs.stopping.is_set():
                 raise StoppingError
-            started = time.time()
-            said = await self._tofu.apply(interrupt=self._jobs.stopping)
+            started, lapses = time.time(), self._tofu.lease.lapses
+            said = await self._tofu.apply(self._jobs.stopping)
+        except FailureError as error:
+            self._failure = error.failure
+            raise
         except OSError as error:  # untyped, it would pass for an Apply that may still be running
             raise FailureError(Failure.TOFU_FAILED, f"tofu apply did not run: {error}") from None
         self._lock_windows.append(("OperationTypeApply", started, time.time()))
         self.unsaved = said.status != 0 and self._errored_state.is_file()
-        self._failure = self._judge(said)
+        self._failure = self._judge(said, lapsed=self._tofu.lease.lapses > lapses)
         with suppress(OSError):
             await in_thread(remove, self._tofu.files.plan)
         await self._finish()
 
-    def _judge(self, said: Transcript) -> Failure | None:
+    def _judge(self, said: Transcript, *, lapsed: bool) -> Failure | None:
         """The outcome, supposing that any unsaved state gets pushed."""
         if said.status == 0 or (self.unsaved and said.only_saving_failed):
             return None
         failure = said.failure().failure
-        interrupted = self._jobs.stopping.is_set()
+        lease = self._tofu.lease
+        interrupted = lapsed or self._jobs.stopping.is_set()
         # The interrupt itself kills only a tofu that has not yet begun to work.
         if said.killed and not (interrupted and said.status == -signal.SIGINT):
             failure.kind = Failure.TOFU_KILLED
+            if lapsed:
+                failure.message = f"tofu was killed, because {lease.lapse}\n{failure.message}"
+        elif lapsed and failure.kind != Failure.LOCK_HELD:
+            failure.kind = Failure.LEASE_LAPSED
+            failure.message = f"tofu was interrupted, because {lease.lapse}\n{failure.message}"
         elif interrupted and failure.kind != Failure.LOCK_HELD:
             failure.kind = Failure.INTERRUPTED
             failure.message = f"the runner was told to stop during the apply\n{failure.message}"

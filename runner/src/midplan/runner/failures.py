@@ -21,6 +21,9 @@ _CODES = {
     Failure.INTERRUPTED: grpc.StatusCode.ABORTED,
     Failure.STATE_UNSAVED: grpc.StatusCode.FAILED_PRECONDITION,
     Failure.TOFU_KILLED: grpc.StatusCode.ABORTED,
+    Failure.LEASE_LAPSED: grpc.StatusCode.ABORTED,
+    Failure.STATE_LOST: grpc.StatusCode.DATA_LOSS,
+    Failure.RUNNER_FAILED: grpc.StatusCode.FAILED_PRECONDITION,
 }
 
 

@@ -28,27 +28,35 @@ async def run_process(
     cwd: Path,
     env: Mapping[str, str],
     on_output: Callable[[int, bytes], None],
-    interrupt: asyncio.Event | None = None,
+    interrupt: Sequence[asyncio.Event] = (),
+    kill: asyncio.Event | None = None,
 ) -> int:
     """Returns the exit status, once nothing that the process started is left.
 
-    `interrupt` sends one SIGINT and then waits as long as it takes: a second would make an apply
-    drop its state. Cancellation escalates until the process has gone.
+    The first of the `interrupt` events sends one SIGINT. A second would make an apply drop its
+    state, so only `kill` cuts the wait short. Cancellation escalates until the process has gone.
     """
     transport, child = await asyncio.get_running_loop().subprocess_exec(
         lambda: _Child(on_output), *argv, cwd=cwd, env=env, stdin=asyncio.subprocess.DEVNULL
     )
     pid = transport.get_pid()
     log.info("tofu.started", command=argv[1], pid=pid)
+
+    async def kill_when_told() -> None:
+        await (kill or child.exited).wait()
+        child.send(pid, signal.SIGKILL)
+
+    killer = asyncio.create_task(kill_when_told())
     try:
-        if interrupt is not None:
-            await either(child.exited, interrupt)
+        if interrupt:
+            await either(child.exited, *interrupt)
             child.send(pid, signal.SIGINT)
         await child.exited.wait()
     finally:
         for number, patience in _ESCALATION:
             child.send(pid, number)
             await is_set_within(child.exited, patience)
+        killer.cancel()
         await kill_orphans()
         await is_set_within(child.drained, _PIPE_DEADLINE)
         transport.close()

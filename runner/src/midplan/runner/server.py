@@ -15,6 +15,7 @@ from midplan.runner.chaos_interceptor import ChaosInterceptor
 from midplan.runner.environment import tofu_environment
 from midplan.runner.gate import Gate
 from midplan.runner.jobs import Jobs
+from midplan.runner.lease import Lease
 from midplan.runner.orphans import adopt_orphans
 from midplan.runner.service import Runner
 from midplan.runner.settings import Keepalive, Settings
@@ -28,8 +29,8 @@ _NEVER_MS = 2**31 - 1
 
 
 async def serve(settings: Settings) -> None:
-    jobs = Jobs()
-    runner = Runner(settings.tofu, _prepare(settings.work_dir), settings.work_dir, jobs)
+    jobs, lease = Jobs(), Lease(os.environ)
+    runner = Runner(settings.tofu, _prepare(settings.work_dir), settings.work_dir, jobs, lease)
     credentials = _credentials(settings.tls_dir)
     chaos = ChaosInterceptor(settings.chaos, jobs.stopping)
     loop = asyncio.get_running_loop()
@@ -48,9 +49,11 @@ async def serve(settings: Settings) -> None:
     await server.start()
     log.info("runner.listening", address=settings.address)
 
-    await jobs.stopping.wait()
-    log.info("runner.stopping")
+    # Should keeping the Lease crash, the runner ends with it, since it could not keep its promise.
     async with asyncio.TaskGroup() as tasks:
+        keeping = tasks.create_task(lease.keep())
+        await jobs.stopping.wait()
+        log.info("runner.stopping")
         # The port stays open only so that a caller can re-attach to a stopping Apply. Otherwise it
         # closes before any call is answered, or a retry would race the shutdown.
         if not runner.has_applies:
@@ -58,6 +61,7 @@ async def serve(settings: Settings) -> None:
         await checks.enter_graceful_shutdown()
         await runner.stop()
         await server.stop(_FLUSH_SECONDS)  # the shorter grace period wins
+        keeping.cancel()
     log.info("runner.stopped")
 
 

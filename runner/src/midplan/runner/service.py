@@ -12,6 +12,7 @@ from midplan.runner.describe import describe
 from midplan.runner.environment import identity
 from midplan.runner.failures import StoppingError, bad_input, out_of_order
 from midplan.runner.jobs import Jobs, in_thread
+from midplan.runner.lease import Lease
 from midplan.runner.tofu import Changes, Tofu
 from midplan.runner.tree import Limits
 from midplan.runner.upload import receive
@@ -26,11 +27,14 @@ _LOCK_ID = re.compile(r"(?!-)[!-~]{1,200}")
 
 
 class Runner(RunnerServicer):
-    def __init__(self, program: str, env: Mapping[str, str], work_dir: Path, jobs: Jobs) -> None:
+    def __init__(
+        self, program: str, env: Mapping[str, str], work_dir: Path, jobs: Jobs, lease: Lease
+    ) -> None:
         self._program = program
         self._env = env
         self._files = Workspace(work_dir)
         self._jobs = jobs
+        self._lease = lease
         self._uploaded = False
         self._tofu: Tofu | None = None
         self._saved_plan: tuple[str, Changes] | None = None
@@ -43,9 +47,11 @@ class Runner(RunnerServicer):
             self._uploaded = False
             self._forget_init()
             await in_thread(self._files.clear)
-            await receive(aiter(request_iterator), self._files.source, self._files.spool, Limits())
+            requests, files = aiter(request_iterator), self._files
+            await receive(requests, files.source, files.spool, Limits(), self._lease.ask)
+            await self._lease.first_try()
             self._uploaded = True
-            return pb.UploadReply(identity=identity())
+            return pb.UploadReply(identity=self._identity())
 
         return await self._between_applies(job)
 
@@ -65,10 +71,10 @@ class Runner(RunnerServicer):
             env = dict(self._env)
             if request.cli_config:
                 env["TF_CLI_CONFIG_FILE"] = str(self._files.cli_config)
-            tofu = Tofu(self._program, env, self._files, module, redactor)
+            tofu = Tofu(self._program, env, self._files, module, redactor, self._lease)
             await tofu.init(request.workspace)
             self._tofu = tofu
-            return pb.InitReply(identity=identity())
+            return pb.InitReply(identity=self._identity())
 
         return await self._between_applies(job)
 
@@ -88,7 +94,7 @@ class Runner(RunnerServicer):
             if request.want_outputs and not changes.any:
                 reply.outputs.extend(await tofu.outputs())
             self._saved_plan = (request.run_id, changes)
-            reply.identity.CopyFrom(identity())
+            reply.identity.CopyFrom(self._identity())
             return reply
 
         return await self._between_applies(job)
@@ -110,7 +116,7 @@ class Runner(RunnerServicer):
 
         async def job() -> pb.ForceUnlockReply:
             await self._initialised().force_unlock(request.lock_id)
-            return pb.ForceUnlockReply(identity=identity())
+            return pb.ForceUnlockReply(identity=self._identity())
 
         # Unsaved state is no bar here: someone else's lock may be what keeps it unsaved.
         self._refuse_if_applying()
@@ -127,6 +133,12 @@ class Runner(RunnerServicer):
             if apply.unsaved:
                 apply.resume()
         await self._jobs.stop()
+
+    def _identity(self) -> pb.Identity:
+        ours = identity()
+        ours.lease_seconds = self._lease.seconds
+        ours.why_no_lease = "" if self._lease.seconds else self._lease.problem
+        return ours
 
     def _start_apply(self, request: pb.ApplyRequest) -> ApplyRun:
         self._require_no_apply()

@@ -1,13 +1,14 @@
 """The tofu commands that the runner uses, bound to one initialised module."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from midplan.proto.v1.runner_pb2 import Failure, Output
 from midplan.runner import exact_json
 from midplan.runner.failures import FailureError
+from midplan.runner.lease import Lease
 from midplan.runner.process import run_process
 from midplan.runner.redaction import Redactor
 from midplan.runner.transcript import Transcript
@@ -16,6 +17,7 @@ from midplan.runner.workspace import Workspace
 # Waiting for a lock is the controller's business: it can say who holds it.
 _NO_WAIT = "-lock-timeout=0s"
 _HAS_CHANGES = 2
+_WRITES_STATE = ("init", "workspace select", "apply", "state push")
 # A client drops a reply of over 4 MiB, and cannot then tell what became of the call.
 _MAX_OUTPUT_BYTES = 3 << 20
 
@@ -45,6 +47,7 @@ class Tofu:
     files: Workspace
     module: Path
     redactor: Redactor
+    lease: Lease
 
     async def init(self, workspace: str) -> None:
         _check(await self._run("init", "-json", _NO_WAIT))
@@ -63,7 +66,8 @@ class Tofu:
             *(counts.get(key, 0) for key in ("add", "change", "remove")),
         )
 
-    async def apply(self, interrupt: asyncio.Event) -> Transcript:
+    async def apply(self, stopping: asyncio.Event) -> Transcript:
+        interrupt = stopping, self.lease.must_interrupt
         return await self._run(
             "apply", "-json", _NO_WAIT, str(self.files.plan), interrupt=interrupt
         )
@@ -100,8 +104,10 @@ class Tofu:
         command: str,
         *args: str,
         capture: bool = False,
-        interrupt: asyncio.Event | None = None,
+        interrupt: Sequence[asyncio.Event] = (),
     ) -> Transcript:
+        if writes_state := command in _WRITES_STATE:
+            self.lease.require()
         # Every command gets the variables, since back ends and state encryption may use them.
         # Named on the command line, they beat any tfvars file in the module.
         common = ["-no-color", f"-var-file={self.files.variables}"]
@@ -112,8 +118,12 @@ class Tofu:
             env=self.env,
             on_output=said.feed,
             interrupt=interrupt,
+            kill=self.lease.must_kill if writes_state else None,
         )
         said.finish(status)
+        if writes_state and not interrupt and said.killed and self.lease.must_kill.is_set():
+            message = f"tofu {command} was killed, because {self.lease.lapse}"
+            raise FailureError(Failure.LEASE_LAPSED, message, may_hold_lock=True)
         return said
 
 

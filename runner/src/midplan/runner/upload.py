@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from midplan.proto.v1.runner_pb2 import Failure, File, Manifest, UploadRequest
+from midplan.proto.v1.runner_pb2 import Failure, File, LeaseTerms, Manifest, UploadRequest
 from midplan.runner.failures import FailureError, bad_input
 from midplan.runner.jobs import in_thread
 from midplan.runner.tree import MIB, Limits, Tree, relative_path
@@ -14,7 +14,11 @@ _DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{1
 
 
 async def receive(
-    requests: AsyncIterator[UploadRequest], source: Path, spool: Path, limits: Limits
+    requests: AsyncIterator[UploadRequest],
+    source: Path,
+    spool: Path,
+    limits: Limits,
+    on_lease: Callable[[LeaseTerms], None],
 ) -> None:
     first = await anext(requests, None)
     if first is None:
@@ -22,6 +26,8 @@ async def receive(
     if not first.HasField("manifest"):
         raise bad_input("an upload must start with its manifest")
     _check(first.manifest, limits)
+    if first.manifest.HasField("lease"):
+        on_lease(first.manifest.lease)
     body, tree = _Body(requests), Tree(source, limits)
     try:
         for file in first.manifest.files:

@@ -56,6 +56,8 @@ class CallRecord(Model):
     recorded_at: Time = Field(description="On the controller's clock.")
     since: Time = Field(description="The same moment, on the runner's clock.")
     until: Time | None = Field(None, description="When the runner was lost, on its clock.")
+    lease_seconds: float | None = Field(None, description="The runner's Lease, if it holds one.")
+    why_no_lease: str | None = None
     stopped: bool = Field(False, description="There is proof that this call's tofu has ended.")
     deadline: Time | None = Field(None, description="When an Apply's pod is to be deleted.")
     plan_id: str | None = Field(None, alias="planID")

@@ -49,10 +49,11 @@ def warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str)
 async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallRecord) -> ApplyReply:
     wanted = ledger.tf.spec.write_outputs_to_secret is not None
     # The record is written first, so the call may never have arrived. It may still begin, but
-    # only for the spec that asked for it.
+    # only for the spec that asked for it, and not in a pod that is about to be stopped.
     edited = record.goal is None or record.goal.generation != ledger.tf.metadata.generation
     overdue = record.overdue(time.time())
-    request = ApplyRequest(run_id=record.run_id, want_outputs=wanted, attach_only=edited or overdue)
+    attach_only = edited or overdue or runner.pod.deleting
+    request = ApplyRequest(run_id=record.run_id, want_outputs=wanted, attach_only=attach_only)
     if record.deadline is None:
         return await runner.apply(request, None)
 
@@ -85,10 +86,14 @@ def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure)
     ledger.amend(record, record.ended(time.time(), stopped=True) if failure.may_hold_lock else None)
     if failure.kind == Failure.OUT_OF_ORDER:
         return WorkerLost("Apply", "ABORTED", "the Apply never began, and its plan is out of date")
+    headline = failure.message.partition("\n")[0]
     if failure.kind == Failure.TOFU_KILLED:
-        warn_interrupted(parts, ledger, record, "tofu was killed")
-        return WorkerLost("Apply", "ABORTED", "tofu was killed")
+        why = headline if headline.startswith("tofu was killed") else "tofu was killed"
+        warn_interrupted(parts, ledger, record, why)
+        return WorkerLost("Apply", "ABORTED", why)
     ledger.status = ledger.next.noted("Apply", False, "TFExecApplyFailed", failure.message)
+    if failure.kind == Failure.LEASE_LAPSED:
+        return WorkerLost("Apply", "ABORTED", headline)
     if failure.kind == Failure.INTERRUPTED:
         return WorkerLost("Apply", "ABORTED", "it was told to stop, and saved its state")
     return Failed("TFExecApplyFailed", f"Apply failed: {failure.message}")

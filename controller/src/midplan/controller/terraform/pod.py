@@ -30,6 +30,7 @@ class RunnerOptions:
     policy: Policy
     start_timeout: float
     allow_chaos: bool = False
+    lease_duration: float = 300.0
 
 
 def server_name(pod: Pod) -> str:

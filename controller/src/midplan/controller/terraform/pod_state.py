@@ -7,6 +7,8 @@ from midplan.controller.terraform.pod import CONTAINER
 from midplan.kube import Pod
 from midplan.kube.models import ContainerState, StateDetail
 
+STATUS_UNKNOWN = "ContainerStatusUnknown"
+"""The kubelet reports a container as terminated for this reason when it cannot find it."""
 _KILLED = (0, 137, 143)  # it was told to stop, and did not fail by itself
 
 
@@ -43,6 +45,12 @@ def why_gone(pod: Pod | None) -> str:
     if pod.status.phase in ("Failed", "Succeeded"):
         return f"its pod ended: {pod.status.message or pod.status.reason or pod.status.phase}"
     return ""
+
+
+def why_exited(pod: Pod | None) -> str:
+    """Like `why_gone`, but nothing if the status is a guess, and the runner may yet answer."""
+    ended = pod and termination(pod)
+    return why_gone(pod) if pod is None or (ended and ended.reason != STATUS_UNKNOWN) else ""
 
 
 def why_gone_or_deleting(pod: Pod | None) -> str:

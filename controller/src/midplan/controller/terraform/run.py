@@ -16,6 +16,7 @@ from midplan.controller.terraform.publish import write_outputs, write_plan
 from midplan.controller.terraform.runner import Refused, Runner
 from midplan.controller.terraform.setbacks import Failed, Setback, Stalled
 from midplan.controller.terraform.settle import may_release, released
+from midplan.link import WorkerLost
 from midplan.proto.v1.runner_pb2 import Failure, PlanReply, PlanRequest
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Run:
     async def init(self) -> None:
         runner = self._runner
         try:
-            await runner.upload(self._inputs.source)
+            await runner.upload(self._inputs.source, self._parts.runners.options.lease_duration)
         except Refused as refused:
             raise _setback("ArtifactFailed", "Upload", refused.failure) from None
         await self._recorded("Init", "Initializing", lambda: runner.init(self._inputs.init))
@@ -114,6 +115,8 @@ class Run:
                 return reply
             ended = record.ended(time.time(), stopped=True)
             ledger.amend(record, ended if failure.may_hold_lock else None)
+            if failure.kind == Failure.LEASE_LAPSED:
+                raise WorkerLost(call, "ABORTED", failure.message)
             if failure.kind != Failure.LOCK_HELD or unlocked:
                 reason = f"TFExec{call}Failed"
                 if call == "Plan":
@@ -159,6 +162,8 @@ class Run:
             lock_owner=runner.identity.lock_owner,
             recorded_at=runner.identity_read_at,
             since=runner.identity.clock,
+            lease_seconds=runner.identity.lease_seconds or None,
+            why_no_lease=runner.identity.why_no_lease or None,
             **more,
         )
 

@@ -11,7 +11,7 @@ import grpc
 from grpc_status import rpc_status
 
 from midplan.controller.terraform.pod import PORT, RunnerOptions, server_name
-from midplan.controller.terraform.pod_state import why_gone, why_gone_or_deleting
+from midplan.controller.terraform.pod_state import why_exited, why_gone, why_gone_or_deleting
 from midplan.controller.terraform.sources import Source
 from midplan.controller.terraform.trust import Trust
 from midplan.kube import Pod
@@ -46,8 +46,10 @@ class Dialer:
         endpoint = Endpoint(pod.status.pod_ip, PORT, server_name(pod), ca, own.certificate, own.key)
         async with dial(endpoint, policy) as link:
             runner = Runner(pod, link, self._pods)
-            # One that has served before is still listening, or it is dead.
-            await runner.ready(self._options.start_timeout if new else policy.connect_timeout)
+            # One that has served before is still listening, or it is dead. One whose pod is on its
+            # way out fails the health check, yet may still owe us the answer to an Apply.
+            if not why_gone_or_deleting(pod):
+                await runner.ready(self._options.start_timeout if new else policy.connect_timeout)
             self.connected.add(runner)
             try:
                 yield runner
@@ -69,12 +71,16 @@ class Runner:
         with doing("Health", self._link.state):
             await self._link.ready(timeout, partial(self._watch, why_gone_or_deleting))
 
-    async def upload(self, source: Source) -> None:
+    async def upload(self, source: Source, lease_duration: float) -> None:
+        namespace, name = self.pod.key
+        lease = pb.LeaseTerms(
+            namespace=namespace, pod_name=name, pod_uid=self.pod.uid, seconds=lease_duration
+        )
         broken: list[Exception] = []
         async with source.open() as (files, chunks):
 
             async def parts() -> AsyncIterator[pb.UploadRequest]:
-                yield pb.UploadRequest(manifest=pb.Manifest(files=files))
+                yield pb.UploadRequest(manifest=pb.Manifest(files=files, lease=lease))
                 try:
                     async for chunk in chunks:
                         yield pb.UploadRequest(chunk=chunk)
@@ -101,7 +107,7 @@ class Runner:
     async def apply(self, request: pb.ApplyRequest, timeout: float | None) -> pb.ApplyReply:
         # A pod that is being deleted still owes us its answer: whether state was saved.
         return await self._call(
-            "Apply", lambda t: self._stub.Apply(request, timeout=t), why_gone, timeout
+            "Apply", lambda t: self._stub.Apply(request, timeout=t), why_exited, timeout
         )
 
     async def force_unlock(self, lock_id: str) -> None:

@@ -5,13 +5,14 @@ Every reconcile starts here, so recovering from a death is not a special path.
 
 import time
 
+from midplan.base.durations import format_duration
 from midplan.controller.terraform.api import CallRecord
 from midplan.controller.terraform.apply import see_through, warn_interrupted
 from midplan.controller.terraform.backend import ClusterState
 from midplan.controller.terraform.ledger import Ledger
 from midplan.controller.terraform.locks import Lock, forced, took
 from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.pod_state import why_gone_or_deleting
+from midplan.controller.terraform.pod_state import why_exited, why_gone_or_deleting
 from midplan.controller.terraform.setbacks import Waiting
 from midplan.kube import Pod
 from midplan.kube.models import OUT_OF_SERVICE
@@ -26,7 +27,10 @@ async def settle(parts: Parts, ledger: Ledger) -> None:
         if record.stopped:
             continue
         pod = await parts.runners.find(ledger.tf, record)
-        if proof := await parts.fencing.proof(record, pod):
+        vouched = await _vouched_for(parts, ledger, record)
+        if proof := await parts.fencing.proof(
+            ledger.tf.key.namespace, record, pod, vouched=vouched
+        ):
             ended = record.ended(time.time(), stopped=True)
             if proof.at and ended.until and record.since < proof.at < ended.until:
                 ended = ended.model_copy(update={"until": proof.at})
@@ -67,14 +71,38 @@ def released(parts: Parts, ledger: Ledger, lock: Lock, why: str) -> None:
 def awaiting_proof(parts: Parts, record: CallRecord) -> Waiting:
     message = (
         f"The {record.call} in {record.pod} may still be running, so its lock stays and nothing "
-        f"else is applied. Waiting for its node {record.node} to confirm that it stopped. If that "
-        f"machine is off, delete the Node or taint it {OUT_OF_SERVICE}."
+        f"else is applied. Waiting for its node {record.node} to confirm that it stopped. "
     )
+    if record.lease_seconds:
+        message += (
+            f"If that machine is off, delete the Node or taint it {OUT_OF_SERVICE}. The lock is "
+            f"then released once the runner's Lease ({format_duration(record.lease_seconds)}) has "
+            "run out."
+        )
+    else:
+        message += (
+            f"The runner held no Lease ({record.why_no_lease or 'its image predates them'}), so "
+            "nothing else counts but your word. If you are sure that it has stopped, set "
+            f'spec.tfstate.forceUnlock: "yes" and spec.tfstate.lockIdentifier: "{record.run_id}".'
+        )
     return Waiting("WaitingForRunnerToStop", message, parts.fencing.look_every, in_run=True)
 
 
+async def _vouched_for(parts: Parts, ledger: Ledger, record: CallRecord) -> bool:
+    """Whether a person has named this call's lock in `forceUnlock`. The run's ID serves too, since
+    the call may hold no lock, or one that only a runner could read."""
+    asked = ledger.tf.spec.tfstate
+    if asked.force_unlock != "yes":
+        return False
+    if asked.lock_identifier == record.run_id:
+        return True
+    state = ClusterState.of(parts.kube, ledger.tf)
+    lock = await state.lock() if state else None
+    return bool(lock and forced(ledger.tf, lock) and took(record.ended(time.time()), lock))
+
+
 async def _reattach(parts: Parts, ledger: Ledger, record: CallRecord, pod: Pod | None) -> None:
-    if pod is None or why_gone_or_deleting(pod):
+    if pod is None or why_exited(pod):
         raise awaiting_proof(parts, record)
     try:
         async with parts.dialer.connect(pod, new=False) as runner:
@@ -82,6 +110,8 @@ async def _reattach(parts: Parts, ledger: Ledger, record: CallRecord, pod: Pod |
     except WorkerLost as lost:
         if ledger.status.open_apply is None:  # it did answer: the Apply was stopped
             raise
+        if why_gone_or_deleting(pod):
+            raise awaiting_proof(parts, record) from None
         if record.overdue(time.time()):
             await parts.runners.delete(pod.key, pod.uid)
             raise awaiting_proof(parts, record) from None

@@ -23,7 +23,9 @@ from midplan.runtime import run
 
 
 class SilenceIsProof(Fencing):
-    async def proof(self, record: CallRecord, pod: Pod | None) -> Proof | None:
+    async def proof(
+        self, namespace: str, record: CallRecord, pod: Pod | None, *, vouched: bool = False
+    ) -> Proof | None:
         return Proof("it has gone quiet")
 
 
