@@ -164,3 +164,61 @@ async def test_a_push_that_landed_is_recognised_and_its_lock_released(runner, ba
     backend.refused = set()
     await runner.apply()
     assert backend.lock is None
+
+
+ENCRYPTED = """
+module "inner" { source = "./inner" }
+terraform {
+  encryption {
+    key_provider "pbkdf2" "key" {
+      passphrase = "correct-horse-battery-staple"
+      iterations = 200000
+    }
+    method "aes_gcm" "method" { keys = key_provider.pbkdf2.key }
+    state {
+      method   = method.aes_gcm.method
+      enforced = true
+    }
+  }
+}
+"""
+
+
+async def test_encrypted_state_is_pushed_and_stays_encrypted(runner, backend):
+    files = {"main.tf": backend.held_apply, "secret.tf": ENCRYPTED, "inner/main.tf": ""}
+    await runner.prepare(files, backend_hcl=backend.hcl)
+    await runner.plan()
+    call = runner.apply()
+    await backend.arrival()
+    backend.refused = {"POST"}
+    backend.gate.set()
+    await runner.failure(call, "STATE_UNSAVED")
+    assert "encrypted_data" in (runner.work_dir / "source" / "errored.tfstate").read_text()
+
+    backend.refused = set()
+    await runner.apply()
+    assert "encrypted_data" in backend.state
+    assert not (await runner.plan("run-2")).has_changes
+    assert (backend.arrivals, backend.lock) == (1, None)
+
+
+async def test_unsaved_state_keeps_its_first_cause_and_shows_in_the_exit_code(
+    runner, backend, applying
+):
+    backend.refused = {"POST"}
+    backend.gate.set()
+    first = await runner.failure(applying, "STATE_UNSAVED")
+    again = await runner.failure(runner.apply(attach_only=True), "STATE_UNSAVED")
+    assert "400" in first.first_cause
+    assert first.first_cause in again.message
+    runner.process.terminate()
+    assert await runner.exit_status() == pb.EXIT_CODE_STATE_LOST
+
+
+async def test_state_that_fits_neither_back_end_nor_disk_is_reported_lost(
+    runner, backend, applying
+):
+    (runner.work_dir / "source" / "errored.tfstate").mkdir()
+    backend.refused = {"POST"}
+    backend.gate.set()
+    assert "400" in (await runner.failure(applying, "STATE_LOST", "DATA_LOSS")).first_cause

@@ -19,6 +19,26 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ExitCode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ExitCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ExitCode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EXIT_CODE_CLEAN: _ExitCode.ValueType  # 0
+    EXIT_CODE_STATE_LOST: _ExitCode.ValueType  # 3
+    """An Apply's state was never saved."""
+
+class ExitCode(_ExitCode, metaclass=_ExitCodeEnumTypeWrapper):
+    """How the runner's process ends after it is told to stop. It is the last word to a controller
+    that was not attached at the time.
+    """
+
+EXIT_CODE_CLEAN: ExitCode.ValueType  # 0
+EXIT_CODE_STATE_LOST: ExitCode.ValueType  # 3
+"""An Apply's state was never saved."""
+Global___ExitCode: _TypeAlias = ExitCode  # noqa: Y015
+
 @_typing.final
 class UploadRequest(_message.Message):
     """The first message is the manifest. The chunks that follow are its files, joined in order."""
@@ -526,10 +546,13 @@ class Failure(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     LOCK_FIELD_NUMBER: _builtins.int
     MAY_HOLD_LOCK_FIELD_NUMBER: _builtins.int
+    FIRST_CAUSE_FIELD_NUMBER: _builtins.int
     kind: Global___Failure.Kind.ValueType
     message: _builtins.str
     may_hold_lock: _builtins.bool
     """tofu has exited, but may not have released a lock that it took."""
+    first_cause: _builtins.str
+    """With STATE_UNSAVED and STATE_LOST: why the Apply itself could not write its state."""
     @_builtins.property
     def lock(self) -> Global___Lock: ...
     def __init__(
@@ -539,10 +562,11 @@ class Failure(_message.Message):
         message: _builtins.str = ...,
         lock: Global___Lock | None = ...,
         may_hold_lock: _builtins.bool = ...,
+        first_cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lock", b"lock"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "lock", b"lock", "may_hold_lock", b"may_hold_lock", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_cause", b"first_cause", "kind", b"kind", "lock", b"lock", "may_hold_lock", b"may_hold_lock", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

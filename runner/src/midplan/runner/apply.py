@@ -10,7 +10,7 @@ import structlog
 
 from midplan.proto.v1.runner_pb2 import ApplyReply, Failure, Lock, Output
 from midplan.runner.environment import identity
-from midplan.runner.failures import FailureError, StoppingError, out_of_order
+from midplan.runner.failures import FailureError, StoppingError, cut, out_of_order
 from midplan.runner.jobs import Jobs, in_thread
 from midplan.runner.tofu import Changes, Tofu
 from midplan.runner.transcript import Transcript
@@ -21,17 +21,21 @@ log = structlog.get_logger()
 _PUSH_DELAYS = (0.0, 0.5, 1.5)
 _PUSH_DEADLINE = 90.0
 _OUTPUT_DEADLINE = 90.0
+_FIRST_CAUSE_BYTES = 1024
 
 
 class ApplyRun:
     def __init__(self, tofu: Tofu, changes: Changes, jobs: Jobs, *, want_outputs: bool) -> None:
         self.unsaved = False
+        self.lost = False
         # Set once the module has been replaced, after which tofu would speak of something else.
         self.superseded = False
         self._tofu = tofu
         self._changes = changes
         self._jobs = jobs
         self._errored_state = tofu.module / "errored.tfstate"
+        self._unsaved_state = b""
+        self._first_cause = ""
         self._want_outputs = want_outputs
         self._outputs: list[Output] | None = None
         self._failure: Failure | None = None
@@ -75,7 +79,8 @@ class ApplyRun:
         except OSError as error:  # untyped, it would pass for an Apply that may still be running
             raise FailureError(Failure.TOFU_FAILED, f"tofu apply did not run: {error}") from None
         self._lock_windows.append(("OperationTypeApply", started, time.time()))
-        self.unsaved = said.status != 0 and self._errored_state.is_file()
+        self.lost, self._first_cause = said.state_lost, said.why_not_saved
+        self.unsaved = said.status != 0 and not self.lost and self._errored_state.is_file()
         self._failure = self._judge(said, lapsed=self._tofu.lease.lapses > lapses)
         with suppress(OSError):
             await in_thread(remove, self._tofu.files.plan)
@@ -83,6 +88,9 @@ class ApplyRun:
 
     def _judge(self, said: Transcript, *, lapsed: bool) -> Failure | None:
         """The outcome, supposing that any unsaved state gets pushed."""
+        if self.lost:
+            message = f"the new state could not be written anywhere\n{said.diagnostics()}"
+            return Failure(kind=Failure.STATE_LOST, message=message, may_hold_lock=True)
         if said.status == 0 or (self.unsaved and said.only_saving_failed):
             return None
         failure = said.failure().failure
@@ -107,7 +115,11 @@ class ApplyRun:
         if failure := self._failure:
             lock = failure.lock if failure.HasField("lock") else None
             raise FailureError(
-                failure.kind, failure.message, lock=lock, may_hold_lock=failure.may_hold_lock
+                failure.kind,
+                failure.message,
+                lock=lock,
+                may_hold_lock=failure.may_hold_lock,
+                first_cause=self._first_cause,
             )
         if self._lacks_outputs:
             self._outputs = await self._read_outputs()
@@ -122,6 +134,8 @@ class ApplyRun:
                 cause = str(error)
             except TimeoutError:
                 cause = f"the back end did not answer within {_PUSH_DEADLINE:.0f}s"
+            except (OSError, ValueError) as error:
+                cause = f"the runner could not read or push the file: {error}"
             else:
                 log.info("state.pushed")
                 self.unsaved = False
@@ -135,11 +149,15 @@ class ApplyRun:
         return FailureError(
             Failure.STATE_UNSAVED,
             f"the new state could not be saved, and exists only at {self._errored_state}\n"
-            f"Keep this pod until the back end takes it, or copy the file out.\n{cause}",
+            f"Keep this pod until the back end takes it, or copy the file out.\n"
+            f"{cut(self._first_cause, _FIRST_CAUSE_BYTES)}\n{cause}",
             may_hold_lock=True,
+            first_cause=self._first_cause,
         )
 
     async def _unlock_and_push(self) -> None:
+        if not self._unsaved_state:
+            self._unsaved_state = await self._tofu.read_state_file(self._errored_state)
         # A refused push is also the only way to learn who holds the lock, on any back end.
         said = await self._push()
         if (lock := said.blocking_lock) and self._is_ours(lock):
@@ -153,7 +171,7 @@ class ApplyRun:
         """A push that landed unacknowledged raised the serial, so that every later one fails."""
         try:
             saved = json.loads(await self._tofu.pull_state())
-            ours = json.loads(await in_thread(self._errored_state.read_bytes))
+            ours = json.loads(self._unsaved_state)
             return all(saved[key] == ours[key] for key in ("resources", "outputs"))
         except (FailureError, ValueError, KeyError):
             return False
@@ -161,7 +179,7 @@ class ApplyRun:
     async def _push(self) -> Transcript:
         started = time.time()
         try:
-            return await self._tofu.push_state(self._errored_state)
+            return await self._tofu.push_state(self._unsaved_state)
         finally:
             self._lock_windows.append(("state-push", started, time.time()))
 

@@ -10,6 +10,7 @@ from midplan.proto.v1.runner_pb2 import Failure, Lock
 # gRPC starts to reject trailers at 8 KiB. The Failure grows by a third as base64, and the headline
 # travels twice: once beside it, and once percent-encoded, at up to three times its size.
 _MESSAGE_BYTES = 4096
+_CAUSE_BYTES = 512
 _HEADLINE_BYTES = 200
 
 _CODES = {
@@ -59,10 +60,12 @@ class FailureError(StatusError):
         *,
         lock: Lock | None = None,
         may_hold_lock: bool = False,
+        first_cause: str = "",
     ) -> None:
         message = cut(message, _MESSAGE_BYTES)
         super().__init__(_CODES[kind], message)
         self.failure = Failure(kind=kind, message=message, lock=lock, may_hold_lock=may_hold_lock)
+        self.failure.first_cause = cut(first_cause, _CAUSE_BYTES)
 
     def _details(self) -> list[any_pb2.Any]:
         packed = any_pb2.Any()

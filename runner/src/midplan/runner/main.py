@@ -36,4 +36,4 @@ def _run(settings: Settings) -> None:
     gc.freeze()
     gc.enable()
     configure_logs()
-    asyncio.run(serve(settings))
+    sys.exit(asyncio.run(serve(settings)))

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import structlog
 
@@ -30,6 +31,7 @@ async def run_process(
     on_output: Callable[[int, bytes], None],
     interrupt: Sequence[asyncio.Event] = (),
     kill: asyncio.Event | None = None,
+    stdin: bytes = b"",
 ) -> int:
     """Returns the exit status, once nothing that the process started is left.
 
@@ -37,8 +39,16 @@ async def run_process(
     state, so only `kill` cuts the wait short. Cancellation escalates until the process has gone.
     """
     transport, child = await asyncio.get_running_loop().subprocess_exec(
-        lambda: _Child(on_output), *argv, cwd=cwd, env=env, stdin=asyncio.subprocess.DEVNULL
+        lambda: _Child(on_output),
+        *argv,
+        cwd=cwd,
+        env=env,
+        stdin=asyncio.subprocess.PIPE if stdin else asyncio.subprocess.DEVNULL,
     )
+    if stdin:
+        pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+        pipe.write(stdin)
+        pipe.close()  # once it has all been read
     pid = transport.get_pid()
     log.info("tofu.started", command=argv[1], pid=pid)
 

@@ -28,7 +28,8 @@ _DRAIN_SECONDS = 60.0
 _NEVER_MS = 2**31 - 1
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings) -> int:
+    """Returns the exit code."""
     jobs, lease = Jobs(), Lease(os.environ)
     runner = Runner(settings.tofu, _prepare(settings.work_dir), settings.work_dir, jobs, lease)
     credentials = _credentials(settings.tls_dir)
@@ -41,7 +42,7 @@ async def serve(settings: Settings) -> None:
 
     await chaos.delay_start()
     if jobs.stopping.is_set():
-        return
+        return runner_pb2.EXIT_CODE_CLEAN
     server = grpc.aio.server(interceptors=[Gate(), chaos], options=_options(settings.keepalive))
     runner_pb2_grpc.add_RunnerServicer_to_server(runner, server)
     checks = await _add_health(server)
@@ -63,6 +64,9 @@ async def serve(settings: Settings) -> None:
         await server.stop(_FLUSH_SECONDS)  # the shorter grace period wins
         keeping.cancel()
     log.info("runner.stopped")
+    return (
+        runner_pb2.EXIT_CODE_STATE_LOST if runner.has_unsaved_state else runner_pb2.EXIT_CODE_CLEAN
+    )
 
 
 def _prepare(work_dir: Path) -> dict[str, str]:

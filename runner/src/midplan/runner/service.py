@@ -126,6 +126,10 @@ class Runner(RunnerServicer):
     def has_applies(self) -> bool:
         return bool(self._applies)
 
+    @property
+    def has_unsaved_state(self) -> bool:
+        return any(apply.unsaved or apply.lost for apply in self._applies.values())
+
     async def stop(self) -> None:
         """Returns once no tofu is running, and unsaved state has had its last chance."""
         await self._jobs.stop()

@@ -1,13 +1,15 @@
 """The tofu commands that the runner uses, bound to one initialised module."""
 
 import asyncio
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from midplan.proto.v1.runner_pb2 import Failure, Output
 from midplan.runner import exact_json
 from midplan.runner.failures import FailureError
+from midplan.runner.jobs import in_thread
 from midplan.runner.lease import Lease
 from midplan.runner.process import run_process
 from midplan.runner.redaction import Redactor
@@ -72,8 +74,28 @@ class Tofu:
             "apply", "-json", _NO_WAIT, str(self.files.plan), interrupt=interrupt
         )
 
-    async def push_state(self, file: Path) -> Transcript:
-        return await self._run("state push", _NO_WAIT, str(file))
+    async def push_state(self, state: bytes) -> Transcript:
+        """Through a pipe, so that state which was encrypted never lies on a disk in the clear."""
+        return await self._run("state push", _NO_WAIT, "-", stdin=state)
+
+    async def read_state_file(self, file: Path) -> bytes:
+        """Returns it in the clear, which is the only form that `state push` can read.
+
+        Only tofu can decrypt it, and only as a back end's state. So it becomes one for a moment.
+        """
+        state = await in_thread(file.read_bytes)
+        if "encrypted_data" not in json.loads(state):
+            return state
+        with self.files.local_back_end(self.module, file) as data:
+            # The user's own arguments to init are meant for the real back end.
+            local = replace(
+                self, env={**self.env, "TF_DATA_DIR": str(data), "TF_CLI_ARGS_init": ""}
+            )
+            offline = "-get=false", f"-plugin-dir={self.module / '.terraform' / 'providers'}"
+            _check(
+                await local._run("init", "-json", "-reconfigure", "-lockfile=readonly", *offline)
+            )
+            return await local.pull_state()
 
     async def force_unlock(self, lock_id: str) -> None:
         _check(await self._run("force-unlock", "-force", lock_id))
@@ -105,6 +127,7 @@ class Tofu:
         *args: str,
         capture: bool = False,
         interrupt: Sequence[asyncio.Event] = (),
+        stdin: bytes = b"",
     ) -> Transcript:
         if writes_state := command in _WRITES_STATE:
             self.lease.require()
@@ -119,6 +142,7 @@ class Tofu:
             on_output=said.feed,
             interrupt=interrupt,
             kill=self.lease.must_kill if writes_state else None,
+            stdin=stdin,
         )
         said.finish(status)
         if writes_state and not interrupt and said.killed and self.lease.must_kill.is_set():

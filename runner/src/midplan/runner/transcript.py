@@ -21,6 +21,7 @@ _PLAIN_LINES = 100
 _CANNOT_LOCK = "Error acquiring the state lock"
 _CANNOT_UNLOCK = "Error releasing the state lock"
 _CANNOT_SAVE = ("Failed to save state", "Failed to persist state to backend")
+_CANNOT_WRITE_FILE = "Failed to create local state file"
 _LOCK_INFO = re.compile(
     r"Lock Info:\s+ID: *(?P<id>\S+)\s+Path:.*\s+Operation: *(?P<operation>.*)\s+"
     r"Who: *(?P<owner>.*)\s+Version:.*\s+"
@@ -80,6 +81,17 @@ class Transcript:
     def only_saving_failed(self) -> bool:
         summaries = {error.summary for error in self._errors}
         return self.status == 1 and bool(summaries) and summaries <= {*_CANNOT_SAVE, _CANNOT_UNLOCK}
+
+    @property
+    def why_not_saved(self) -> str:
+        """The back end's reason for refusing the state, or nothing."""
+        causes = (error.detail for error in self._errors if error.summary == _CANNOT_SAVE[0])
+        return self._redactor.redact(next(causes, ""))
+
+    @property
+    def state_lost(self) -> bool:
+        """Neither the back end nor `errored.tfstate` could be written."""
+        return any(error.summary == _CANNOT_WRITE_FILE for error in self._errors)
 
     @property
     def may_hold_lock(self) -> bool:

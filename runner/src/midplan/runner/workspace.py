@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from midplan.proto.v1.runner_pb2 import InitRequest, Variable
@@ -54,6 +55,26 @@ class Workspace:
             override.write_text(f"terraform {{\n{request.backend_hcl}\n}}\n", encoding="utf-8")
             self._override = override
         return module
+
+    @contextmanager
+    def local_back_end(self, module: Path, state: Path) -> Iterator[Path]:
+        """For the length of the block, the module's back end is a copy of the file `state`.
+
+        Yields a folder for TF_DATA_DIR, so that the real back end's settings stay as they are.
+        """
+        data, override = self._private / "local", module / _last_override_name(module)
+        try:
+            data.mkdir()
+            shutil.copyfile(state, data / "copy.tfstate")
+            for installed in "modules", "providers":
+                (module / ".terraform" / installed).mkdir(parents=True, exist_ok=True)
+            (data / "modules").symlink_to(module / ".terraform" / "modules")
+            path = json.dumps(str(data / "copy.tfstate"), ensure_ascii=False)
+            override.write_text(f'terraform {{\nbackend "local" {{ path = {path} }}\n}}\n', "utf-8")
+            yield data
+        finally:
+            remove(override)
+            remove(data)
 
 
 def redactor_for(request: InitRequest) -> Redactor:

@@ -62,6 +62,7 @@ class CallRecord(Model):
     deadline: Time | None = Field(None, description="When an Apply's pod is to be deleted.")
     plan_id: str | None = Field(None, alias="planID")
     goal: Goal | None = None
+    unsaved: str | None = Field(None, description="Why the Apply could not write its state.")
 
     def overdue(self, now: float) -> bool:
         return self.deadline is not None and now > self.deadline
@@ -76,6 +77,13 @@ class PlanStatus(Model):
     last_applied: str | None = None
     is_destroy_plan: bool | None = None
     is_drift_detection_plan: bool | None = None
+
+
+class LostState(Model):
+    """An Apply's state is known to be lost, so applying again needs a person's approval."""
+
+    message: str
+    inputs: str = Field(description="A plan for these inputs with no changes shows it restored.")
 
 
 class Rest(Model):
@@ -105,6 +113,7 @@ class Status(Model):
     run_started_at: Time | None = None
     rest: Rest | None = None
     kept_runner: str | None = None
+    lost_state: LostState | None = None
     calls: tuple[CallRecord, ...] = ()
 
     def replace(self, **changes: Any) -> Self:

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from midplan.controller.terraform.api import CallRecord
+from midplan.controller.terraform.fencing import Proof
 from midplan.controller.terraform.ledger import Ledger
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.publish import write_outputs
@@ -12,7 +13,13 @@ from midplan.controller.terraform.runner import Refused, Runner
 from midplan.controller.terraform.setbacks import Failed, Waiting
 from midplan.kube import Unavailable
 from midplan.link import WorkerLost
-from midplan.proto.v1.runner_pb2 import ApplyReply, ApplyRequest, Failure
+from midplan.proto.v1.runner_pb2 import (
+    EXIT_CODE_CLEAN,
+    EXIT_CODE_STATE_LOST,
+    ApplyReply,
+    ApplyRequest,
+    Failure,
+)
 
 ANSWER_MARGIN = 5.0
 
@@ -37,7 +44,29 @@ async def see_through(parts: Parts, ledger: Ledger, runner: Runner, record: Call
     parts.event(tf, "TerraformAppliedSucceed", message)
 
 
-def warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str) -> None:
+def report_unanswered(parts: Parts, ledger: Ledger, record: CallRecord, proof: Proof) -> None:
+    """Says what became of the state of an Apply that has stopped with no final answer."""
+    cause = record.unsaved
+    # A runner has one more push as it stops. One that predates Leases exits with 0 regardless.
+    exit_code_tells = bool(record.lease_seconds or record.why_no_lease)
+    saved_at_last = exit_code_tells and proof.exit_code == EXIT_CODE_CLEAN
+    if proof.exit_code == EXIT_CODE_STATE_LOST or (cause and not saved_at_last):
+        why = f"{cause or 'The back end did not take it'}. The only copy was in the pod, and "
+        _report_lost(parts, ledger, record, why + proof.why)
+    else:
+        _warn_interrupted(parts, ledger, record, proof.why)
+
+
+def _report_lost(parts: Parts, ledger: Ledger, record: CallRecord, why: str) -> None:
+    message = (
+        f"The state of the Apply in {record.pod} is lost, so nothing more is applied without "
+        f"approval. {why}."
+    )
+    ledger.status = ledger.next.state_lost(record, message)
+    parts.event(ledger.tf, "StateLost", message, warning=True)
+
+
+def _warn_interrupted(parts: Parts, ledger: Ledger, record: CallRecord, why: str) -> None:
     message = (
         f"The Apply in {record.pod} ended with no answer: {why}. Resources that it made may be "
         "missing from state. A fresh plan follows: check it for duplicates."
@@ -76,7 +105,8 @@ async def _answer(parts: Parts, ledger: Ledger, runner: Runner, record: CallReco
 def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure) -> Exception:
     if failure.kind == Failure.STATE_UNSAVED:
         # tofu has ended, so no deadline may take the only copy of the state away.
-        ledger.amend(record, record.model_copy(update={"deadline": None}))
+        cause = record.unsaved or failure.first_cause or failure.message
+        ledger.amend(record, record.model_copy(update={"deadline": None, "unsaved": cause}))
         message = (
             f"The Apply's state could not be saved, and exists only in the pod {record.pod}: "
             f"{failure.message} Saving is being retried. Copy it before you delete the pod."
@@ -86,10 +116,13 @@ def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure)
     ledger.amend(record, record.ended(time.time(), stopped=True) if failure.may_hold_lock else None)
     if failure.kind == Failure.OUT_OF_ORDER:
         return WorkerLost("Apply", "ABORTED", "the Apply never began, and its plan is out of date")
+    if failure.kind == Failure.STATE_LOST:
+        _report_lost(parts, ledger, record, failure.message)
+        return Failed("StateLost", f"Apply failed: {failure.message}")
     headline = failure.message.partition("\n")[0]
     if failure.kind == Failure.TOFU_KILLED:
         why = headline if headline.startswith("tofu was killed") else "tofu was killed"
-        warn_interrupted(parts, ledger, record, why)
+        _warn_interrupted(parts, ledger, record, why)
         return WorkerLost("Apply", "ABORTED", why)
     ledger.status = ledger.next.noted("Apply", False, "TFExecApplyFailed", failure.message)
     if failure.kind == Failure.LEASE_LAPSED:

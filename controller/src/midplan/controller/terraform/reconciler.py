@@ -75,7 +75,7 @@ class Reconciliation:
             timer.reschedule(None)
             keep = not tf.spec.always_cleanup_runner_pod and not tf.deleting
             await self.conclude(ledger.status.replace(kept_runner=pod.key.name if keep else None))
-        if tf.deleting:
+        if tf.deleting and not ledger.status.plan.pending:
             await self.finalize(destroyed=True)
 
     async def prepare(self) -> Inputs | None:
@@ -143,6 +143,8 @@ class Reconciliation:
             # The records go with the object, and nobody can vouch for the lock after that.
             message = "A lost runner may have left the state locked: see tofu force-unlock."
             parts.event(tf, "StateLocked", message, warning=True)
+        if lost := self.ledger.status.lost_state:
+            parts.event(tf, "StateLost", f"Resources may be left. {lost.message}", warning=True)
         message = "Destroyed its resources." if destroyed else "Left its resources and state alone."
         parts.event(tf, "Finalized", message)
         await self.ledger.set_finalizer(False)

@@ -31,7 +31,9 @@ class Run:
         self._tf = ledger.tf
         self._goal = inputs.goal
         self._id = secrets.token_hex(8)
-        self._automatic = self._tf.spec.approve_plan == "auto" or self._tf.deleting
+        self._lost = ledger.status.lost_state
+        automatic = self._tf.spec.approve_plan == "auto" or self._tf.deleting
+        self._automatic = automatic and not self._lost
         self._checks_drift = ledger.status.converged_inputs == inputs.goal.inputs
 
     async def init(self) -> None:
@@ -61,6 +63,8 @@ class Run:
             self._parts.event(self._tf, "DriftDetected", reply.summary, warning=True)
         if reply.has_changes:
             return await self._approve(reply)
+        if self._lost and self._lost.inputs == self._goal.inputs:
+            self._ledger.status = self._ledger.next.state_restored()
         outputs = await write_outputs(self._parts.kube, self._tf, reply.outputs)
         reason = "NoDrift" if self._checks_drift else "TerraformPlannedNoChanges"
         message = f"No changes at {self._goal.revision}"
@@ -72,7 +76,7 @@ class Run:
         deadline = min(filter(None, [run_deadline, limit and time.time() + limit]), default=None)
         record = self._record("Apply", plan_id=plan_id, goal=self._goal, deadline=deadline)
         applies = self._ledger.status.applies + 1  # which spends the approval
-        applying = self._ledger.next.calling(record, "Applying", applies=applies)
+        applying = self._ledger.next.calling(record, "Applying", applies=applies, lost_state=None)
         await self._ledger.write(applying, if_unedited=True)
         await see_through(self._parts, self._ledger, self._runner, record)
 
@@ -89,6 +93,14 @@ class Run:
             message += f" The plan is in the ConfigMap {name}."
         if self._automatic or approval == plan_id:
             return plan_id
+        if self._lost:
+            message = (
+                f"{self._lost.message} The next plan may make its resources a second time: "
+                f"{message} Restore the state or import them, and then ask for a reconcile. Or, to "
+                f'apply this plan as it is, set approvePlan: "{plan_id}".'
+            )
+            ledger.status = ledger.next.awaiting_approval_after_loss(self._goal, plan_id, message)
+            return None
         if approval == "disable":
             message = f"Drift: {message} It is left alone, since approvePlan is disable."
             ledger.status = ledger.next.drift_reported(self._goal, message)

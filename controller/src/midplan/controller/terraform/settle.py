@@ -7,7 +7,7 @@ import time
 
 from midplan.base.durations import format_duration
 from midplan.controller.terraform.api import CallRecord
-from midplan.controller.terraform.apply import see_through, warn_interrupted
+from midplan.controller.terraform.apply import report_unanswered, see_through
 from midplan.controller.terraform.backend import ClusterState
 from midplan.controller.terraform.ledger import Ledger
 from midplan.controller.terraform.locks import Lock, forced, took
@@ -26,6 +26,7 @@ async def settle(parts: Parts, ledger: Ledger) -> None:
     for record in ledger.status.calls:
         if record.stopped:
             continue
+        record = _with_unsaved_cause(ledger, record)
         pod = await parts.runners.find(ledger.tf, record)
         vouched = await _vouched_for(parts, ledger, record)
         if proof := await parts.fencing.proof(
@@ -36,7 +37,7 @@ async def settle(parts: Parts, ledger: Ledger) -> None:
                 ended = ended.model_copy(update={"until": proof.at})
             ledger.amend(record, ended)
             if record.call == "Apply":
-                warn_interrupted(parts, ledger, record, proof.why)
+                report_unanswered(parts, ledger, record, proof)
         elif record.call == "Apply":
             await _reattach(parts, ledger, record, pod)
         else:
@@ -88,6 +89,16 @@ def awaiting_proof(parts: Parts, record: CallRecord) -> Waiting:
     return Waiting("WaitingForRunnerToStop", message, parts.fencing.look_every, in_run=True)
 
 
+def _with_unsaved_cause(ledger: Ledger, record: CallRecord) -> CallRecord:
+    """The first release noted unsaved state in Ready alone, which the next wait would replace."""
+    ready = ledger.status.condition("Ready")
+    if record.call != "Apply" or record.unsaved or not ready or ready.reason != "StateNotSaved":
+        return record
+    noted = record.model_copy(update={"unsaved": ready.message})
+    ledger.amend(record, noted)
+    return noted
+
+
 async def _vouched_for(parts: Parts, ledger: Ledger, record: CallRecord) -> bool:
     """Whether a person has named this call's lock in `forceUnlock`. The run's ID serves too, since
     the call may hold no lock, or one that only a runner could read."""
@@ -112,6 +123,12 @@ async def _reattach(parts: Parts, ledger: Ledger, record: CallRecord, pod: Pod |
             raise
         if why_gone_or_deleting(pod):
             raise awaiting_proof(parts, record) from None
+        if record.unsaved:
+            message = (
+                f"The Apply's state exists only in the pod {record.pod}, which does not answer: "
+                f"{lost.cause}. Do not delete it. It could not be saved at first: {record.unsaved}"
+            )
+            raise Waiting("StateNotSaved", message, in_run=True) from None
         if record.overdue(time.time()):
             await parts.runners.delete(pod.key, pod.uid)
             raise awaiting_proof(parts, record) from None

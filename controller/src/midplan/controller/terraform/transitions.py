@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from midplan.controller.terraform.api import CallRecord, Goal, PlanStatus, Rest, Status, Terraform
+from midplan.controller.terraform.api import (
+    CallRecord,
+    Goal,
+    LostState,
+    PlanStatus,
+    Rest,
+    Status,
+    Terraform,
+)
 from midplan.controller.terraform.setbacks import Failed, Setback, Stalled, Waiting
 from midplan.runtime.conditions import Conditions
 
@@ -71,6 +79,21 @@ class Transitions:
         return self._rested(
             lambda c: c.progressing(message).set("Ready", "Unknown", reason, message),
             goal,
+            plan=self.status.plan.model_copy(update={"pending": plan_id}),
+        )
+
+    def state_lost(self, record: CallRecord, message: str) -> Status:
+        lost = LostState(message=message, inputs=record.goal.inputs if record.goal else "")
+        return self.noted("Apply", False, "StateLost", message).replace(lost_state=lost)
+
+    def state_restored(self) -> Status:
+        return self._with(lambda c: c.without("Apply"), lost_state=None)
+
+    def awaiting_approval_after_loss(self, goal: Goal, plan_id: str, message: str) -> Status:
+        return self._rested(
+            lambda c: c.stalled("StateLost", message),
+            goal,
+            observed_generation=self.tf.metadata.generation,
             plan=self.status.plan.model_copy(update={"pending": plan_id}),
         )
 
