@@ -1,8 +1,11 @@
 """Lost callers, signals, locks, and a back end that fails at the worst moment."""
 
+import io
 import os
+import resource
 import signal
 import socket
+import tarfile
 import time
 
 import pytest
@@ -222,3 +225,17 @@ async def test_state_that_fits_neither_back_end_nor_disk_is_reported_lost(
     backend.refused = {"POST"}
     backend.gate.set()
     assert "400" in (await runner.failure(applying, "STATE_LOST", "DATA_LOSS")).first_cause
+
+
+async def test_a_disk_that_takes_no_more_is_the_runners_failure_and_not_its_loss(runner):
+    await runner.upload({"main.tf": ""})
+    resource.prlimit(runner.process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
+    init = runner.stub.Init(pb.InitRequest(cli_config="#" * 2000))
+    assert "File too large" in (await runner.failure(init, "RUNNER_FAILED")).message
+
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        entry = tarfile.TarInfo("zeros")
+        entry.size = 50_000
+        tar.addfile(entry, io.BytesIO(bytes(entry.size)))
+    await runner.failure(runner.upload({"small.tar.gz": packed.getvalue()}), "RUNNER_FAILED")

@@ -174,3 +174,25 @@ async def test_a_runner_that_may_hold_no_lease_is_unlocked_on_a_persons_word(rig
         await rig.ready("bare")
         assert (backend.lock, rig.witness.effects("bare")) == (None, ["hung-up", "answered"])
     assert await rig.leaks("bare") == []
+
+
+async def test_a_new_leader_reattaches_to_an_apply_whose_pod_is_terminating(rig):
+    _, pod = await applying(rig, "ending", {}, runnerTerminationGracePeriodSeconds=120)
+    old = await rig.leader()
+    # Only tofu stays frozen, so the runner cannot finish stopping.
+    await rig.cluster.signal(pod, signal.SIGSTOP, everything=True)
+    await rig.cluster.signal(pod, signal.SIGCONT)
+    await rig.kube.delete(PODS, pod.key)
+    await rig.kube.delete(PODS, old.key)
+
+    async def reattached():
+        leader = await rig.leader()
+        return leader.uid != old.uid and [w["call"] for w in await rig.workers(leader)] == ["Apply"]
+
+    await rig.stage.eventually("the new leader to re-attach", reattached)
+    await rig.cluster.signal(pod, signal.SIGCONT, everything=True)
+    await rig.ready("ending")
+    about = [e for e in rig.events.values() if e["involvedObject"]["name"] == "ending"]
+    assert any("saved its state" in event["message"] for event in about)
+    assert "ApplyInterrupted" not in [event["reason"] for event in about]
+    assert await rig.leaks("ending") == []

@@ -77,7 +77,9 @@ class ApplyRun:
             self._failure = error.failure
             raise
         except OSError as error:  # untyped, it would pass for an Apply that may still be running
-            raise FailureError(Failure.TOFU_FAILED, f"tofu apply did not run: {error}") from None
+            failed = FailureError(Failure.RUNNER_FAILED, f"tofu apply did not run: {error}")
+            self._failure = failed.failure
+            raise failed from None
         self._lock_windows.append(("OperationTypeApply", started, time.time()))
         self.lost, self._first_cause = said.state_lost, said.why_not_saved
         self.unsaved = said.status != 0 and not self.lost and self._errored_state.is_file()
@@ -199,6 +201,8 @@ class ApplyRun:
             cause = str(error)
         except TimeoutError:
             cause = f"the back end did not answer within {_OUTPUT_DEADLINE:.0f}s"
+        except OSError as error:
+            cause = f"the runner could not start tofu: {error}"
         raise FailureError(
             Failure.TOFU_FAILED, f"the apply succeeded, but its outputs could not be read\n{cause}"
         )

@@ -3,7 +3,8 @@
 import grpc
 import structlog
 
-from midplan.runner.failures import StatusError
+from midplan.proto.v1.runner_pb2 import Failure
+from midplan.runner.failures import FailureError, StatusError
 from midplan.runner.interceptor import Call, Interceptor
 
 log = structlog.get_logger()
@@ -42,13 +43,19 @@ async def _admit(call: Call) -> object:
     except StatusError:
         raise
     except OSError as error:
-        message = f"the runner cannot use its files: {error}"
-        raise StatusError(grpc.StatusCode.INTERNAL, message) from None
+        raise _own_fault(call, f"the runner cannot use its files: {error}") from None
     except Exception as error:
         # Left to gRPC, the exception's text would go to the client, with whatever it quotes.
         log.exception("call.crashed")
         message = f"the runner hit a bug ({type(error).__name__}). Its log has the traceback"
-        raise StatusError(grpc.StatusCode.INTERNAL, message) from None
+        raise _own_fault(call, message) from None
+
+
+def _own_fault(call: Call, message: str) -> StatusError:
+    # A Failure would tell the controller that the Apply is over, and this cannot vouch for that.
+    if call.method == "Apply":
+        return StatusError(grpc.StatusCode.INTERNAL, message)
+    return FailureError(Failure.RUNNER_FAILED, message, may_hold_lock=True)
 
 
 def _attempt(call: Call) -> int:

@@ -4,6 +4,7 @@ Only plain files and folders are ever made. With no link anywhere in the tree, a
 without `..` cannot lead out of it.
 """
 
+import errno
 import gzip
 import shutil
 import tarfile
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from midplan.runner.failures import bad_input
+from midplan.proto.v1.runner_pb2 import Failure
+from midplan.runner.failures import FailureError, bad_input
 
 MIB = 1 << 20
 _NAME_BYTES = 1024
@@ -53,7 +55,7 @@ class Tree:
         try:
             file.replace(self._place(name))
         except OSError as error:
-            raise bad_input(_unwritable(name, error)) from None
+            raise _unwritable(name, error) from None
 
     def unpack(self, name: str, file: Path) -> None:
         # Each entry may add a header, an extended header and padding to the files' own bytes.
@@ -90,7 +92,7 @@ class Tree:
         except gzip.BadGzipFile:
             raise
         except OSError as error:
-            raise bad_input(_unwritable(member.name, error)) from None
+            raise _unwritable(member.name, error) from None
 
     def _place(self, name: str) -> Path:
         path = relative_path(name)
@@ -135,8 +137,8 @@ def _write(target: Path, content: IO[bytes], *, executable: bool) -> None:
     target.chmod(0o755 if executable else 0o644)
 
 
-def _unwritable(name: str, error: OSError) -> str:
-    return (
-        f"cannot write {name[:200]!r}: {error.strerror}. "
-        "Check that no name is both a file and a folder, and that the runner has disk space"
-    )
+def _unwritable(name: str, error: OSError) -> FailureError:
+    cause = f"cannot write {name[:200]!r}: {error.strerror}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
+        return FailureError(Failure.RUNNER_FAILED, f"{cause} Check the runner's disk")
+    return bad_input(f"{cause} Check that no name is both a file and a folder")

@@ -11,6 +11,7 @@ from midplan.kube import Client, Conflict, Json, Key
 from midplan.kube.resources import LEASES, SECRETS
 
 _LOCK_INFO = "app.terraform.io/lock-info"
+_MAX_CONFLICTS = 5
 
 
 def backend_hcl(tf: Terraform) -> str:
@@ -51,15 +52,23 @@ class ClusterState:
     async def lock(self) -> Lock | None:
         return lock_in(await self.kube.find(LEASES, self.lease))
 
-    async def unlock(self, lock_id: str) -> None:
+    async def unlock(self, lock_id: str) -> bool:
+        """False if that lock was no longer held."""
         # Whatever the workspace, the first init locks the default one.
-        for key in {self.lease, self.tf.sibling(f"lock-tfstate-default-{_suffix(self.tf)}")}:
+        keys = {self.lease, self.tf.sibling(f"lock-tfstate-default-{_suffix(self.tf)}")}
+        return any([await self._release(key, lock_id) for key in keys])
+
+    async def _release(self, key: Key, lock_id: str) -> bool:
+        for _ in range(_MAX_CONFLICTS):
             lease = await self.kube.find(LEASES, key)
-            if lease and lease["spec"].get("holderIdentity") == lock_id:
-                del lease["spec"]["holderIdentity"]
-                lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
-                with suppress(Conflict):  # its holder has just let go
-                    await self.kube.update(LEASES, lease)
+            if not lease or lease["spec"].get("holderIdentity") != lock_id:
+                return False
+            del lease["spec"]["holderIdentity"]
+            lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
+            with suppress(Conflict):  # its holder may have let go, or it may only have been edited
+                await self.kube.update(LEASES, lease)
+                return True
+        raise Conflict(409, f"the Lease {key} keeps changing, so its lock could not be released")
 
     async def delete(self) -> None:
         await self.kube.delete(SECRETS, self.secret)

@@ -118,8 +118,12 @@ class Reconciliation:
             try:
                 async with asyncio.timeout(left if deadline else None) as timer:
                     yield deadline, timer
-            except TimeoutError:
-                raise timed_out from None
+            except TimeoutError as error:
+                if timer.expired():
+                    raise timed_out from None
+                step = self.ledger.status.condition("Reconciling")
+                message = f"A step of the run timed out ({step and step.message}). {error}"
+                raise Failed("StepTimedOut", message.strip()) from error
 
     def next_run(self) -> Result | None:
         rest = self.ledger.status.rest if self.goal else None  # no goal: suspended, or finalized

@@ -150,7 +150,8 @@ class Run:
             raise Failed("StateLocked", message)
         # With no state yet, `tofu force-unlock` itself needs the lock, to write an empty one.
         if during == "Init" and (state := ClusterState.of(self._parts.kube, self._tf)):
-            await state.unlock(lock.id)
+            if not await state.unlock(lock.id):
+                return
         else:
             try:
                 await self._runner.force_unlock(lock.id)
@@ -181,5 +182,7 @@ class Run:
 
 
 def _setback(reason: str, call: str, failure: Failure) -> Setback:
+    if failure.kind == Failure.RUNNER_FAILED:
+        reason = "RunnerFailed"
     kind = Stalled if failure.kind == Failure.BAD_INPUT else Failed
     return kind(reason, f"{call} failed: {failure.message}")

@@ -110,7 +110,7 @@ class Runners:
 
         obstacle = ""
         try:
-            async with asyncio.timeout(self.options.start_timeout):
+            async with asyncio.timeout(self.options.start_timeout) as timer:
                 await self.in_use[key].wait()
                 while True:
                     with doing("waiting for the pod"):
@@ -127,6 +127,8 @@ class Runners:
                             ledger.next.progressing(f"Waiting for the runner: {obstacle}")
                         )
         except TimeoutError:
+            if not timer.expired():
+                raise
             waited = format_duration(self.options.start_timeout)
             raise _not_started(f"{obstacle or 'it is still pending'} (waited {waited})") from None
 

@@ -49,8 +49,9 @@ async def settle(parts: Parts, ledger: Ledger) -> None:
     # Any other back end can be asked only by a runner, so its lock waits for the next run.
     state = ClusterState.of(parts.kube, ledger.tf)
     lock = await state.lock() if state and ledger.status.calls else None
-    if state and lock and not forced(ledger.tf, lock) and may_release(parts, ledger, lock):
-        await state.unlock(lock.id)
+    if not (state and lock) or forced(ledger.tf, lock):
+        return
+    if may_release(parts, ledger, lock) and await state.unlock(lock.id):
         released(parts, ledger, lock, "its runner was lost")
 
 
