@@ -64,3 +64,19 @@ def test_records_are_bounded_and_keep_the_first_and_the_last(terraform, record):
 def test_a_status_survives_the_wire(terraform, record):
     status = Status(calls=(record("Apply", goal=GOAL, deadline=12.345678),), last_plan_at=1.5)
     assert Status.model_validate(status.wire()) == status
+
+
+@pytest.mark.parametrize("outcome", OUTCOMES)
+def test_our_own_status_is_intact_and_an_edited_one_is_not(terraform, outcome):
+    ours = Status.model_validate(OUTCOMES[outcome](Transitions(terraform(), Status(), 0)).wire())
+    first_release = ours.replace(rest=ours.rest and ours.rest.model_copy(update={"report": None}))
+    for status in ours, first_release:
+        assert status.intact
+        assert Transitions(terraform(), status, 0).starting(GOAL).intact
+        assert not status.replace(conditions=()).intact
+        if status.rest:
+            assert (
+                not Transitions(terraform(), status.replace(reconciliation_failures=0), 0)
+                .progressing("Planning")
+                .intact
+            )

@@ -1,5 +1,7 @@
 """The Terraform resource, and what its status remembers between reconciles."""
 
+import hashlib
+import json
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +15,7 @@ from midplan.runtime.conditions import REQUESTED_AT, Condition
 TERRAFORMS = Resource("midplan.dev/v1alpha1", "Terraform", "terraforms")
 RUNNER_LABEL = "midplan.dev/terraform"
 FINALIZER = "midplan.dev/finalizer"
+_SUMMARY = ("Ready", "Reconciling", "Stalled")
 
 
 def _seconds(value: str | float) -> float:
@@ -91,6 +94,7 @@ class Rest(Model):
 
     request: str
     until: Time | None = None
+    report: str | None = Field(None, description="Digest of what status reported as it began.")
 
     def covers(self, goal: Goal, now: float) -> bool:
         return self.request == goal.request and (self.until is None or now < self.until)
@@ -114,6 +118,8 @@ class Status(Model):
     rest: Rest | None = None
     kept_runner: str | None = None
     lost_state: LostState | None = None
+    outputs_digest: str | None = Field(None, description="Of the outputs Secret, as written.")
+    plan_digest: str | None = Field(None, description="Of the plan's ConfigMap, as written.")
     calls: tuple[CallRecord, ...] = ()
 
     def replace(self, **changes: Any) -> Self:
@@ -121,6 +127,25 @@ class Status(Model):
 
     def condition(self, kind: str) -> Condition | None:
         return next((item for item in self.conditions if item.type == kind), None)
+
+    @property
+    def report(self) -> str:
+        """A digest of what people and other controllers act on."""
+        conditions = [c.wire() for c in map(self.condition, _SUMMARY) if c]
+        revisions = self.last_planned_revision, self.last_applied_revision
+        facts = conditions, self.observed_generation, self.plan.wire(), self.available_outputs
+        return hashlib.sha256(json.dumps([facts, revisions]).encode()).hexdigest()[:16]
+
+    @property
+    def intact(self) -> bool:
+        """False if the controller cannot have left it so, because someone else has edited it."""
+        if self.rest and self.rest.report:
+            return self.rest.report == self.report
+        ready, *abnormal = map(self.condition, _SUMMARY)
+        if ready and ready.status == "True":
+            return self.rest is not None and not any(abnormal)
+        at_work = ready is not None and ready.reason == "Progressing"
+        return ready is not None and any(abnormal) and not (at_work and self.rest)
 
     @property
     def open_apply(self) -> CallRecord | None:

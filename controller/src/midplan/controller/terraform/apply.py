@@ -32,13 +32,12 @@ async def see_through(parts: Parts, ledger: Ledger, runner: Runner, record: Call
         reply = await _answer(parts, ledger, runner, record)
     except Refused as refused:
         raise _explain(parts, ledger, record, refused.failure) from None
-    applied = ledger.next.applied(record, reply.summary)
     try:
-        outputs = await write_outputs(parts.kube, tf, reply.outputs)
+        outputs = await write_outputs(parts, ledger, reply.outputs)
     except Failed:  # any other error keeps the record, so that the outputs are asked for again
-        ledger.status = applied
+        ledger.status = ledger.next.applied(record, reply.summary)
         raise
-    ledger.status = applied
+    ledger.status = ledger.next.applied(record, reply.summary)
     message = f"Applied {revision}: {reply.summary}"
     ledger.status = ledger.next.converged(record.goal, "TerraformAppliedSucceed", message, outputs)
     parts.event(tf, "TerraformAppliedSucceed", message)

@@ -17,11 +17,11 @@ from midplan.controller.terraform.backend import ClusterState
 from midplan.controller.terraform.dependencies import require_dependencies, require_no_dependants
 from midplan.controller.terraform.inputs import Inputs, read_inputs
 from midplan.controller.terraform.parts import Parts
+from midplan.controller.terraform.publish import needs_rewriting
 from midplan.controller.terraform.run import Run
 from midplan.controller.terraform.setbacks import Failed, Setback, Stalled, Waiting
 from midplan.controller.terraform.settle import settle
 from midplan.kube import ApiError, Key
-from midplan.kube.resources import SECRETS
 from midplan.link import WorkerLost
 from midplan.runtime import Result, RetryError, TerminalError
 
@@ -89,7 +89,8 @@ class Reconciliation:
             await self.finalize(destroyed=False)
             return None
         if tf.spec.suspend and not tf.deleting:
-            if (ready := ledger.status.condition("Ready")) and ready.status == "True":
+            ready = ledger.status.condition("Ready")
+            if ready and ready.status == "True" and ledger.status.intact:
                 return None
             raise Stalled("Suspended", "Suspended. Set spec.suspend to false to go on.")
         inputs = await read_inputs(parts.kube, tf, await parts.trust.keys())
@@ -130,13 +131,10 @@ class Reconciliation:
         return Result(max(rest.until - time.time(), 0)) if rest and rest.until else None
 
     async def is_due(self, goal: Goal) -> bool:
-        rest = self.ledger.status.rest
-        if rest is None or not rest.covers(goal, time.time()):
+        status = self.ledger.status
+        if status.rest is None or not status.rest.covers(goal, time.time()):
             return True
-        outputs = self.tf.spec.write_outputs_to_secret
-        if outputs and self.tf.ready and self.tf.status.available_outputs:
-            return await self.parts.kube.find(SECRETS, self.tf.sibling(outputs.name)) is None
-        return False
+        return not status.intact or await needs_rewriting(self.parts, self.ledger)
 
     async def finalize(self, *, destroyed: bool) -> None:
         parts, tf = self.parts, self.tf

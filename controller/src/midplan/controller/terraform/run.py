@@ -65,7 +65,7 @@ class Run:
             return await self._approve(reply)
         if self._lost and self._lost.inputs == self._goal.inputs:
             self._ledger.status = self._ledger.next.state_restored()
-        outputs = await write_outputs(self._parts.kube, self._tf, reply.outputs)
+        outputs = await write_outputs(self._parts, self._ledger, reply.outputs)
         reason = "NoDrift" if self._checks_drift else "TerraformPlannedNoChanges"
         message = f"No changes at {self._goal.revision}"
         self._ledger.status = self._ledger.next.converged(self._goal, reason, message, outputs)
@@ -89,7 +89,7 @@ class Run:
         plan_id = f"plan-{keys.digest(*facts)[:16]}"
         message = f"{plan.summary}."
         if plan.readable and self._tf.spec.store_readable_plan != "none":
-            name = await write_plan(self._parts.kube, self._tf, plan_id, plan.readable)
+            name = await write_plan(self._parts, ledger, plan_id, plan.readable)
             message += f" The plan is in the ConfigMap {name}."
         if self._automatic or approval == plan_id:
             return plan_id

@@ -66,6 +66,7 @@ class Transitions:
             calls=(),
             last_planned_revision=goal.revision,
             last_plan_at=self.now,
+            plan_digest=None,
             last_drift_detected_at=self.now if drift else self.status.last_drift_detected_at,
             plan=PlanStatus(
                 last_applied=self.status.plan.last_applied,
@@ -120,7 +121,7 @@ class Transitions:
             lambda c: c.ready(reason, message), goal, observed_generation=goal.generation, **facts
         )
         if self.tf.spec.disable_drift_detection:
-            return status.replace(rest=Rest(request=goal.request))
+            return status.replace(rest=Rest(request=goal.request, report=status.report))
         return status
 
     def runner_lost(self, message: str, goal: Goal | None) -> Status:
@@ -171,7 +172,9 @@ class Transitions:
         # An Apply outlives its caller. Any other call that is still open ends with this reconcile.
         calls = tuple(c if c.call == "Apply" else c.ended(self.now) for c in self.status.calls)
         token = self.tf.requested_at or self.status.last_handled_reconcile_at
-        return self._with(edit, calls=calls, last_handled_reconcile_at=token, **changes)
+        status = self._with(edit, calls=calls, last_handled_reconcile_at=token, **changes)
+        rest = status.rest and status.rest.model_copy(update={"report": status.report})
+        return status.replace(rest=rest)
 
     def _with(self, edit: Edit, **changes: Any) -> Status:
         before = Conditions(self.status.conditions, self.tf.metadata.generation, self.now)

@@ -1,4 +1,4 @@
-"""Which changes queue which Terraform objects. A status write alone never queues its own."""
+"""Which changes queue which Terraform objects. Our own status writes never queue their object."""
 
 import asyncio
 from collections import defaultdict
@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
+from midplan.controller.terraform.api import FINALIZER, RUNNER_LABEL, Terraform
 from midplan.controller.terraform.inputs import references
 from midplan.controller.terraform.parts import Parts
 from midplan.controller.terraform.pod_state import why_gone
+from midplan.controller.terraform.publish import plan_name
 from midplan.controller.terraform.sources import FLUX_SOURCES, artifact_of
 from midplan.kube import Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, CRDS, SECRETS
@@ -63,7 +64,7 @@ class Triggers:
 
     def _terraform_changed(self, change: Change[Terraform]) -> Iterator[Key]:
         old, new = change.old, change.new
-        if new and (old is None or _request(old) != _request(new)):
+        if new and (old is None or _request(old) != _request(new) or _damaged(old, new)):
             yield change.key
         if _readiness(old) != _readiness(new) and not change.initial:
             for key in self._users.get(("Terraform", change.key), ()):
@@ -89,13 +90,25 @@ class Triggers:
     def _index(self, change: Change[Terraform]) -> None:
         if change.old and change.new and _request(change.old) == _request(change.new):
             return
-        for kind, name in references(change.old.spec) if change.old else ():
+        for kind, name in _watched_by(change.old) if change.old else ():
             entry = kind, Key(change.key.namespace, name)
             self._users[entry].discard(change.key)
             if not self._users[entry]:
                 del self._users[entry]
-        for kind, name in references(change.new.spec) if change.new else ():
+        for kind, name in _watched_by(change.new) if change.new else ():
             self._users[kind, Key(change.key.namespace, name)].add(change.key)
+
+
+def _watched_by(tf: Terraform) -> Iterator[tuple[str, str]]:
+    yield from references(tf.spec)
+    yield CONFIG_MAPS.kind, plan_name(tf)
+
+
+def _damaged(old: Terraform, new: Terraform) -> bool:
+    """Whether someone else has just edited the status, or taken our finalizer away."""
+    edited = old.status != new.status and not new.status.intact
+    unguarded = FINALIZER in old.metadata.finalizers and FINALIZER not in new.metadata.finalizers
+    return edited or (unguarded and not new.deleting)
 
 
 def _version(raw: Json) -> str:
