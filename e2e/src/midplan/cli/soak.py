@@ -16,17 +16,19 @@ if TYPE_CHECKING:
     from midplan.testbed.soak.result import SoakResult
 
 MAX_DURATION = 24 * 3600
+MIN_RATE, MAX_RATE = 0.01, 20
 
 
 def soak(
     seed: options.Seed = None,
     objects: Annotated[int, Option(min=1, max=1000, help="How many Terraform objects.")] = 20,
-    duration: Annotated[str, Option(help="How long the faults go on: about one a second.")] = "5m",
+    duration: Annotated[str, Option(help="How long the faults go on.")] = "5m",
     policy: options.Policy = None,
     cluster: options.Cluster = None,
     json_file: options.JsonFile = None,
+    rate: Annotated[float, Option(help="Faults a second, on average.")] = 1.0,
 ) -> None:
-    """Run a seeded storm of runner, controller and API faults, and check that all ends well.
+    """Run a seeded storm of runner, node, controller and API faults, and check that all ends well.
 
     The seed replays the schedule of faults, but not their exact timing.
     """
@@ -39,6 +41,8 @@ def soak(
 
     settings = TestbedSettings.load(seed=seed, cluster=cluster)
     setup, seconds = Reference(policy).setup, _seconds(duration)
+    if not MIN_RATE <= rate <= MAX_RATE:
+        raise UsageError(f"--rate must be from {MIN_RATE} to {MAX_RATE} faults a second")
     options.check_writable(json_file)
 
     async def main() -> SoakResult:
@@ -51,6 +55,7 @@ def soak(
                     seed=settings.seed,
                     objects=objects,
                     duration=seconds,
+                    rate=rate,
                     on_step=lambda step: status.update(
                         f"{step.at:.0f}s of {duration}: {step.fault}"
                     ),

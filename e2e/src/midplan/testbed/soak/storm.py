@@ -1,6 +1,7 @@
 """Runs a soak: keeps objects busy, strikes on schedule, and then waits for calm."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -9,20 +10,31 @@ from dataclasses import replace
 
 from midplan.base.errors import MidplanError
 from midplan.chaos import api_proxy
-from midplan.chaos.faults import FAULTS
+from midplan.chaos.faults import FAULTS, Fault
 from midplan.chaos.points import POINTS
 from midplan.chaos.victim import Missed, Victim
+from midplan.chaos.witness import Gate
+from midplan.cluster.interface import SpareNode
 from midplan.kube import Pod
 from midplan.testbed.invariants import violations
 from midplan.testbed.observer import Observer
 from midplan.testbed.rig import Rig, Setup, open_rig
+from midplan.testbed.soak.nodes import NODE_STRIKES, held_on
 from midplan.testbed.soak.result import Footprint, SoakResult
-from midplan.testbed.soak.schedule import API_FAULTS, CONTROLLER_FAULT, Step, schedule
+from midplan.testbed.soak.schedule import (
+    API_FAULTS,
+    CONTROLLER_FAULT,
+    NODE_FAULTS,
+    NODE_GAP,
+    RATE,
+    Step,
+    schedule,
+)
 from midplan.testbed.stage import GaveUp, Stage, running
 from midplan.testbed.timeline import Timeline
 
 BUSY = 3
-"""Runners that are kept busy, so that there is always one to hit."""
+"""Runners that are kept busy at the usual rate, so that there is always one to hit."""
 CALM_WITHIN = 90.0
 STAY_READY = 5.0
 
@@ -34,25 +46,32 @@ async def soak(
     seed: int,
     objects: int,
     duration: float,
+    rate: float = RATE,
     on_step: Callable[[Step], None] = lambda step: None,
 ) -> SoakResult:
     async with api_proxy.api_proxy(stage.cluster) as proxy:
         setup = replace(setup, kubeconfig=proxy.kubeconfig.read_text())
         async with open_rig(stage, "soak", setup) as rig:
-            storm = _Storm(rig, proxy, seed, objects)
+            storm = _Storm(rig, proxy, seed, objects, rate)
             await storm.populate()
             before = await storm.footprint()
-            midway = await storm.rage(schedule(seed, duration), duration, on_step)
+            midway = await storm.rage(schedule(seed, duration, rate), duration, on_step)
             return await storm.aftermath(before, midway)
 
 
 class _Storm:
-    def __init__(self, rig: Rig, proxy: api_proxy.ApiProxy, seed: int, objects: int) -> None:
+    def __init__(
+        self, rig: Rig, proxy: api_proxy.ApiProxy, seed: int, objects: int, rate: float
+    ) -> None:
         self._rig, self._proxy, self._seed = rig, proxy, seed
         self._timelines = {f"object-{number}": Timeline() for number in range(objects)}
         self._landed: Counter[str] = Counter()
         self._missed = 0
         self._struck: set[str] = set()
+        self._pace = max(rate / RATE, 1.0)
+        self._node_turn = asyncio.Lock()
+        self._on_spare_node: str | None = None
+        """The object that a node fault has taken for itself."""
         observers = {name: Observer(rig, name, line) for name, line in self._timelines.items()}
         rig.witness.on_visit = lambda visit: observers[visit.name].visit(visit)
         rig.witness.dwell = 0.5 * rig.stage.scale
@@ -129,27 +148,37 @@ class _Storm:
         """Only an object at rest is given work, so this never rescues one that is stuck."""
         rig, rng = self._rig, random.Random(self._seed)
         while True:
-            objects = rig.terraforms.values()
-            idle = [
-                t
-                for t in objects
-                if t.ready and t.requested_at == t.status.last_handled_reconcile_at
-            ]
-            if idle and len(self._live_runners()) < BUSY:
-                name = rng.choice(idle).key.name
+            idle = self._idle()
+            if idle and len(self._live_runners()) < math.ceil(BUSY * self._pace):
+                name = rng.choice(idle)
                 rig.witness.drift(name)
                 await rig.nudge(name)
-            await asyncio.sleep(0.4 * rig.stage.scale)
+            await asyncio.sleep(0.4 * rig.stage.scale / self._pace)
+
+    def _idle(self) -> list[str]:
+        return [
+            tf.key.name
+            for tf in self._rig.terraforms.values()
+            if tf.ready
+            and tf.requested_at == tf.status.last_handled_reconcile_at
+            and tf.key.name != self._on_spare_node
+        ]
 
     def _live_runners(self) -> list[Pod]:
-        pods = (pod for name in self._timelines for pod in self._rig.runners(name))
+        names = (name for name in self._timelines if name != self._on_spare_node)
+        pods = (pod for name in names for pod in self._rig.runners(name))
         return [
             pod for pod in pods if pod.ready and not pod.deleting and pod.uid not in self._struck
         ]
 
     async def _strike(self, step: Step) -> None:
         try:
-            await (self._strike_api(step) if step.fault in API_FAULTS else self._strike_pod(step))
+            if step.fault in API_FAULTS:
+                await self._strike_api(step)
+            elif step.fault in NODE_FAULTS:
+                await self._strike_node(step)
+            else:
+                await self._strike_pod(step)
         except MidplanError:  # as when the runner finished just before
             self._missed += 1
         else:
@@ -163,6 +192,34 @@ class _Storm:
 
         pods = await rig.stage.eventually("a pod to hit", find, 20)
         pod = pods[step.pick % len(pods)]
+        await self._hit(fault, pod, None, self._seed)
+
+    async def _strike_node(self, step: Step) -> None:
+        """One at a time, since kind has one spare node. A fault that waits too long is dropped."""
+        rig = self._rig
+        gate: Gate = "plan" if step.pick % 3 == 0 else "apply"
+
+        async def idle() -> list[str]:
+            return self._idle()
+
+        try:
+            await asyncio.wait_for(self._node_turn.acquire(), NODE_GAP * rig.stage.scale)
+        except TimeoutError:
+            raise Missed("the spare node was not free") from None
+        try:
+            async with rig.cluster.spare_node() as node:
+                name = self._on_spare_node = (await rig.stage.eventually("an idle object", idle))[0]
+                async with held_on(rig, node, name, gate):
+                    await self._hit(
+                        NODE_STRIKES[step.fault], await rig.runner(name), node, step.pick
+                    )
+                await asyncio.sleep(rig.timers.lasts)  # a node that came back has its say
+        finally:
+            self._on_spare_node = None
+            self._node_turn.release()
+
+    async def _hit(self, fault: Fault, pod: Pod, node: SpareNode | None, seed: int) -> None:
+        rig = self._rig
         self._struck.add(pod.uid)
         victim = Victim(
             rig.cluster,
@@ -170,10 +227,10 @@ class _Storm:
             pod,
             rig.leader,
             lambda: None,
-            None,
+            node,
             rig.timers.keepalive_time,
             rig.stage.scale,
-            self._seed,
+            seed,
         )
         async with asynccontextmanager(fault.strike)(victim):
             await asyncio.sleep(2 * rig.timers.lasts * fault.lasting)
