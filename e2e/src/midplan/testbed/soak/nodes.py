@@ -1,4 +1,4 @@
-"""The soak's node faults. Each borrows a spare node, and moves one object's run there to lose it."""
+"""The soak's node faults. Each borrows a spare node, moves a run there, and loses it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
