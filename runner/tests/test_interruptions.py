@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from midplan.cluster.binaries import ensure_providers
 from midplan.proto.v1 import runner_pb2 as pb
 
 FOREIGN = {
@@ -169,6 +170,7 @@ async def test_a_push_that_landed_is_recognised_and_its_lock_released(runner, ba
     assert backend.lock is None
 
 
+PET = 'resource "random_pet" "it" {}'
 ENCRYPTED = """
 module "inner" { source = "./inner" }
 terraform {
@@ -188,8 +190,9 @@ terraform {
 
 
 async def test_encrypted_state_is_pushed_and_stays_encrypted(runner, backend):
-    files = {"main.tf": backend.held_apply, "secret.tf": ENCRYPTED, "inner/main.tf": ""}
-    await runner.prepare(files, backend_hcl=backend.hcl)
+    files = {"main.tf": backend.held_apply, "secret.tf": ENCRYPTED, "inner/main.tf": PET}
+    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
+    await runner.prepare(files, backend_hcl=backend.hcl, cli_config=mirror)
     await runner.plan()
     call = runner.apply()
     await backend.arrival()

@@ -77,7 +77,7 @@ class ApplyRun:
             self._failure = error.failure
             raise
         except OSError as error:  # untyped, it would pass for an Apply that may still be running
-            failed = FailureError(Failure.RUNNER_FAILED, f"tofu apply did not run: {error}")
+            failed = FailureError(Failure.TOFU_FAILED, f"tofu apply did not run: {error}")
             self._failure = failed.failure
             raise failed from None
         self._lock_windows.append(("OperationTypeApply", started, time.time()))

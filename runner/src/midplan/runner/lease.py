@@ -133,9 +133,11 @@ class Lease:
                 if error.status != 409:  # an earlier try made it
                     raise
         lease = await self._request(server, "GET", path)
-        if self._holder and lease["metadata"]["uid"] != self._uid:
+        if not (isinstance(lease, dict) and (uid := lease.get("metadata", {}).get("uid"))):
+            raise ApiError(0, "the answer was not a Lease")
+        if self._holder and uid != self._uid:
             raise ApiError(404, "the Lease was deleted")
-        self._uid = lease["metadata"]["uid"]
+        self._uid = uid
         await self._request(server, "PUT", path, lease | {"spec": self._manifest()["spec"]})
 
     async def _request(

@@ -123,10 +123,9 @@ def _explain(parts: Parts, ledger: Ledger, record: CallRecord, failure: Failure)
         why = headline if headline.startswith("tofu was killed") else "tofu was killed"
         _warn_interrupted(parts, ledger, record, why)
         return WorkerLost("Apply", "ABORTED", why)
-    reason = "RunnerFailed" if failure.kind == Failure.RUNNER_FAILED else "TFExecApplyFailed"
-    ledger.status = ledger.next.noted("Apply", False, reason, failure.message)
+    ledger.status = ledger.next.noted("Apply", False, "TFExecApplyFailed", failure.message)
     if failure.kind == Failure.LEASE_LAPSED:
         return WorkerLost("Apply", "ABORTED", headline)
     if failure.kind == Failure.INTERRUPTED:
         return WorkerLost("Apply", "ABORTED", "it was told to stop, and saved its state")
-    return Failed(reason, f"Apply failed: {failure.message}")
+    return Failed("TFExecApplyFailed", f"Apply failed: {failure.message}")
