@@ -10,6 +10,7 @@ from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.controller.terraform.api import FINALIZER, TERRAFORMS
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
 from midplan.testbed.rig import Setup, open_rig
+from midplan.testbed.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -53,7 +54,7 @@ async def test_a_run_ends_well_whichever_of_its_writes_the_controller_dies_after
             proxy.inject(ApiFault.SILENCE, lambda call: written_for(call) in cut),
             proxy.inject(ApiFault.COMMIT_THEN_FAIL, is_the_last_write),
         ]
-        setup = Setup(kubeconfig=proxy.kubeconfig.read_text())
+        setup = Setup(timers=Timers(deadline=300), kubeconfig=proxy.kubeconfig.read_text())
         async with open_rig(midplan_stage, "cut", setup) as rig:
             await create(rig, "cut-at-00")  # which is never cut, and so counts a run's writes
             await rig.ready("cut-at-00")
