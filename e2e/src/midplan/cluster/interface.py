@@ -38,6 +38,10 @@ class SpareNode(ABC):
         """Its kubelet and its pods' processes die at once, and the Node stays."""
 
     @abstractmethod
+    def frozen_kubelet(self) -> AbstractAsyncContextManager[None]:
+        """Stops its kubelet alone. Its pods go on running, whatever the API server says of them."""
+
+    @abstractmethod
     async def reboot(self) -> None:
         """Its pods' processes die, and a new kubelet comes up and reports what it finds."""
 

@@ -35,6 +35,14 @@ class KindSpare(SpareNode):
     async def power_off(self) -> None:
         await self._container.docker("kill")
 
+    @asynccontextmanager
+    async def frozen_kubelet(self) -> AsyncIterator[None]:
+        try:
+            await self._container.run("systemctl", "kill", "--signal=STOP", "kubelet")
+            yield
+        finally:
+            await self._container.run("systemctl", "kill", "--signal=CONT", "kubelet")
+
     async def reboot(self) -> None:
         await self.power_off()
         await self._resume()

@@ -3,7 +3,8 @@
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -58,6 +59,14 @@ class LocalNode(SpareNode):
 
     async def restore(self) -> None:
         await signal_all(lambda: family(self._agent)[::-1], signal.SIGCONT)
+
+    @asynccontextmanager
+    async def frozen_kubelet(self) -> AsyncIterator[None]:
+        try:
+            await signal_all(lambda: [self._agent], signal.SIGSTOP)
+            yield
+        finally:
+            await signal_all(lambda: [self._agent], signal.SIGCONT)
 
     async def reboot(self) -> None:
         await self.power_off()
