@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from midplan.base.errors import UsageError
-from midplan.chaos.faults import FAULTS
+from midplan.chaos.faults import CHOICES, FAULTS
 from midplan.cli.main import app
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.local.cluster import LocalCluster
@@ -23,7 +23,7 @@ from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.objects import moved
 from midplan.testbed.external.signs import Busy, Sign, selects
 from midplan.testbed.external.turns import Claim, turn
-from midplan.testbed.timeline import Recording, Timeline
+from midplan.testbed.timeline import Recording, Timeline, Unharmed
 from midplan.testbed.verdict import judge
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
@@ -140,7 +140,7 @@ def test_a_selector_needs_every_term():
 
 def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
     def skipped(target):
-        for name, fault in FAULTS.items():
+        for name, fault in CHOICES.items():
             try:
                 target.admit(fault, LocalCluster.__new__(LocalCluster))
             except Unsupported as error:
@@ -193,11 +193,37 @@ async def test_experiments_that_would_clash_take_turns(alone, meanings, together
     await asyncio.wait_for(task, 10)
 
 
-def worker(name, restarts=0, owner=None):
+def test_a_file_allows_only_what_it_names_and_reports_say_so(write):
+    assert read_target_file(write()).keys.allow == []
+    assert read_target_file(write("", "allow: Skipped-Work")).keys.allow == ["skipped-work"]
+    allowing = load_target(write("", "allow: [leftover-pods]"))
+    (added,) = set(allowing.not_checked) - set(load_target(write()).not_checked)
+    assert "leftover-pods" in added
+    with pytest.raises(UsageError, match=r"line 7: allow\[0\]: .*Did you mean leftover-pods\?"):
+        load_target(write("", "allow: [leftover-pod]"))
+
+
+def test_a_single_run_says_that_a_missing_deadline_would_not_show(write):
+    assert any("no deadline" in check for check in load_target(write()).not_checked)
+
+
+def worker(name, restarts=0, owner=None, state="running"):
     owners = [{"kind": "ReplicaSet", "name": owner, "uid": owner, "controller": True}]
     metadata = {"name": name, "uid": name, "ownerReferences": owners if owner else []}
-    status = {"phase": "Running", "containerStatuses": [{"name": "c", "restartCount": restarts}]}
+    shown = {state: {}} if isinstance(state, str) else {"terminated": {"exitCode": state}}
+    container = {"name": "c", "restartCount": restarts, "state": shown}
+    phase = "Succeeded" if state == 0 else "Running"
+    status = {"phase": phase, "containerStatuses": [container]}
     return Pod.model_validate({"metadata": metadata, "status": status})
+
+
+class Stepped(Timeline):
+    """Its clock moves only when it is told to."""
+
+    time = 0.0
+
+    def now(self):
+        return self.time
 
 
 def steps(evidence, timeline):
@@ -207,11 +233,21 @@ def steps(evidence, timeline):
     def status(**fields):
         return lambda: evidence.resource(Change(Key("", "demo"), {}, {"status": fields}))
 
+    def logs(text):
+        return lambda: [evidence.log_read(pod, text) for pod in evidence.logs_to_read()[-1:]]
+
     return {
         "new-pod": appears(worker("second")),
+        "pending-pod": appears(worker("second", state="waiting")),
+        "pod-succeeds": appears(worker("second", state=0)),
+        "pod-goes": lambda: evidence.worker(Change(Key("", "second"), worker("second"), None)),
+        "drains": appears(worker("first", owner="set", state=0)),
         "same-set": appears(worker("second", owner="set")),
         "restart": appears(worker("first", restarts=1, owner="set")),
-        "gets-busy": lambda: evidence.got_busy([*evidence.bystanders.values()][-1]),
+        "gets-busy": logs("x"),
+        "is-idle": logs(""),
+        "shows-busy": status(busy=True),
+        "later": lambda: setattr(timeline, "time", timeline.time + 4),
         "done": status(done=True),
         "writes": status(phase="Failed"),
         "error": lambda: evidence.errors(4),
@@ -222,41 +258,81 @@ def steps(evidence, timeline):
     }
 
 
+def concluded(fault, story, busy=None, work=5, allowed=False, others=()):
+    timeline, done = Stepped(), Sign(field="status.done")
+    evidence = Evidence(timeline, CHOICES[fault], busy or Busy(log="x"), done, "demo")
+    victim = worker("first", owner="set")
+    evidence.aim(victim, [victim, *others])
+    evidence.errors(3)
+    for kind in ("aimed", "injected", "landed"):
+        timeline.note("fault", kind, kind)
+        timeline.time += 0.1
+    for step in story.split():
+        steps(evidence, timeline)[step]()
+    evidence.conclude(skipping_allowed=allowed)
+    timeline.note("fault", "finished", "")
+    names = dict.fromkeys(["target", "policy", "at", "cluster", "stand_ins", "replay"], "")
+    facts = {"fault": fault, "unharmed": Unharmed(seconds=work), "timeline": timeline.entries}
+    return judge(Recording(**names, **facts, timers={}, bound=10)).verdict
+
+
 @pytest.mark.parametrize(
     ("fault", "story", "verdict"),
     [
-        ("kill", "new-pod done", "recovered"),
-        ("kill", "done", "inconclusive"),
-        ("kill", "error done", "inconclusive"),
+        ("kill", "new-pod gets-busy done", "recovered"),
+        ("kill", "pod-succeeds done gets-busy", "recovered"),
+        ("kill", "done", "unsafe"),
+        ("kill", "error done", "unsafe"),
+        ("kill", "pending-pod done later", "unsafe"),
+        ("kill", "new-pod done later is-idle", "unsafe"),
+        ("kill", "new-pod later is-idle pod-goes done later", "unsafe"),
+        ("kill", "new-pod later pod-succeeds is-idle done", "unsafe"),
+        ("kill", "new-pod is-idle later pod-goes done", "inconclusive"),
+        ("kill", "pod-succeeds pod-goes done", "inconclusive"),
+        ("freeze", "later done", "unsafe"),
+        ("delete", "drains done", "inconclusive"),
         ("kill", "new-pod", "stuck"),
         ("kill", "error", "stuck"),
         ("kill", "no-error nudge", "wedged"),
         ("kill", "writes nudge", "inconclusive"),
         ("kill", "nudge writes", "inconclusive"),
         ("kill", "restart nudge", "wedged"),
-        ("kill", "restart done", "inconclusive"),
+        ("kill", "restart done is-idle", "unsafe"),
         ("kill", "restart gets-busy done", "recovered"),
         ("kill", "same-set nudge", "wedged"),
         ("kill", "same-set gets-busy done", "recovered"),
-        ("kill", "gets-busy done", "recovered"),
+        ("kill", "reborn new-pod gets-busy done", "unsafe"),
         ("partition", "done ended", "inconclusive"),
         ("partition", "error ended done", "survived"),
+        ("partition", "new-pod ended done is-idle", "inconclusive"),
         ("controller-kill", "done reborn", "inconclusive"),
         ("controller-kill", "reborn done", "survived"),
+        ("controller-kill", "reborn new-pod gets-busy done", "recovered"),
         ("controller-kill", "reborn", "stuck"),
+        ("none", "done", "survived"),
+        ("none", "new-pod done", "survived"),
+        ("none", "error", "inconclusive"),
     ],
 )
 async def test_what_is_concluded_from_outside(fault, story, verdict):
-    timeline = Timeline()
-    evidence = Evidence(timeline, FAULTS[fault], Busy(log="x"), Sign(field="status.done"), "demo")
-    victim = worker("first", owner="set")
-    evidence.aim(victim, [victim, worker("idle")])
-    evidence.errors(3)
-    for kind in ("injected", "landed"):
-        timeline.note("fault", kind, kind)
-    for step in story.split():
-        steps(evidence, timeline)[step]()
-    timeline.note("fault", "finished", "")
-    entries = [e.model_copy(update={"t": i}) for i, e in enumerate(timeline.entries)]
-    names = dict.fromkeys(["target", "policy", "fault", "at", "cluster", "stand_ins", "replay"], "")
-    assert judge(Recording(**names, timers={}, bound=10, timeline=entries)).verdict == verdict
+    assert concluded(fault, story) == verdict
+
+
+@pytest.mark.parametrize(
+    ("story", "how", "verdict"),
+    [
+        ("done", {"work": 0.5}, "inconclusive"),
+        ("done", {"allowed": True}, "recovered"),
+        ("pending-pod done", {"allowed": True}, "recovered"),
+        ("done", {"allowed": True, "work": 0.5}, "inconclusive"),
+        ("gets-busy done", {"others": [worker("idle")]}, "recovered"),
+        ("gets-busy done", {"others": [worker("earlier", state=0)]}, "unsafe"),
+        ("shows-busy new-pod done", {"busy": Busy(field="status.busy")}, "recovered"),
+        ("new-pod shows-busy done", {"busy": Busy(field="status.busy")}, "recovered"),
+        ("shows-busy pending-pod done", {"busy": Busy(field="status.busy")}, "unsafe"),
+        ("new-pod done", {"busy": Busy(field="status.busy")}, "unsafe"),
+        ("shows-busy restart done", {"busy": Busy(field="status.busy")}, "inconclusive"),
+    ],
+)
+async def test_who_did_the_work_that_was_killed(story, how, verdict):
+    assert concluded("kill", story, **how) == verdict

@@ -3,7 +3,7 @@
 import pytest
 
 from midplan.testbed import invariants
-from midplan.testbed.timeline import Entry, Recording
+from midplan.testbed.timeline import Entry, Recording, Unharmed
 from midplan.testbed.verdict import EXIT_CODES, VERDICTS, judge
 
 
@@ -52,8 +52,9 @@ def without(entries, kind):
     return [entry for entry in entries if entry.kind != kind]
 
 
-def judged(entries, point="apply"):
+def judged(entries, point="apply", **more):
     names = dict.fromkeys(["target", "policy", "fault", "cluster", "stand_ins", "replay"], "")
+    names |= more
     return judge(Recording(**names, at=point, timers={}, bound=10, timeline=in_order(entries)))
 
 
@@ -136,6 +137,38 @@ def test_a_plan_has_no_reason_to_wait_for_a_faults_end():
 
 def test_a_wedge_says_where_the_call_is_parked():
     assert "parked in Plan, channel TRANSIENT_FAILURE" in str(judged(WEDGED))
+
+
+DEATHS = {
+    "its pod shows it": lambda t: [at(t, "exited")],
+    "its Lease passes on": lambda t: [at(t, "failed", reason="NewLeader")],
+    "its start time changes": lambda t: [at(t, "metrics", started=t)],
+    "all three": lambda t: [
+        *(at(t, "exited"), at(t, "failed", reason="NewLeader"), at(t, "metrics", started=t))
+    ],
+}
+
+
+@pytest.mark.parametrize("death", DEATHS.values(), ids=DEATHS)
+def test_a_controller_may_die_only_of_a_fault_aimed_at_it(death):
+    once = [*RECOVERED, at(0, "metrics", started=0), *death(8)]
+    assert judged(once, fault="controller-kill").verdict == "recovered"
+    for outcome in judged(once, fault="kill"), judged(once + death(12), fault="controller-kill"):
+        assert outcome.verdict == "unsafe"
+        assert str(outcome).count("controller_stays_up") == 1
+
+
+@pytest.mark.parametrize(
+    ("unharmed", "verdict"),
+    [
+        (Unharmed(leftovers=2), "recovered"),
+        (Unharmed(leftovers=1), "unsafe"),
+        (Unharmed(problem="It did not finish."), "inconclusive"),
+    ],
+)
+def test_leftover_pods_are_counted_against_the_unharmed_run(unharmed, verdict):
+    entries = [*without(RECOVERED, "finished"), at(50, "finished", leftovers=["a", "b"])]
+    assert judged(entries, unharmed=unharmed).verdict == verdict
 
 
 TWICE = [*effect(0, 1, 2), *effect(1, 10, 11)]

@@ -202,6 +202,16 @@ class SlowPlan(Harmless):
         yield f"the witness kept the call quiet for {8 * victim.keepalive_time:g}s"
 
 
+class NoFault(Fault):
+    """Nothing is harmed. A subject must finish this run before its recovery can be judged."""
+
+    name = "none"
+    harmless = spares_run = True
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        yield f"{victim.pod.metadata.name} was left alone"
+
+
 FAULTS: dict[str, Fault] = {
     fault.name: fault()
     for fault in (
@@ -209,3 +219,5 @@ FAULTS: dict[str, Fault] = {
         *(Blip, SlowStart, SlowPlan),
     )
 }
+CHOICES: dict[str, Fault] = {NoFault.name: NoFault()} | FAULTS
+"""All that `--fault` takes."""

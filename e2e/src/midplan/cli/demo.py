@@ -20,13 +20,12 @@ def demo(cluster: options.Cluster = None) -> None:
     from midplan.base.errors import UsageError
     from midplan.cli.lesson import lesson
     from midplan.cli.live import watch
-    from midplan.testbed.experiment import Experiment
-    from midplan.testbed.matrix import as_documented
+    from midplan.testbed.matrix import cells
     from midplan.testbed.reference import Reference
     from midplan.testbed.settings import TestbedSettings
 
     settings = TestbedSettings.load(cluster=cluster)
-    experiments = [Experiment(Reference(policy), fault) for policy, fault in CELLS]
+    experiments = [cells([Reference(policy)], [fault], ["plan"])[0] for policy, fault in CELLS]
     if not all(experiment.target.preset for experiment in experiments):
         raise UsageError(
             "the demo compares the presets as they are. "
@@ -34,7 +33,7 @@ def demo(cluster: options.Cluster = None) -> None:
         )
     outcomes = watch(settings, experiments, len(experiments))
     console = Console(markup=False, highlight=False)
-    if odd := [o for e, o in zip(experiments, outcomes, strict=True) if not as_documented(e, o)]:
+    if odd := [outcome for outcome in outcomes if not outcome.passed]:
         for outcome in odd:
             console.print(f"Not as documented: {outcome}\nReplay it: {outcome.recording.replay}")
         raise Exit(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,13 +31,16 @@ def run(
     cluster: options.Cluster = None,
     context: options.Context = None,
     expect: Expect = None,
+    notice_budget: options.NoticeBudget = None,
+    as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
 ) -> None:
     """Run one experiment or scenario.
 
-    Exits 0 on survived or recovered; 1 on wedged, stuck or unsafe; 3 if the fault did not land.
+    Exits 0 on survived or recovered; 1 on wedged, stuck, unsafe or over the budget; 3 if it
+    proves nothing.
     """
     from rich.console import Console
 
@@ -49,31 +52,38 @@ def run(
     from midplan.testbed.report import story
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.verdict import EXIT_CODES, VERDICTS
+    from midplan.testbed.verdict import VERDICTS, exit_code
 
     settings = TestbedSettings.load(
-        fault=fault, at=None if target else at, seed=seed, cluster=cluster
+        fault=fault,
+        at=None if target else at,
+        seed=seed,
+        cluster=cluster,
+        notice_budget=notice_budget,
     )
     options.check_target(target, policy, context, cluster)
     options.check_writable(json_file, html, junit)
     if (scenario := choose("scenario", scenario, SCENARIOS)) != EXPERIMENT:
-        if any([policy, target, fault, at, expect, html, junit]):
+        if any([policy, target, fault, at, expect, notice_budget, as_written, html, junit]):
             raise UsageError(
                 f"{scenario} takes only --cluster and --json: the rest is for {EXPERIMENT}"
             )
         raise Exit(play(scenario, settings, json_file))
     wanted = expect and choose("verdict", expect, VERDICTS)
-    tested = load_target(target) if target else Reference(policy, settings.chaos)
-    experiment = Experiment(tested, settings.fault, at if target else settings.at, settings.seed)
+    tested = (
+        load_target(target) if target else Reference(policy, settings.chaos, as_written=as_written)
+    )
+    point = at if target else settings.at
+    experiment = Experiment(tested, settings.fault, point, settings.seed, settings.notice_budget)
+    if wanted:  # the verdict alone decides, unless a budget was asked for too
+        experiment.expected = tuple(verdict for verdict in VERDICTS if verdict == wanted)
+        experiment.notice_budget = settings.notice_budget
     (outcome,) = watch(settings, [experiment], 1, context)
-    code = EXIT_CODES[outcome.verdict]
-    if wanted:
-        code = 0 if outcome.verdict == wanted else code or 1
     Console().print(story(outcome))
     if json_file:
         options.save(json_file, json.dumps(outcome.to_json(), indent=1))
-    _save([outcome], None, html, junit, lambda _: code == 0)
-    raise Exit(code)
+    _save([outcome], None, html, junit)
+    raise Exit(exit_code([outcome]))
 
 
 def matrix(
@@ -93,52 +103,48 @@ def matrix(
     cluster: options.Cluster = None,
     context: options.Context = None,
     jobs: Annotated[int | None, Option(min=1, help="Cells at once. Default: 4 a core.")] = None,
+    notice_budget: options.NoticeBudget = None,
+    as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
 ) -> None:
     """Run policies, or your own operators, against faults.
 
-    Exits 0 if every cell was judged, the presets' cells are as documented, and a target's passed.
+    Exits 0 if every cell that ran passed: it survived or recovered within the budget, or it is a
+    preset's and is as documented.
     """
-    from rich.console import Console
-
-    from midplan.chaos.faults import FAULTS
+    from midplan.chaos.faults import CHOICES, FAULTS
     from midplan.cli.live import watch
     from midplan.controller.policies import PRESETS
     from midplan.testbed.external import load_target
-    from midplan.testbed.matrix import as_documented, cells
+    from midplan.testbed.matrix import cells
     from midplan.testbed.reference import Reference
-    from midplan.testbed.report import table
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.verdict import EXIT_CODES
+    from midplan.testbed.verdict import exit_code
 
-    settings = TestbedSettings.load(seed=seed, cluster=cluster)
+    settings = TestbedSettings.load(seed=seed, cluster=cluster, notice_budget=notice_budget)
     options.check_target(target, policy, context, cluster)
     options.check_writable(json_file, html, junit)
     targets = [load_target(path) for path in dict.fromkeys(target or ())] or [
-        Reference(name, settings.chaos) for name in dict.fromkeys(policy or PRESETS)
+        Reference(name, settings.chaos, as_written=as_written)
+        for name in dict.fromkeys(policy or PRESETS)
     ]
     every = [point.name for point in targets[0].points]
     points = every if at == ["all"] else at or (every if target else [settings.at])
-    experiments = cells(targets, fault or list(FAULTS), points, settings.seed)
-    outcomes = watch(settings, experiments, jobs or min(4 * (os.cpu_count() or 1), 16), context)
-    odd = [
-        outcome
-        for experiment, outcome in zip(experiments, outcomes, strict=True)
-        if outcome.verdict != "skipped"
-        and (EXIT_CODES[outcome.verdict] if target else not as_documented(experiment, outcome))
-    ]
-    console = Console(markup=False, highlight=False)
-    console.print(table(outcomes))
-    skipped = [outcome for outcome in outcomes if outcome.verdict == "skipped"]
-    for outcome in skipped + odd:
-        console.print(str(outcome))
-    amiss = "did not pass" if target else "not as documented"
-    console.print(f"{len(outcomes)} cells, {len(odd)} {amiss}, {len(skipped)} skipped.")
-    _save(outcomes, json_file, html, junit, lambda outcome: outcome not in odd)
-    if odd or skipped == outcomes:
-        raise Exit(3 if all(outcome.verdict == "inconclusive" for outcome in odd) else 1)
+    faults = fault or list(FAULTS if all(each.preset for each in targets) else CHOICES)
+    experiments = cells(targets, faults, points, settings.seed, settings.notice_budget)
+
+    def publish(outcomes: Sequence[Outcome]) -> None:
+        try:
+            _show_matrix(outcomes)
+        finally:  # the terminal may have gone
+            _save(outcomes, json_file, html, junit)
+
+    jobs = jobs or min(4 * (os.cpu_count() or 1), 16)
+    outcomes = watch(settings, experiments, jobs, context, salvage=publish)
+    publish(outcomes)
+    raise Exit(exit_code(outcomes))
 
 
 def report(
@@ -150,21 +156,27 @@ def report(
     """Judge a saved run again, and render it. It needs no cluster."""
     from rich.console import Console
 
-    from midplan.testbed.report import load, story, table
-    from midplan.testbed.verdict import EXIT_CODES
+    from midplan.testbed.report import load, story
 
     options.check_writable(json_file, html, junit)
     outcomes = load(file)
-    Console().print(story(outcomes[0]) if len(outcomes) == 1 else table(outcomes))
-    _save(outcomes, json_file, html, junit, lambda outcome: not EXIT_CODES[outcome.verdict])
+    if len(outcomes) == 1:
+        Console().print(story(outcomes[0]))
+    else:
+        _show_matrix(outcomes)
+    _save(outcomes, json_file, html, junit)
+
+
+def _show_matrix(outcomes: Sequence[Outcome]) -> None:
+    from rich.console import Console
+
+    from midplan.testbed.report import summary, table
+
+    Console().print(table(outcomes), summary(outcomes))
 
 
 def _save(
-    outcomes: Sequence[Outcome],
-    json_file: Path | None,
-    html: Path | None,
-    junit: Path | None,
-    passes: Callable[[Outcome], bool],
+    outcomes: Sequence[Outcome], json_file: Path | None, html: Path | None, junit: Path | None
 ) -> None:
     from midplan.testbed.report import to_html, to_json, to_junit
 
@@ -173,4 +185,4 @@ def _save(
     if html:
         options.save(html, to_html(outcomes))
     if junit:
-        options.save(junit, to_junit(outcomes, passes))
+        options.save(junit, to_junit(outcomes))

@@ -5,7 +5,7 @@ from typer import echo, secho
 
 def list_all() -> None:
     """List the scenarios, faults, points and policies."""
-    from midplan.chaos.faults import FAULTS
+    from midplan.chaos.faults import CHOICES
     from midplan.chaos.points import POINTS
     from midplan.controller.policies import PRESETS, resolve
     from midplan.link import Policy
@@ -24,7 +24,7 @@ def list_all() -> None:
 
     sections = {
         "Scenarios": SCENARIOS,
-        "Faults": {name: type(fault).__doc__ or "" for name, fault in FAULTS.items()},
+        "Faults": {name: type(fault).__doc__ or "" for name, fault in CHOICES.items()},
         "Points": {name: point.summary for name, point in POINTS.items()},
         "Policies": {name: guards(resolve(name)) for name in PRESETS},
     }

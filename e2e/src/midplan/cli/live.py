@@ -1,7 +1,7 @@
 """Running experiments while a person watches."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from rich.console import Console
@@ -25,7 +25,10 @@ from midplan.testbed.venue import open_stage
 from midplan.testbed.verdict import Outcome
 
 errors = Console(stderr=True, markup=False, highlight=False)
-_WORTH_A_LINE = ("aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready")
+_WORTH_A_LINE = (
+    *("aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready"),
+    *("exited", "aborted", "comparing"),
+)
 
 
 @asynccontextmanager
@@ -45,14 +48,30 @@ def watch(
     experiments: Sequence[Experiment],
     jobs: int,
     context: str | None = None,
+    salvage: Callable[[list[Outcome]], None] = lambda outcomes: None,
 ) -> list[Outcome]:
-    """A few experiments get a live line each. Many get one bar."""
+    """A few experiments get a live line each. Many get one bar.
+
+    If Ctrl-C or an error ends it early, `salvage` gets every cell: the unfinished as inconclusive.
+    """
+    finished: dict[Experiment, Outcome] = {}
 
     async def main() -> list[Outcome]:
         async with stage_for(settings, context) as stage:
             view = _Lines(experiments) if len(experiments) <= jobs else _Bar(experiments)
-            with view.progress:
-                return await run_all(stage, experiments, jobs, view.entry, view.outcome)
+
+            def keep(experiment: Experiment, outcome: Outcome) -> None:
+                finished[experiment] = outcome
+                view.outcome(experiment, outcome)
+
+            try:
+                with view.progress:
+                    return await run_all(stage, experiments, jobs, view.entry, keep)
+            except BaseException:
+                if finished:
+                    why = "the matrix was stopped before this cell had finished"
+                    salvage([finished.get(one) or one.abandoned(stage, why) for one in experiments])
+                raise
 
     return asyncio.run(main())
 

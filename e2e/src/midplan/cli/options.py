@@ -16,6 +16,17 @@ Cluster = Annotated[str | None, Option(metavar="NAME", help="local or kind. [MID
 Context = Annotated[
     str | None, Option(metavar="NAME", help="Run a --target on this context of your kubeconfig.")
 ]
+NoticeBudget = Annotated[
+    str | None,
+    Option(
+        metavar="DURATION",
+        help="Fail if a fault would go unnoticed for longer, under the policy's own timers. "
+        "Default: 15m for a policy of your own. [MIDPLAN_NOTICE_BUDGET]",
+    ),
+]
+AsWritten = Annotated[
+    bool, Option("--timers-as-written", help="Do not shorten the policy's timers. It takes longer.")
+]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the result.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a web page.")]
 JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Save JUnit XML.")]

@@ -92,6 +92,31 @@ def violations(entries: Entries) -> list[str]:
     return [f"{check.__name__}: {found}" for check in INVARIANTS for found in check(entries)]
 
 
+def controller_stays_up(entries: Entries, kills: int) -> list[str]:
+    """The controller exits or loses its lead no more often than the `kills` aimed at it.
+
+    A restart would cure any wedge, so it must not pass for a recovery.
+    """
+    failures = [entry for entry in entries if entry.kind == "failed"]
+    samples = [entry for entry in entries if entry.kind == "metrics"]
+    # One death may show in each of these ways, so they are not added up.
+    signs = [
+        [entry for entry in entries if entry.kind == "exited"],
+        [entry for entry in failures if entry.data.get("reason") == "NewLeader"],
+        [entry for entry in failures if entry.text == "the operator was restarted"],
+        [
+            new
+            for old, new in pairwise(samples)
+            if old.data.get("started") != new.data.get("started")
+        ],
+    ]
+    return [
+        f"controller_stays_up: at {entry.t:.1f}s the controller exited or lost its lead, "
+        f"with no fault aimed at it ({entry.text})"
+        for entry in max(signs, key=len)[kills:]
+    ]
+
+
 def _conditions(entry: Entry) -> dict[str, dict[str, Any]]:
     return {condition["type"]: condition for condition in entry.data["conditions"]}
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from midplan.base.errors import MidplanError
 from midplan.chaos.witness import Visit
-from midplan.controller.manifests import NAME
+from midplan.controller.manifests import LABELS, NAME
 from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
 from midplan.controller.terraform.backend import lock_in
 from midplan.kube import Json, Pod
 from midplan.runtime import Change
+from midplan.testbed.pods import Exits
 from midplan.testbed.rig import Rig
 from midplan.testbed.timeline import Kind, Lane, Timeline
 
@@ -43,6 +44,7 @@ class Observer:
         self._rig = rig
         self._name = name
         self._timeline = timeline
+        self._exits = Exits(timeline)
         self._previous: dict[Kind, dict[str, Any]] = {
             "lock": {"id": "", "owner": "", "operation": ""}
         }
@@ -111,10 +113,11 @@ class Observer:
             self._timeline.note("conditions", kind, "Ready" if tf.ready else "no longer Ready")
 
     def _pod(self, change: Change[Pod]) -> None:
-        if (pod := change.new or change.old) and pod.metadata.labels.get(
-            RUNNER_LABEL
-        ) == self._name:
+        labels = pod.metadata.labels if (pod := change.new or change.old) else {}
+        if labels.get(RUNNER_LABEL) == self._name:
             note_pod(self._timeline, change)
+        elif LABELS.items() <= labels.items():
+            self._exits.changed(change)
 
     def _lease(self, change: Change[Json]) -> None:
         if change.key == self._rig.lease(self._name):

@@ -7,12 +7,13 @@ import shlex
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from midplan.base.errors import MidplanError
 from midplan.base.variables import PREFIX
 from midplan.chaos.faults import ControllerKill, Fault
+from midplan.chaos.points import Point
 from midplan.chaos.victim import Missed, chaos_firings
 from midplan.chaos.witness import Gate, Hold
 from midplan.cluster.interface import SPARE
@@ -20,26 +21,39 @@ from midplan.controller import policies
 from midplan.controller.settings import ControllerSettings
 from midplan.kube import Json, Pod
 from midplan.kube.resources import CONFIG_MAPS
+from midplan.link.service_config import entry_for
+from midplan.testbed import notice
 from midplan.testbed.observer import Observer
+from midplan.testbed.pods import describe
 from midplan.testbed.rig import Rig, Setup, open_rig
 from midplan.testbed.stage import GaveUp
 from midplan.testbed.target import Scene, Subject, Target
-from midplan.testbed.timers import Timers
+from midplan.testbed.timeline import Entry
+from midplan.testbed.timers import AsWritten, Timers
 
 NAME = "demo"
+NOTICE_BUDGET = 15 * 60.0
+_LONGEST_QUIET_PERIOD = 30.0
 _GATES: dict[str, Gate] = {"upload": "upload", "init": "init", "apply": "apply"}
 
 
 class Reference(Target):
     name = "midplan"
 
-    def __init__(self, policy: str | None = None, chaos: str = "", **setup: Any) -> None:
-        """The controller's own MIDPLAN_* variables apply. `chaos` arms the first runner, and
-        `setup` overrides fields of `Setup`."""
+    def __init__(
+        self, policy: str | None = None, chaos: str = "", *, as_written: bool = False, **setup: Any
+    ) -> None:
+        """The controller's own MIDPLAN_* variables apply. `chaos` arms the first runner,
+        `as_written` keeps the policy's own timers, and `setup` overrides fields of `Setup`."""
         settings = ControllerSettings.load(policy=policy)
         self.setup = replace(
             Setup(settings.resolved_policy(), variables=settings.variables()), **setup
         )
+        if as_written:
+            keepalive = self.setup.policy.keepalive
+            period = min(keepalive.time, _LONGEST_QUIET_PERIOD) if keepalive else 1.0
+            timers = AsWritten(**asdict(self.setup.timers) | {"keepalive_time": period})
+            self.setup = replace(self.setup, timers=timers)
         self.policy = self.setup.policy.name
         self.timers = self.setup.timers
         self.preset = settings.policy.lower() in policies.PRESETS and not (
@@ -52,7 +66,24 @@ class Reference(Target):
             if n in os.environ
         ]
         self.command = " ".join([*words, "midplan run --policy", shlex.quote(settings.policy)])
-        self._chaos = chaos
+        if as_written:
+            self.command += " --timers-as-written"
+        self.notice_budget = None if self.preset else NOTICE_BUDGET
+        self._chaos, self._reconcile_timeout = chaos, settings.reconcile_timeout
+
+    def extra_bound(self, point: Point) -> float:
+        if not isinstance(self.timers, AsWritten):
+            return 0.0
+        return notice.slowest_guard(self.setup.policy, self._limit(point))
+
+    def time_to_notice(
+        self, fault: Fault, point: Point, scale: float, failed: Entry | None, took: float
+    ) -> float | None:
+        written, limit = self.setup.policy, self._limit(point)
+        if not failed:
+            return limit if limit and limit > took else None
+        in_force = self.timers.scaled(scale).shorten(written)
+        return notice.time_to_notice(written, in_force, fault, limit, took, failed.text)
 
     def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
         timers = self._timers_under(fault).scaled(scale)
@@ -73,6 +104,17 @@ class Reference(Target):
         async with open_rig(scene.stage, f"{scene.fault.name}-{scene.point.name}", setup) as rig:
             (controller,) = await rig.controllers()
             yield _Pair(rig, scene, controller, self._chaos)
+
+    def _limit(self, point: Point) -> float | None:
+        """The longest that the call at this point may last, as the user wrote it."""
+        policy = self.setup.policy
+        timeout = entry_for(policy.service_config, policies.RUNNER.name, point.call).get("timeout")
+        limits = [
+            policy.deadlines.get(point.call),
+            timeout and float(timeout.removesuffix("s")),
+            self._reconcile_timeout,
+        ]
+        return min(filter(None, limits), default=None)
 
     def _timers_under(self, fault: Fault) -> Timers:
         if isinstance(fault, ControllerKill):
@@ -104,7 +146,8 @@ class _Pair(Subject):
             self._worker = await rig.runner(NAME)
         except GaveUp as error:
             last = self._scene.timeline.last("status")
-            raise Missed(f"{error}; last seen: {last and last.text}") from None
+            pods = await self.describe_pods()
+            raise Missed(f"{error}; last seen: {last and last.text}\n{pods}") from None
         await rig.kube.delete(CONFIG_MAPS, rig.key("chaos"))  # the next runner is left in peace
         if self._at in ("plan", "drift", "apply"):
             await self._see_lock()
@@ -148,6 +191,9 @@ class _Pair(Subject):
 
     async def leaks(self) -> list[str]:
         return await self._rig.leaks(NAME)
+
+    async def describe_pods(self) -> str:
+        return await describe(self._rig.cluster, self._rig.pods.values())
 
     async def logs(self) -> dict[str, str]:
         return await self._rig.logs()

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from midplan.base.documents import Seconds
 from midplan.base.errors import choose
 from midplan.base.settings import Settings
-from midplan.chaos.faults import FAULTS
+from midplan.chaos.faults import CHOICES
 from midplan.chaos.points import POINTS
 from midplan.runner.chaos import parse_chaos
 
@@ -24,7 +25,7 @@ def _chaos(text: str) -> str:
 class TestbedSettings(Settings):
     __test__ = False
 
-    fault: Annotated[str, AfterValidator(_one_of("fault", FAULTS))] = Field(
+    fault: Annotated[str, AfterValidator(_one_of("fault", CHOICES))] = Field(
         "kill", description="The fault to inject."
     )
     at: Annotated[str, AfterValidator(_one_of("point", POINTS))] = Field(
@@ -37,6 +38,10 @@ class TestbedSettings(Settings):
     keep: bool = Field(False, description="Keep a kind cluster that this run created.")
     time_scale: float = Field(
         1.0, ge=1, le=100, description="Multiplies every timer of the testbed, for a slow cluster."
+    )
+    notice_budget: Seconds | None = Field(
+        None,
+        description="The longest time to notice that passes. Unset: 15m for a policy of your own.",
     )
     chaos: Annotated[str, AfterValidator(_chaos)] = Field(
         "", description="Rules for the runner's chaos interceptor, such as `Plan:exit@2s`."

@@ -10,7 +10,7 @@ from midplan.chaos.points import POINTS, Point
 from midplan.cluster.interface import Cluster, SpareNode
 from midplan.kube import Pod
 from midplan.testbed.stage import Stage
-from midplan.testbed.timeline import Timeline
+from midplan.testbed.timeline import Entry, Timeline, Unharmed
 from midplan.testbed.timers import Timers
 
 
@@ -22,6 +22,8 @@ class Scene:
     point: Point
     node: SpareNode | None
     """Where the first worker should run, if the fault needs a node to lose."""
+    unharmed: Unharmed | None = None
+    """What the subject did with no fault, if that is known already."""
 
 
 class Subject(ABC):
@@ -53,8 +55,22 @@ class Subject(ABC):
     async def sample(self) -> None:  # noqa: B027
         """Notes whatever must be polled for."""
 
+    async def follow(self) -> None:  # noqa: B027
+        """Runs beside the experiment, for what is too brief to be sampled."""
+
+    async def conclude(self) -> None:  # noqa: B027
+        """Notes what can be told only at the last look."""
+
     async def leaks(self) -> list[str]:
         return []
+
+    async def leftovers(self) -> list[str]:
+        """Worker pods that remain, and are leaks only if an unharmed run leaves fewer."""
+        return []
+
+    async def describe_pods(self) -> str:
+        """Their state and last log lines."""
+        return ""
 
     async def logs(self) -> dict[str, str]:
         return {}
@@ -69,6 +85,8 @@ class Target(ABC):
     timers: Timers
     preset: bool = False
     """Its outcomes are documented, so a matrix can hold it to them."""
+    notice_budget: float | None = None
+    """The longest time to notice that passes, unless the user sets another."""
     not_checked: tuple[str, ...] = ()
     points: tuple[Point, ...] = tuple(POINTS.values())
     default_point = "plan"
@@ -80,6 +98,16 @@ class Target(ABC):
 
     def admit(self, fault: Fault, cluster: Cluster) -> None:  # noqa: B027
         """Raises Unsupported, before anything is started, for a fault that cannot apply."""
+
+    def extra_bound(self, point: Point) -> float:
+        """How much longer than the testbed's bound its timers may take to run out."""
+        return 0.0
+
+    def time_to_notice(
+        self, fault: Fault, point: Point, scale: float, failed: Entry | None, took: float
+    ) -> float | None:
+        """Under its own timers. It `took` this long to fail the call, or was wedged for as long."""
+        return took if failed else None
 
     @abstractmethod
     def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]: ...

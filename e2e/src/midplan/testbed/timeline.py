@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
+
+LONGEST_RUN = 1e9
 
 Lane = Literal["fault", "pod", "call", "queue", "lock", "conditions", "witness"]
 
@@ -17,7 +19,9 @@ Kind = Literal[
     "ended",  # a lasting fault is over
     "overdue",  # the bound passed with no sign of failure
     "nudged",
-    "finished",  # the last look; `leaks` lists what was left behind
+    "finished",  # the last look: leaks, leftovers (worker pods), and pods (their state and logs)
+    "aborted",  # the testbed could not go on
+    "comparing",  # the unharmed run has begun; shown live, and not saved
     # What any target reports.
     "pod",  # uid, name, state
     "failed",  # the controller gave up on the call
@@ -26,6 +30,8 @@ Kind = Literal[
     "ready",
     "not-ready",
     "unclear",  # what it showed fits more than one verdict
+    "exited",  # the controller's process ended
+    "unworked",  # done, though no worker was busy after the victim died: allowed
     # What only the built-in pair reports.
     "status",  # generation, observedGeneration, conditions, lockOwners
     "event",  # reason
@@ -44,6 +50,17 @@ class Entry(BaseModel, frozen=True):
     data: dict[str, Any] = Field(default_factory=dict)
 
 
+Duration = Annotated[float, Field(ge=0, le=LONGEST_RUN)]
+
+
+class Unharmed(BaseModel, frozen=True):
+    """What the same subject did with no fault."""
+
+    problem: str = Field("", description="Why it did not finish, if it did not.")
+    seconds: Duration = Field(0, description="From a worker getting busy until Ready.")
+    leftovers: int = Field(0, ge=0, description="The worker pods that it left behind.")
+
+
 class Recording(BaseModel, frozen=True):
     """One experiment. A verdict is a function of this and nothing else."""
 
@@ -58,6 +75,10 @@ class Recording(BaseModel, frozen=True):
     timers: dict[str, float] = Field(description="Seconds, as they were in force.")
     bound: float = Field(description="Seconds from the fault's landing by which it must be seen.")
     not_checked: tuple[str, ...] = ()
+    unharmed: Unharmed | None = None
+    notice_seconds: Duration | None = Field(None, description="Under the subject's own timers.")
+    notice_budget: Duration | None = None
+    expected: tuple[str, ...] = Field((), description="The verdicts that pass, if not the usual.")
     replay: str
     timeline: tuple[Entry, ...]
     logs: dict[str, str] = Field(default_factory=dict, exclude=True)
@@ -73,9 +94,11 @@ class Timeline:
         self._began = self._clock()
         self._grew = asyncio.Event()
 
+    def now(self) -> float:
+        return round(self._clock() - self._began, 3)
+
     def note(self, lane: Lane, kind: Kind, text: str, **data: Any) -> None:
-        t = round(self._clock() - self._began, 3)
-        self.entries.append(Entry(t=t, lane=lane, kind=kind, text=text, data=data))
+        self.entries.append(Entry(t=self.now(), lane=lane, kind=kind, text=text, data=data))
         self._on_entry(self.entries[-1])
         self._grew.set()
 

@@ -1,6 +1,7 @@
 """The testbed's timers. They reach the controller through the settings that any user has."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Self
 
 from midplan.link import Keepalive, Policy
 
@@ -26,8 +27,8 @@ class Timers:
     settle: float = 1.0
     """How long Ready must last."""
 
-    def scaled(self, scale: float) -> "Timers":
-        return Timers(**{name: seconds * scale for name, seconds in asdict(self).items()})
+    def scaled(self, scale: float) -> Self:
+        return replace(self, **{name: seconds * scale for name, seconds in asdict(self).items()})
 
     def shorten(self, policy: Policy) -> Policy:
         """Shortens the timers that the policy has, and adds none."""
@@ -41,3 +42,10 @@ class Timers:
             "deadlines": {call: min(s, self.deadline) for call, s in policy.deadlines.items()},
         }
         return policy.model_copy(update=changes)
+
+
+class AsWritten(Timers):
+    """Leaves the policy's timers alone."""
+
+    def shorten(self, policy: Policy) -> Policy:
+        return policy

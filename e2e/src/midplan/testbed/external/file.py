@@ -5,14 +5,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from midplan.base.documents import Document, FileModel, Seconds, parse, read_text
-from midplan.base.errors import UsageError
+from midplan.base.errors import UsageError, choose
 from midplan.kube import Json
 from midplan.testbed.external.objects import CRD, flaw, read_objects
 from midplan.testbed.external.signs import Busy, Selector, Sign, Text
 
+ALLOWANCES = {
+    "skipped-work": "that killed work is done again",
+    "leftover-pods": "worker pods that are left behind",
+}
+"""What a file may allow, and what is then not checked."""
 _TYPED = ("version", "resource", "concurrent")
 
 
@@ -22,8 +27,20 @@ def _words(value: object) -> object:
     return value
 
 
+def _allowance(word: str) -> str:
+    try:
+        return choose("allowance", word, ALLOWANCES)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
+def _listed(one: object) -> object:
+    return [one] if isinstance(one, str) else one
+
+
 Command = Annotated[list[str], BeforeValidator(_words)]
-Paths = Annotated[list[Text], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Paths = Annotated[list[Text], BeforeValidator(_listed)]
+Allowances = Annotated[list[Annotated[str, AfterValidator(_allowance)]], BeforeValidator(_listed)]
 
 
 class Metrics(FileModel):
@@ -45,6 +62,7 @@ class Keys(FileModel):
     bound: Seconds = 30.0
     wait: Seconds = 120.0
     concurrent: bool = False
+    allow: Allowances = Field(default_factory=list)
 
 
 @dataclass(frozen=True)

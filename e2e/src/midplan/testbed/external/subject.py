@@ -11,17 +11,18 @@ from midplan.base.errors import MidplanError
 from midplan.chaos.victim import Missed
 from midplan.cluster.interface import Unsupported
 from midplan.kube import Json, Pod, Resource, Selection
-from midplan.kube.resources import PODS
 from midplan.runtime import Change, Informer
 from midplan.runtime.conditions import REQUESTED_AT
-from midplan.testbed.external.evidence import Evidence, restarts
+from midplan.testbed.external.evidence import Evidence
 from midplan.testbed.external.site import Site
+from midplan.testbed.pods import Exits, describe, describe_crash_loops, read_log, restarts, state
 from midplan.testbed.scrape import parse_metrics
 from midplan.testbed.stage import GaveUp
 from midplan.testbed.target import Scene, Subject
+from midplan.testbed.timers import Timers
 
 T = TypeVar("T")
-_LOG_LINES = 15
+_LOG_PERIOD = 0.2
 
 
 class Operator(Subject):
@@ -35,6 +36,7 @@ class Operator(Subject):
         self._own: list[Pod] = []
         self._victim: Pod | None = None
         self._alive = True
+        self._exits = Exits(scene.timeline)
 
     async def start(self) -> None:
         """Waits for the operator, and creates the resource. Raises Missed."""
@@ -82,12 +84,39 @@ class Operator(Subject):
         if self._keys.metrics:
             with suppress(MidplanError):  # an operator that was killed answers nothing for a while
                 self._evidence.errors(await self._errors())
-        if self._evidence.struck:
-            for pod in list(self._evidence.bystanders.values()):
-                if await self._logged_busy(pod):
-                    self._evidence.got_busy(pod)
-        elif self._victim:
+        if self._victim and not self._evidence.struck:
             self._alive = await self._site.cluster.process_state(self._victim) == "running"
+
+    async def follow(self) -> None:
+        while True:
+            await self._read_logs()
+            await asyncio.sleep(_LOG_PERIOD)
+
+    async def conclude(self) -> None:
+        await self._read_logs()
+        self._evidence.conclude(skipping_allowed="skipped-work" in self._keys.allow)
+
+    async def leftovers(self) -> list[str]:
+        if "leftover-pods" in self._keys.allow:
+            return []
+        usual = self._scene.unharmed.leftovers if self._scene.unharmed else 0
+
+        async def tidy() -> bool:
+            return len(left_behind(self._site.workers())) <= usual
+
+        with suppress(GaveUp):
+            await self._site.stage.eventually("tidiness", tidy, min(self._keys.bound, Timers.tidy))
+        return [f"{pod.metadata.name} ({state(pod)})" for pod in left_behind(self._site.workers())]
+
+    async def describe_pods(self) -> str:
+        """The operator's own come first."""
+        pods = sorted(self._site.pods.values(), key=self._site.is_worker)
+        found = await describe(self._site.cluster, pods)
+        if not self._site.file.starts_operator and (
+            loops := await describe_crash_loops(self._site.cluster)
+        ):
+            found += f"\nThe operator may be among the pods that are crash-looping:\n{loops}"
+        return found.strip()
 
     async def logs(self) -> dict[str, str]:
         return {pod.metadata.name: await self._log(pod) for pod in self._site.pods.values()}
@@ -97,8 +126,15 @@ class Operator(Subject):
         restarted = change.old and change.new and restarts(change.new) > restarts(change.old)
         if pod and self._site.is_worker(pod):
             self._evidence.worker(change)
-        elif restarted and any(own.key == change.key for own in self._own):
-            self._evidence.operator_restarted()
+        elif any(own.key == change.key for own in self._own):
+            self._exits.changed(change)
+            if restarted:
+                self._evidence.operator_restarted()
+
+    async def _read_logs(self) -> None:
+        for pod in self._evidence.logs_to_read():
+            if (log := await read_log(self._site.cluster, pod)) is not None:
+                self._evidence.log_read(pod, log)
 
     async def _wait(
         self, probe: Callable[[], Awaitable[T | None]], why_not: Callable[[], Awaitable[str]]
@@ -124,8 +160,8 @@ class Operator(Subject):
     async def _refuse_the_dead(self, pods: list[Pod]) -> None:
         for pod in pods:
             if restarts(pod) or pod.status.phase == "Failed":
-                log = await self._log(pod, previous=bool(restarts(pod)))
-                raise Missed(f"the operator exited before there was work to disturb{_tail(log)}")
+                seen = await self._describe([pod])
+                raise Missed(f"the operator exited before there was work to disturb: {seen}")
 
     async def _errors(self) -> float:
         metrics = self._keys.metrics
@@ -187,10 +223,15 @@ class Operator(Subject):
         if workers := site.workers():
             status = json.dumps((self.resources.get(site.key) or {}).get("status"))[:300]
             seen = await self._describe(workers) if keys.busy.log else f"The status is {status}"
+            if own := self._own_now():
+                seen += f"\n{await self._describe(own)}"
             return f"no worker was seen busy, where busy means that {keys.busy}. {seen}"
         others = [pod for pod in site.pods.values() if pod.key not in {p.key for p in self._own}]
         labels = "; ".join(f"{p.metadata.name} has {p.metadata.labels}" for p in others[:3])
-        seen = labels or await self._describe(self._own_now()) or "Is the operator installed?"
+        found = filter(None, [labels, await self.describe_pods()])
+        seen = (
+            "\n".join(found) or "Is the operator installed, and running? midplan did not start it"
+        )
         return f"no pod in {site.namespace} matches the selector {keys.workers}. {seen}"
 
     def _own_now(self) -> list[Pod]:
@@ -201,29 +242,24 @@ class Operator(Subject):
         return bool(line and _is_live(pod) and line in await self._log(pod))
 
     async def _describe(self, pods: list[Pod]) -> str:
-        if not pods:
-            return ""
-        pod = min(pods, key=lambda pod: pod.ready)
-        waiting = [each.state.waiting for each in pod.status.container_statuses]
-        state = next((f"{w.reason}: {w.message}" for w in waiting if w), pod.status.phase)
-        return f"{pod.metadata.name} is {state}{_tail(await self._log(pod))}"
+        """One that is not ready, if there is one."""
+        return await describe(self._site.cluster, sorted(pods, key=lambda pod: pod.ready)[:1])
 
-    async def _log(self, pod: Pod, *, previous: bool = False) -> str:
-        site, statuses = self._site, pod.status.container_statuses
-        with suppress(MidplanError, TimeoutError):  # it may not have started, or have just gone
-            async with asyncio.timeout(5 * site.stage.scale):
-                if not previous:
-                    return await site.cluster.logs(pod)
-                name = max(statuses, key=lambda status: status.restart_count).name
-                path = PODS.path(*pod.key, "log")
-                return await site.kube.read_text(path, container=name, previous="true")
-        return ""
+    async def _log(self, pod: Pod) -> str:
+        return await read_log(self._site.cluster, pod) or ""
+
+
+def left_behind(workers: list[Pod]) -> list[Pod]:
+    """Leaves out the finished pods of a Job that succeeded, which Kubernetes keeps on purpose."""
+    owners = (pod.controller for pod in workers if pod.status.phase == "Succeeded")
+    jobs = [owner for owner in owners if owner and owner.kind == "Job"]
+    return [
+        pod
+        for pod in workers
+        if not pod.deleting
+        and not (pod.controller in jobs and pod.status.phase in ("Succeeded", "Failed"))
+    ]
 
 
 def _is_live(pod: Pod) -> bool:
     return not pod.deleting and any(each.state.running for each in pod.status.container_statuses)
-
-
-def _tail(log: str) -> str:
-    lines = [line[:300] for line in log.strip().splitlines()[-_LOG_LINES:]]
-    return "\n".join([". Its log ends:", *lines]) if lines else ", with an empty log"

@@ -3,6 +3,6 @@
 from midplan.testbed.report.junit import to_junit
 from midplan.testbed.report.page import to_html
 from midplan.testbed.report.saved import load, to_json
-from midplan.testbed.report.terminal import story, table
+from midplan.testbed.report.terminal import story, summary, table
 
-__all__ = ["load", "story", "table", "to_html", "to_json", "to_junit"]
+__all__ = ["load", "story", "summary", "table", "to_html", "to_json", "to_junit"]

@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from midplan.testbed.report.moments import moments, origin
-from midplan.testbed.report.words import printable, title
+from midplan.testbed.report.words import gaps, notice, printable, title
 from midplan.testbed.verdict import Outcome
 
 
-def to_junit(outcomes: Sequence[Outcome], passes: Callable[[Outcome], bool]) -> str:
+def to_junit(
+    outcomes: Sequence[Outcome], passes: Callable[[Outcome], bool] = lambda each: each.passed
+) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="midplan")
-    suite.extend([_case(outcome, passes) for outcome in outcomes])
+    for outcome in outcomes:
+        row = [each for each in outcomes if each.recording.policy == outcome.recording.policy]
+        suite.append(_case(outcome, passes(outcome), gaps(row)))
     for element in (root, suite):
         element.attrib |= {
             "tests": str(len(outcomes)),
@@ -24,7 +28,7 @@ def to_junit(outcomes: Sequence[Outcome], passes: Callable[[Outcome], bool]) -> 
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{printable(tostring(root, "unicode"))}\n'
 
 
-def _case(outcome: Outcome, passes: Callable[[Outcome], bool]) -> Element:
+def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
     run, zero = outcome.recording, origin(outcome.recording)
     case = Element(
         "testcase", classname=run.target, name=title(run), time=f"{_duration(outcome):.3f}"
@@ -32,11 +36,14 @@ def _case(outcome: Outcome, passes: Callable[[Outcome], bool]) -> Element:
     message = f"{outcome.verdict}: {' '.join(outcome.why)}"
     if outcome.verdict == "skipped":
         SubElement(case, "skipped", message=message)
-    elif not passes(outcome):
-        failure = SubElement(case, "failure", type=outcome.verdict, message=message)
+    elif not passed:
+        kind = "over-budget" if outcome.over_budget else outcome.verdict
+        failure = SubElement(case, "failure", type=kind, message=message)
         failure.text = "\n".join([*outcome.why, f"Replay: {run.replay}"])
     steps = [f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in moments(run)]
-    SubElement(case, "system-out").text = "\n".join([*steps, message])
+    if own := notice(outcome):
+        notes = [f"Time to notice under its own timers: {own}", *notes]
+    SubElement(case, "system-out").text = "\n".join([*steps, message, *notes])
     return case
 
 

@@ -48,6 +48,7 @@ def lanes(run: Recording) -> dict[str, list[Row]]:
             _longest_running(entries),
             _marks(entries, "requeued", "key requeued", "good"),
             _marks(entries, "nudge-handled", "nudge acted on", "good"),
+            _marks(entries, "exited", "controller exited", "bad"),
         ],
         "Lock": [Row("state lock", _bars(_of(entries, "lock"), _lock, merge=False))],
         "Conditions": [

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from midplan.testbed.timeline import Entry, Kind, Recording
 
 _ONCE: tuple[Kind, ...] = ("landed", "failed", "requeued", "overdue", "nudged", "nudge-handled")
-_ALWAYS: tuple[Kind, ...] = ("injected", "missed", "ended", "ready", "not-ready", "lock")
+_ALWAYS: tuple[Kind, ...] = (
+    *("injected", "missed", "aborted", "ended", "ready", "not-ready", "lock", "exited", "unworked"),
+)
 MOST = 20
 
 

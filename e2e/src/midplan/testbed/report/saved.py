@@ -9,9 +9,9 @@ from pydantic import BaseModel, ValidationError
 
 from midplan.base.documents import KeyPath, dotted
 from midplan.base.errors import UsageError
-from midplan.testbed.report.shapes import LONGEST_RUN, SHAPES, Shape
+from midplan.testbed.report.shapes import SHAPES, Shape
 from midplan.testbed.report.words import printable
-from midplan.testbed.timeline import Recording
+from midplan.testbed.timeline import LONGEST_RUN, Recording
 from midplan.testbed.verdict import Outcome, judge
 
 VERSION = 1

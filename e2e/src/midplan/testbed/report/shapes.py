@@ -4,9 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from midplan.testbed.timeline import Kind
-
-LONGEST_RUN = 1e9
+from midplan.testbed.timeline import LONGEST_RUN, Kind
 
 
 class Shape(BaseModel, strict=True):
@@ -59,6 +57,8 @@ class _Visit(Shape):
 
 class _Finished(Shape):
     leaks: list[str] = Field(default_factory=list)
+    leftovers: list[str] = Field(default_factory=list)
+    pods: str = ""
 
 
 SHAPES: dict[Kind, type[Shape]] = {

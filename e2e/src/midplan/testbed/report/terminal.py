@@ -16,8 +16,27 @@ from midplan.testbed.verdict import Outcome
 def table(outcomes: Sequence[Outcome]) -> RenderableType:
     if not outcomes:
         return Text("No runs.")
-    key = Text("Under a verdict: time to detect / time to recover.", "dim")
-    return Group(*(_table(grid, outcomes) for grid in grids(outcomes)), key)
+    key = "Under a verdict: time to detect / time to recover."
+    if any(map(words.notice, outcomes)):
+        key += "\nown: the time to notice under the subject's own timers."
+    tables = (_table(grid, outcomes) for grid in grids(outcomes))
+    return Group(*tables, Text(key, "dim"))
+
+
+def summary(outcomes: Sequence[Outcome]) -> RenderableType:
+    """What was not tested, and why cells failed. Those that share a reason have it told once."""
+    skipped = [each for each in outcomes if each.verdict == "skipped"]
+    failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
+    reasons: dict[str, list[str]] = {}
+    for each in failed:
+        reason = f"{each.verdict}. {' '.join(each.why)}"
+        reasons.setdefault(reason, []).append(words.title(each.recording))
+    count = (
+        f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
+        f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
+    )
+    told = (_text(f"{', '.join(titles)}: {reason}") for reason, titles in reasons.items())
+    return Group(*map(_text, words.gaps(outcomes)), *told, Text(count))
 
 
 def story(outcome: Outcome) -> RenderableType:
@@ -31,6 +50,7 @@ def story(outcome: Outcome) -> RenderableType:
     for entry in moments(run):
         style = "bold" if entry.kind in ("injected", "failed", "overdue", "ready") else ""
         steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, _text(entry.text, style))
+    own = words.notice(outcome)
     timers = ", ".join(f"{name} {value}" for name, value in words.timers(run))
     return Group(
         _text(words.title(run), "bold"),
@@ -39,6 +59,7 @@ def story(outcome: Outcome) -> RenderableType:
         _verdict(outcome).append(_times(outcome), "not bold default"),
         *(_text(sentence) for sentence in outcome.why),
         Text(),
+        *([_text(f"Time to notice under its own timers: {own}")] if own else []),
         _text(f"Timers: {timers}", "dim"),
         *(_text(f"Not checked: {check}") for check in run.not_checked),
         _text(f"Replay: {run.replay}"),
@@ -59,6 +80,10 @@ def _cell(outcome: Outcome) -> Text:
     cell, times = _verdict(outcome), (outcome.detect_seconds, outcome.recover_seconds)
     if times != (None, None):
         cell.append("\n" + " / ".join(map(words.seconds, times)), "not bold default")
+    if own := words.notice(outcome):
+        cell.append(f"\nown {own}", "not bold default")
+    if outcome.over_budget:
+        cell.append("\n✗ over budget", "bold red")
     return cell
 
 

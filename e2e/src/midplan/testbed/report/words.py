@@ -1,10 +1,13 @@
 """The wording that every form of the report shares."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from midplan.base.durations import format_duration
 from midplan.testbed.timeline import Recording
-from midplan.testbed.verdict import Verdict
+from midplan.testbed.untested import HIDDEN_BUGS
+from midplan.testbed.verdict import Outcome, Verdict
 
 # Terminal escapes, what XML forbids, what UTF-8 cannot encode, and what reorders a line.
 _UNPRINTABLE = re.compile(
@@ -44,6 +47,36 @@ def seconds(value: float | None) -> str:
         return "-"
     decimals = 2 if value < 1 else 1 if value < 100 else 0
     return f"{value:.{decimals}f}s"
+
+
+def notice(outcome: Outcome) -> str:
+    """The time to notice under the subject's own timers, or nothing if it is not known."""
+    if (value := outcome.recording.notice_seconds) is None:
+        return ""
+    return seconds(value) if value < 100 else format_duration(round(value))
+
+
+def gaps(outcomes: Sequence[Outcome]) -> list[str]:
+    """What these runs leave untested or unchecked, with the subjects that each is true of."""
+    rows: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        rows.setdefault(outcome.recording.policy, []).append(outcome)
+    found: dict[tuple[str, str], dict[str, None]] = {}
+    for name, row in rows.items():
+        for gap in _gaps(row):
+            found.setdefault(gap, {})[name] = None
+    return [f"{kind} ({', '.join(names)}): {text}" for (kind, text), names in found.items()]
+
+
+def _gaps(row: Sequence[Outcome]) -> list[tuple[str, str]]:
+    asked = {each.recording.fault for each in row}
+    left_out = ", ".join(fault for fault in HIDDEN_BUGS if fault not in asked)
+    skipped = (" ".join(each.why) for each in row if each.verdict == "skipped")
+    return [
+        *(("Not tested", why.removeprefix("Not tested: ")) for why in skipped),
+        *([("Not asked for", left_out)] if left_out else []),
+        *(("Not checked", check) for each in row for check in each.recording.not_checked),
+    ]
 
 
 def timers(run: Recording) -> list[tuple[str, str]]:

@@ -1,0 +1,94 @@
+"""What a subject's pods show: the exits of its controller, and their state for a person to read."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.interface import Cluster
+from midplan.kube import Pod, Selection
+from midplan.kube.resources import PODS
+from midplan.runtime import Change
+from midplan.testbed.timeline import Timeline
+
+_LOG_LINES = 15
+_LOG_TIMEOUT = 10.0
+_MOST_PODS = 4
+
+
+class Exits:
+    """Notes each time that a controller's process ends, once, however many updates show it."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._known: dict[str, int] = {}
+
+    def changed(self, change: Change[Pod]) -> None:
+        if not (old := change.old):
+            return
+        known = self._known.setdefault(old.uid, _exits(old))
+        now = _exits(change.new) if change.new else restarts(old) + 1
+        for _ in range(known, now):
+            how = state(change.new) if change.new else "gone"
+            self._timeline.note("queue", "exited", f"the controller {old.metadata.name} is {how}")
+        self._known[old.uid] = max(known, now)
+
+
+def restarts(pod: Pod) -> int:
+    return sum(status.restart_count for status in pod.status.container_statuses)
+
+
+def state(pod: Pod) -> str:
+    words: list[str] = ["Terminating" if pod.deleting else pod.status.phase]
+    for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        if waiting := each.state.waiting:
+            words.append(": ".join(filter(None, [waiting.reason, waiting.message])))
+        elif (ended := each.state.terminated) and ended.exit_code:
+            words.append(f"exit code {ended.exit_code}")
+    if count := restarts(pod):
+        words.append(f"restart count {count}")
+    return ", ".join(words)
+
+
+async def read_log(cluster: Cluster, pod: Pod, *, previous: bool = False) -> str | None:
+    """None if it cannot be read: the pod may not have started, or have just gone."""
+    with suppress(MidplanError, TimeoutError):
+        async with asyncio.timeout(_LOG_TIMEOUT):
+            if not previous:
+                return await cluster.logs(pod)
+            name = max(pod.status.container_statuses, key=lambda each: each.restart_count).name
+            path = PODS.path(*pod.key, "log")
+            return await cluster.kube.read_text(path, container=name, previous="true")
+    return None
+
+
+async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
+    """The state and last log lines of the first few. After a restart, the log is of the crash."""
+    lines = []
+    for pod in list(pods)[:_MOST_PODS]:
+        log = await read_log(cluster, pod, previous=True) if restarts(pod) else None
+        log = log or await read_log(cluster, pod) or ""
+        tail = [line[:300] for line in log.strip().splitlines()[-_LOG_LINES:]]
+        ending = "\n".join([". Its log ends:", *tail]) if tail else ", with an empty log"
+        lines.append(f"{pod.metadata.name} is {state(pod)}{ending}")
+    return "\n".join(lines)
+
+
+async def describe_crash_loops(cluster: Cluster) -> str:
+    """In any namespace. On a cluster that is not ours, other people's logs are left unread."""
+    pods = []
+    with suppress(MidplanError):  # we may not be allowed to list them
+        pods = list(map(Pod.model_validate, (await cluster.kube.list(PODS, Selection())).items))
+    looping = [pod for pod in pods if restarts(pod) and not pod.ready and not pod.deleting]
+    if cluster.name != "existing":
+        return await describe(cluster, looping)
+    return "\n".join(f"{pod.key} is {state(pod)}" for pod in looping[:_MOST_PODS])
+
+
+def _exits(pod: Pod) -> int:
+    down = pod.deleting or any(
+        each.state.terminated
+        or (each.state.waiting and each.state.waiting.reason == "CrashLoopBackOff")
+        for each in pod.status.container_statuses
+    )
+    return restarts(pod) + (1 if down else 0)

@@ -1,0 +1,182 @@
+"""Subjects that look well and are not, each beside the honest one that it differs from."""
+
+import asyncio
+import json
+import signal
+
+import pytest
+import pytest_asyncio
+import yaml
+
+from midplan.chaos.faults import Kill
+from midplan.controller.manifests import CONTROLLER_IMAGE
+from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
+from midplan.testbed.experiment import Experiment
+from midplan.testbed.external import load_target
+from midplan.testbed.matrix import cells, run_all
+from midplan.testbed.reference import Reference
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+RBAC = "rbac.authorization.k8s.io"
+OPERATOR = """
+import json, os, sys, time
+flaw, worker, namespace = sys.argv[1], json.loads(sys.argv[2]), os.environ["NAMESPACE"]
+if flaw == "cannot-start":
+    sys.exit("no licence key")
+from kubernetes import client, config
+config.load_config()
+api = client.CoreV1Api()
+
+def start(code):
+    worker["spec"]["containers"][0]["command"] = ["python3", "-uc", code]
+    return api.create_namespaced_pod(namespace, worker).metadata.name
+
+def work(seconds):
+    name = start(f"import time; print('working'); time.sleep({seconds})")
+    ends = "Succeeded", "Failed"
+    while (phase := api.read_namespaced_pod(name, namespace).status.phase) not in ends:
+        time.sleep(0.3)
+    if phase == "Failed" and flaw == "crashes":
+        api.delete_namespaced_pod(name, namespace)
+        sys.exit("unhandled error")
+    if phase == "Succeeded" or flaw != "leaks":
+        api.delete_namespaced_pod(name, namespace)
+    return phase == "Succeeded"
+
+while not api.list_namespaced_config_map(namespace, field_selector="metadata.name=demo").items:
+    time.sleep(0.3)
+if not work(15):
+    if flaw == "pretends":
+        start("import time; time.sleep(600)")
+    else:
+        work(6)
+api.patch_namespaced_config_map("demo", namespace, {"data": {"done": "yes"}})
+time.sleep(600)
+"""
+
+
+def named(version, kind, name, **body):
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **body}
+
+
+def pod_spec(command, **spec):
+    container = {
+        "name": "main",
+        "image": CONTROLLER_IMAGE,
+        "imagePullPolicy": "IfNotPresent",
+        "command": command,
+        "env": [field_variable("NAMESPACE", "metadata.namespace")],
+        "securityContext": CONTAINER_SECURITY,
+    }
+    return spec | {"containers": [container], "securityContext": POD_SECURITY}
+
+
+def target(folder, flaw, **keys):
+    metadata = {"generateName": "worker-", "labels": {"app": "worker"}}
+    worker = {"metadata": metadata, "spec": pod_spec([], restartPolicy="Never")}
+    command = ["python3", "-c", OPERATOR, flaw, json.dumps(worker)]
+    rule = {"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["*"]}
+    binding = {
+        "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": "op"},
+        "subjects": [{"kind": "ServiceAccount", "name": "op"}],
+    }
+    objects = [
+        named("v1", "ServiceAccount", "op"),
+        named(f"{RBAC}/v1", "Role", "op", rules=[rule]),
+        named(f"{RBAC}/v1", "RoleBinding", "op", **binding),
+        named("v1", "Pod", "op", spec=pod_spec(command, serviceAccountName="op")),
+    ]
+    (folder / f"{flaw}-install.yaml").write_text(yaml.safe_dump_all(objects))
+    usual = {
+        "version": 1,
+        "manifests": f"{flaw}-install.yaml",
+        "resource": named("v1", "ConfigMap", "demo"),
+        "workers": "app=worker",
+        "busy": {"log": "working"},
+        "done": {"field": "data.done"},
+        "bound": "60s",
+        "concurrent": True,
+    }
+    (path := folder / f"{flaw}.yaml").write_text(json.dumps(usual | keys))
+    return load_target(path)
+
+
+class KillBoth(Kill):
+    """Stands for a controller that crashes when its runner dies."""
+
+    async def strike(self, victim):
+        async for proof in super().strike(victim):
+            await victim.cluster.signal(await victim.controller(), signal.SIGKILL)
+            yield proof
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def operators(midplan_stage, tmp_path_factory):
+    """They mostly wait, so all start at once."""
+    stage, folder = midplan_stage, tmp_path_factory.mktemp("targets")
+    targets = {flaw: target(folder, flaw) for flaw in ("honest", "leaks", "crashes")}
+    targets["pretends"] = target(folder, "pretends", allow="leftover-pods")
+    jobs = {flaw: Experiment(one, "kill").run(stage) for flaw, one in targets.items()}
+    row = cells([target(folder, "cannot-start")], ["none", "kill", "evict", "hang"], ["busy"])
+    jobs["cannot-start"] = run_all(stage, row, 2)
+    tasks = {name: asyncio.create_task(job) for name, job in jobs.items()}
+    yield tasks
+    for task in tasks.values():
+        task.cancel()
+    await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+
+async def test_an_operator_that_does_the_work_again_recovers_with_no_second_run(operators):
+    outcome = await operators["honest"]
+    assert outcome.verdict == "recovered", outcome
+    assert outcome.recording.unharmed is None
+
+
+@pytest.mark.parametrize(
+    ("flaw", "invariant"),
+    [
+        ("pretends", "killed_work_is_not_done"),
+        ("leaks", "nothing_leaks"),
+        ("crashes", "controller_stays_up"),
+    ],
+)
+async def test_each_flawed_operator_is_unsafe_for_its_own_reason(operators, flaw, invariant):
+    outcome = await operators[flaw]
+    assert outcome.verdict == "unsafe", outcome
+    assert outcome.entries("ready"), outcome
+    assert [why.split(":")[0] for why in outcome.why[1:]] == [f"Broke {invariant}"]
+
+
+async def test_an_operator_that_cannot_start_stops_its_row_and_shows_its_log(operators):
+    *stopped, hang = await operators["cannot-start"]
+    assert [outcome.verdict for outcome in stopped] == ["inconclusive"] * 3
+    assert all("restart count" in str(o) and "no licence key" in str(o) for o in stopped)
+    assert [outcome.recording.timeline for outcome in stopped[1:]] == [(), ()]
+    assert hang.verdict == "skipped"
+
+
+async def test_our_own_controller_may_not_die_of_its_runners_death(midplan_stage):
+    short_lease = {"MIDPLAN_LEASE_DURATION": "9s"}  # or its successor would wait a minute
+    outcome = await Experiment(Reference("hardened", variables=short_lease), KillBoth()).run(
+        midplan_stage
+    )
+    assert outcome.verdict == "unsafe", outcome
+    assert "controller_stays_up" in str(outcome)
+    assert outcome.entries("exited")
+
+
+async def test_a_policy_is_held_to_its_own_timers(midplan_stage, tmp_path):
+    def policy(name, time, **how):
+        (path := tmp_path / name).write_text(f"keepalive: {{time: {time}, timeout: 5s}}")
+        return Reference(str(path), **how)
+
+    slow, brisk = await asyncio.gather(
+        Experiment(policy("slow.yaml", "2h"), "freeze").run(midplan_stage),
+        Experiment(policy("brisk.yaml", "2s", as_written=True), "freeze").run(midplan_stage),
+    )
+    assert (slow.verdict, slow.passed) == ("recovered", False), slow
+    assert slow.detect_seconds < 7200 < slow.recording.notice_seconds
+    assert (brisk.verdict, brisk.passed) == ("recovered", True), brisk
+    assert brisk.recording.timers["keepalive timeout"] == 5
+    assert brisk.recording.notice_seconds == brisk.detect_seconds > 4.5

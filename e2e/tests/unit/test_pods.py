@@ -1,0 +1,86 @@
+"""What is read from pods' statuses: a controller's exits, and the workers that were left."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from midplan.kube import Key, Pod
+from midplan.runtime import Change
+from midplan.testbed.external.subject import left_behind
+from midplan.testbed.pods import Exits, describe_crash_loops
+from midplan.testbed.timeline import Timeline
+
+STATES = {
+    "up": {"running": {}},
+    "creating": {"waiting": {"reason": "ContainerCreating"}},
+    "down": {"terminated": {"exitCode": 1}},
+    "backoff": {"waiting": {"reason": "CrashLoopBackOff"}},
+}
+
+
+def controller(word):
+    if word == "gone":
+        return None
+    state, count = word.split("/")
+    statuses = [{"name": "c", "restartCount": int(count), "state": STATES[state]}]
+    return Pod.model_validate(
+        {"metadata": {"name": "c"}, "status": {"containerStatuses": statuses}}
+    )
+
+
+@pytest.mark.parametrize(
+    ("story", "count"),
+    [
+        ("creating/0 up/0 up/0", 0),
+        ("up/3 up/3", 0),
+        ("up/0 down/0", 1),
+        ("up/0 up/1", 1),
+        ("up/0 down/0 creating/0 backoff/0 up/1", 1),
+        ("up/0 down/0 gone", 1),
+        ("up/0 gone", 1),
+        ("up/0 down/0 up/1 backoff/1", 2),
+    ],
+)
+async def test_each_exit_is_noted_once(story, count):
+    exits = Exits(timeline := Timeline())
+    for old, new in pairwise(map(controller, story.split())):
+        exits.changed(Change(Key("", "c"), old, new))
+    assert len(timeline.entries) == count
+
+
+@pytest.mark.parametrize(("name", "shows_log"), [("kind", True), ("existing", False)])
+async def test_crash_loops_are_found_and_a_strangers_log_is_left_unread(name, shows_log):
+    async def listing(resource, selection):
+        return SimpleNamespace(items=[controller(word).wire() for word in ("up/0", "backoff/2")])
+
+    async def read_text(path, container, previous):
+        return "no licence key"
+
+    cluster = SimpleNamespace(name=name, kube=SimpleNamespace(list=listing, read_text=read_text))
+    text = await describe_crash_loops(cluster)
+    assert text.count(" is ") == text.count("CrashLoopBackOff, restart count 2") == 1
+    assert ("no licence key" in text) == shows_log
+
+
+def worker(word):
+    phase, _, job = word.partition("/")
+    owners = [{"kind": "Job", "name": job, "uid": job, "controller": True}] if job else []
+    metadata = {"name": word, "ownerReferences": owners}
+    if phase == "Terminating":
+        phase, metadata["deletionTimestamp"] = "Running", "2024-01-01T00:00:00Z"
+    return Pod.model_validate({"metadata": metadata, "status": {"phase": phase}})
+
+
+@pytest.mark.parametrize(
+    ("pods", "left"),
+    [
+        ("Failed Succeeded Running Terminating", "Failed Succeeded Running"),
+        ("Failed/a Succeeded/a", ""),
+        ("Failed/a Succeeded/b", "Failed/a"),
+        ("Running/a Succeeded/a", "Running/a"),
+    ],
+)
+def test_what_counts_as_left_behind(pods, left):
+    found = left_behind([worker(word) for word in pods.split()])
+    assert [pod.metadata.name for pod in found] == left.split()
