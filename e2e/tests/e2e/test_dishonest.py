@@ -127,12 +127,14 @@ async def operators(midplan_stage, tmp_path_factory):
     await asyncio.gather(*tasks.values(), return_exceptions=True)
 
 
+@pytest.mark.heavy
 async def test_an_operator_that_does_the_work_again_recovers_with_no_second_run(operators):
     outcome = await operators["honest"]
     assert outcome.verdict == "recovered", outcome
     assert outcome.recording.unharmed is None
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("flaw", "invariant"),
     [
@@ -148,6 +150,7 @@ async def test_each_flawed_operator_is_unsafe_for_its_own_reason(operators, flaw
     assert [why.split(":")[0] for why in outcome.why[1:]] == [f"Broke {invariant}"]
 
 
+@pytest.mark.heavy
 async def test_an_operator_that_cannot_start_stops_its_row_and_shows_its_log(operators):
     *stopped, hang = await operators["cannot-start"]
     assert [outcome.verdict for outcome in stopped] == ["inconclusive"] * 3
@@ -156,24 +159,22 @@ async def test_an_operator_that_cannot_start_stops_its_row_and_shows_its_log(ope
     assert hang.verdict == "skipped"
 
 
-async def test_our_own_controller_may_not_die_of_its_runners_death(midplan_stage):
+async def test_our_own_controller_may_not_die_of_its_runners_death(midplan_experiment):
     short_lease = {"MIDPLAN_LEASE_DURATION": "9s"}  # or its successor would wait a minute
-    outcome = await Experiment(Reference("hardened", variables=short_lease), KillBoth()).run(
-        midplan_stage
-    )
+    outcome = await midplan_experiment(Reference("hardened", variables=short_lease), KillBoth())
     assert outcome.verdict == "unsafe", outcome
     assert "controller_stays_up" in str(outcome)
     assert outcome.entries("exited")
 
 
-async def test_a_policy_is_held_to_its_own_timers(midplan_stage, tmp_path):
+async def test_a_policy_is_held_to_its_own_timers(midplan_experiment, tmp_path):
     def policy(name, time, **how):
         (path := tmp_path / name).write_text(f"keepalive: {{time: {time}, timeout: 5s}}")
         return Reference(str(path), **how)
 
     slow, brisk = await asyncio.gather(
-        Experiment(policy("slow.yaml", "2h"), "freeze").run(midplan_stage),
-        Experiment(policy("brisk.yaml", "2s", as_written=True), "freeze").run(midplan_stage),
+        midplan_experiment(policy("slow.yaml", "2h"), "freeze"),
+        midplan_experiment(policy("brisk.yaml", "2s", as_written=True), "freeze"),
     )
     assert (slow.verdict, slow.passed) == ("recovered", False), slow
     assert slow.detect_seconds < 7200 < slow.recording.notice_seconds

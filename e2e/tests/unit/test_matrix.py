@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import re
 import signal
+import time
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -27,7 +28,7 @@ from midplan.testbed.timers import Timers
 from midplan.testbed.untested import HIDDEN_BUGS
 
 STAGE = Stage(SimpleNamespace(name="made-up", stand_ins="all"))
-QUICK = Timers(keepalive_time=0, bound=0.2, deadline=0.2, nudge=0.01, recovery=0.2, settle=0)
+QUICK = Timers(keepalive_time=0.001, bound=0.2, deadline=0.2, nudge=0.01, recovery=0.2, settle=0)
 
 
 class Scripted(Subject):
@@ -45,16 +46,18 @@ class Scripted(Subject):
 
     def start_call(self):
         if self.act != "hangs":
-            asyncio.get_running_loop().call_later(0.01, self.react)
+            time.sleep(0.002)  # entries are ordered by the millisecond
+            self.react()
 
     def react(self):
         if not self.unharmed:
             self.note("call", "failed", "(UNAVAILABLE)")
             self.note("queue", "requeued", "")
             self.note("pod", "pod", "", uid="second", name="second", state="running")
-        if self.act == "crashes":
+        if self.act in ("crashes", "crash-loops"):
             self.note("queue", "exited", "it is gone")
-        self.note("conditions", "ready", "")
+        if self.act != "crash-loops":
+            self.note("conditions", "ready", "")
 
     async def describe_pods(self):
         return "op is Running. Its log ends:\nforbidden"
@@ -83,7 +86,7 @@ def script(monkeypatch, tmp_path):
             yield Scripted(scene, acts.get(scene.fault.name))
 
         def admit(self, fault, cluster):
-            self.timers = replace(QUICK, keepalive_time=0.001)
+            self.timers = QUICK
             if acts.get(fault.name) == "skip":
                 raise Unsupported("it cannot be aimed")
 
@@ -174,7 +177,7 @@ def test_every_output_gives_the_time_under_the_policys_own_timers(script, midpla
     done = midplan("matrix --policy slow.yaml --fault freeze --fault kill")
     assert [cell["notice_seconds"] > 7200 for cell in done.cells] == [True, False]
     for text in (done.console, done.html, done.xml):
-        assert "2h35s" in text
+        assert re.search(r"2h3\ds", text)
         assert "over the budget of 15m" in text
 
 
@@ -221,8 +224,9 @@ async def test_a_row_has_one_unharmed_run_whether_or_not_it_was_asked_for(script
     assert deployed == ["none", "evict", "kill", "none", "kill"]
 
 
-def test_a_subject_that_cannot_finish_unharmed_stops_its_row(script, midplan):
-    deployed = script(none="hangs", hang="skip")
+@pytest.mark.parametrize("act", ["hangs", "crash-loops"])
+def test_a_subject_that_cannot_finish_unharmed_stops_its_row(script, midplan, act):
+    deployed = script(none=act, hang="skip")
     done = midplan("matrix --policy mine.yaml")
     assert deployed == ["none"]
     assert [cell["fault"] for cell in done.cells] == list(CHOICES)
@@ -237,6 +241,8 @@ def test_a_subject_that_cannot_finish_unharmed_stops_its_row(script, midplan):
         ({}, "recovered", ["kill"]),
         ({"kill": "hangs"}, "wedged", ["kill", "none"]),
         ({"kill": "hangs", "none": "hangs"}, "inconclusive", ["kill", "none"]),
+        ({"kill": "crash-loops"}, "unsafe", ["kill", "none"]),
+        ({"kill": "crash-loops", "none": "crash-loops"}, "inconclusive", ["kill", "none"]),
     ],
 )
 async def test_one_experiment_runs_unharmed_only_if_its_verdict_depends_on_it(

@@ -73,10 +73,12 @@ class Experiment:
         """A clean recovery shows that the subject can finish, and the presets are known to."""
         if isinstance(self.fault, NoFault):
             return False
+        ready = outcome.entries("ready")
         return (
             outcome.verdict == "stuck"
             or (outcome.verdict == "wedged" and not self.target.preset)
             or bool(outcome.entries("unworked"))
+            or bool(outcome.entries("exited") and outcome.verdict == "unsafe" and not ready)
             or any(entry.data["leftovers"] for entry in outcome.entries("finished"))
         )
 

@@ -129,9 +129,11 @@ def _unjudged(recording: Recording, first: dict[Kind, Entry]) -> Outcome | None:
 
 def _broken(recording: Recording, first: dict[Kind, Entry]) -> list[str]:
     entries, unharmed = recording.timeline, recording.unharmed
-    kills = 1 if recording.fault == "controller-kill" else 0
-    broken = violations(entries) + controller_stays_up(entries, kills)
-    if not unharmed or unharmed.problem:
+    broken = violations(entries)
+    if (unharmed and unharmed.problem) or (recording.fault == NO_FAULT and "ready" not in first):
+        return broken  # the rest blames the fault, and this subject fails without one
+    broken += controller_stays_up(entries, 1 if recording.fault == "controller-kill" else 0)
+    if not unharmed:
         return broken
     if _work_was_cut(recording, first) and not first["unworked"].data.get("allowed"):
         broken.append(
