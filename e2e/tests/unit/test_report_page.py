@@ -47,10 +47,11 @@ def edited(outcome, **changes):
 
 def full_matrix():
     """48 cells that show every verdict. Only their layout is under test."""
+    slow = {"notice_seconds": 7235, "notice_budget": 900}
     faults = ["kill", "controller-kill", *(f"fault-{n}" for n in range(10))]
     cells = product(faults, ["incident", "fail-fast", "keepalive", "hardened"])
     return [
-        edited(replace(RECOVERED, verdict=verdict), fault=fault, policy=policy)
+        edited(replace(RECOVERED, verdict=verdict), fault=fault, policy=policy, **slow)
         for (fault, policy), verdict in zip(cells, cycle(VERDICTS))
     ]
 
