@@ -15,7 +15,7 @@ import pytest
 from rich.console import Console
 
 from midplan.base.errors import UsageError
-from midplan.testbed.report import load, saved, story, table, to_html, to_json, to_junit
+from midplan.testbed.report import load, saved, story, summary, table, to_html, to_json, to_junit
 from midplan.testbed.report.lanes import lanes
 from midplan.testbed.report.words import LOOKS
 from midplan.testbed.timeline import Entry
@@ -74,6 +74,28 @@ def test_every_verdict_has_a_sign_of_its_own():
 def test_version_1_recordings_keep_their_verdicts():
     assert [o.verdict for o in (WEDGED, RECOVERED, SURVIVED)] == ["wedged", "recovered", "survived"]
     assert RECOVERED.detect_seconds < RECOVERED.recover_seconds
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("*.json")), ids=lambda path: path.name)
+def test_what_the_first_release_saved_opens_whole_and_renders(path):
+    document = json.loads(path.read_text())
+    outcomes = load(path)
+    for stored, outcome in zip(document.get("cells", [document]), outcomes, strict=True):
+        del stored["why"]  # it is for people, and may change
+        assert stored.items() <= outcome.to_json().items()
+    render_everything(outcomes)
+
+
+def test_an_old_matrix_now_says_what_could_hide_in_its_skipped_cell():
+    outcomes = load(DATA / "kopf-matrix.json")
+    for text in (shown(summary(outcomes), 300), to_html(outcomes), to_junit(outcomes)):
+        assert "a call with no deadline" in text
+
+
+def test_an_old_run_is_unsafe_if_its_operator_restarted_under_another_fault():
+    restarted = load(DATA / "kopf-matrix.json")[-1]
+    assert (restarted.recording.fault, restarted.verdict) == ("controller-kill", "recovered")
+    assert edited(restarted, fault="kill").verdict == "unsafe"
 
 
 def test_a_matrix_loads_back_equal(write):
