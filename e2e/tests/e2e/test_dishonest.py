@@ -154,7 +154,9 @@ async def test_each_flawed_operator_is_unsafe_for_its_own_reason(operators, flaw
 async def test_an_operator_that_cannot_start_stops_its_row_and_shows_its_log(operators):
     *stopped, hang = await operators["cannot-start"]
     assert [outcome.verdict for outcome in stopped] == ["inconclusive"] * 3
-    assert all("restart count" in str(o) and "no licence key" in str(o) for o in stopped)
+    for outcome in stopped:
+        assert "restart count" in str(outcome)
+        assert "no licence key" in str(outcome)
     assert [outcome.recording.timeline for outcome in stopped[1:]] == [(), ()]
     assert hang.verdict == "skipped"
 

@@ -8,7 +8,7 @@ import pytest
 from midplan.kube import Key, Pod
 from midplan.runtime import Change
 from midplan.testbed.external.subject import left_behind
-from midplan.testbed.pods import Exits, describe_crash_loops
+from midplan.testbed.pods import Exits, describe, describe_crash_loops
 from midplan.testbed.timeline import Timeline
 
 STATES = {
@@ -61,6 +61,17 @@ async def test_crash_loops_are_found_and_a_strangers_log_is_left_unread(name, sh
     text = await describe_crash_loops(cluster)
     assert text.count(" is ") == text.count("CrashLoopBackOff, restart count 2") == 1
     assert ("no licence key" in text) == shows_log
+
+
+async def test_a_crash_whose_container_was_removed_shows_the_next_ones_log():
+    async def read_text(path, container, previous):
+        return "unable to retrieve container logs for containerd://0123"
+
+    async def logs(pod):
+        return "no licence key"
+
+    cluster = SimpleNamespace(logs=logs, kube=SimpleNamespace(read_text=read_text))
+    assert (await describe(cluster, [controller("down/1")])).endswith("ends:\nno licence key")
 
 
 def worker(word):

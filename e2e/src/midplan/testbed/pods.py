@@ -14,6 +14,8 @@ from midplan.testbed.timeline import Timeline
 _LOG_LINES = 15
 _LOG_TIMEOUT = 10.0
 _MOST_PODS = 4
+_NO_LOG = "unable to retrieve container logs"
+"""What a kubelet answers, with 200 OK, once it has removed the container."""
 
 
 class Exits:
@@ -54,11 +56,13 @@ async def read_log(cluster: Cluster, pod: Pod, *, previous: bool = False) -> str
     """None if it cannot be read: the pod may not have started, or have just gone."""
     with suppress(MidplanError, TimeoutError):
         async with asyncio.timeout(_LOG_TIMEOUT):
-            if not previous:
-                return await cluster.logs(pod)
-            name = max(pod.status.container_statuses, key=lambda each: each.restart_count).name
-            path = PODS.path(*pod.key, "log")
-            return await cluster.kube.read_text(path, container=name, previous="true")
+            if previous:
+                name = max(pod.status.container_statuses, key=lambda each: each.restart_count).name
+                path = PODS.path(*pod.key, "log")
+                log = await cluster.kube.read_text(path, container=name, previous="true")
+            else:
+                log = await cluster.logs(pod)
+            return None if log.startswith(_NO_LOG) else log
     return None
 
 
