@@ -8,7 +8,7 @@ kind: Role
 metadata: {name: report-operator}
 rules:
   - {apiGroups: [example.midplan.dev], resources: [reports], verbs: [list, watch, patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [create, get, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, get, delete, deletecollection]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

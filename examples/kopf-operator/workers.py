@@ -31,7 +31,11 @@ def keep_to_one_namespace(settings: kopf.OperatorSettings, **_: Any) -> None:
 def worker(namespace: str) -> Iterator[Callable[..., bytes]]:
     """Yields the new worker's Render call."""
     api: Any = client.CoreV1Api()
-    name = api.create_namespaced_pod(namespace, _pod(), _request_timeout=10).metadata.name
+    pod = _pod()
+    # If the operator was killed in the middle of a call, that call's worker is still there.
+    earlier = f"report={pod['metadata']['labels']['report']}"
+    api.delete_collection_namespaced_pod(namespace, label_selector=earlier, _request_timeout=10)
+    name = api.create_namespaced_pod(namespace, pod, _request_timeout=10).metadata.name
     try:
         address = f"{_await_ip(api, name, namespace)}:{PORT}"
         options = [("grpc.service_config", json.dumps(SERVICE_CONFIG))]
@@ -50,11 +54,12 @@ def _pod() -> dict[str, Any]:
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
         "readinessProbe": {"tcpSocket": {"port": PORT}, "periodSeconds": 1},
     }
-    pod = {
+    pod: dict[str, Any] = {
         "metadata": {"generateName": "worker-", "labels": {"app": "report-worker"}},
         "spec": {"containers": [container], "restartPolicy": "Never"},
     }
     kopf.append_owner_reference(pod)
+    pod["metadata"]["labels"]["report"] = pod["metadata"]["ownerReferences"][0]["uid"]
     return pod
 
 

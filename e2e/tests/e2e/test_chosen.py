@@ -8,13 +8,17 @@ from midplan.testbed.matrix import documented
 from midplan.testbed.reference import Reference
 from midplan.testbed.report import story
 from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.verdict import judge
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 async def test_the_chosen_experiment_ends_as_documented_or_else_well(midplan_experiment):
     settings = TestbedSettings.load()
-    chosen = Reference(chaos=settings.chaos), settings.fault, settings.at, settings.seed
+    subject = Reference(chaos=settings.chaos)
+    subject.notice_budget = settings.notice_budget or subject.notice_budget
+    chosen = subject, settings.fault, settings.at, settings.seed
     outcome = await midplan_experiment(*chosen)
     Console().print(story(outcome))
-    assert outcome.verdict in (documented(Experiment(*chosen)) or ("recovered", "survived"))
+    expected = outcome.recording.model_copy(update={"expected": documented(Experiment(*chosen))})
+    assert judge(expected).passed, outcome

@@ -234,8 +234,9 @@ async def test_a_worker_that_finishes_before_it_dies_has_not_survived(midplan_ex
 async def test_on_a_context_only_the_apis_faults_run(on_context):
     cells, _, _ = on_context
     ran = {cell["fault"]: cell["verdict"] for cell in cells if cell["verdict"] != "skipped"}
+    assert ran.pop("none") == "survived"
     assert ran == dict.fromkeys(["delete", "force-delete", "evict"], "recovered")
-    for cell in cells:
+    for cell in cells[1:]:
         assert cell["replay"].endswith(f"--context {CONTEXT}")
         assert ("the API server reports" if cell["fault"] in ran else cell["fault"]) in cell["why"][
             0
@@ -246,7 +247,7 @@ async def test_on_a_context_nothing_is_written_outside_its_namespaces(on_context
     _, writes, bystander = on_context
     makes = [call for call in writes if call.path == NAMESPACES.path()]
     made = {json.loads(call.body)["metadata"]["name"] for call in makes}
-    assert len(made) == 3
+    assert len(made) == 4
     assert {call.method for call in makes} == {"POST"}
     others = [call.path for call in writes if call not in makes]
     assert all(path.partition("/namespaces/")[2].split("/")[0] in made for path in others)

@@ -27,6 +27,7 @@ KNOWN = (
     "LEASE_DURATION",
     "MAX_PARALLEL_RUNS",
     "NAMESPACE",
+    "NOTICE_BUDGET",
     "POLICY",
     "QUEUE",
     "QUEUE_TRACE",

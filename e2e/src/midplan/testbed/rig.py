@@ -26,6 +26,7 @@ from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS, EVENTS, LEASES, POD
 from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
+from midplan.testbed.pods import describe
 from midplan.testbed.scrape import parse_metrics
 from midplan.testbed.stage import GaveUp, Stage, running
 from midplan.testbed.timers import Timers
@@ -247,7 +248,10 @@ async def open_rig(stage: Stage, prefix: str, setup: Setup | None = None) -> Asy
         informers: list[Informer[Any]] = [rig.terraforms, rig.pods, rig.leases, rig.events]
         await stack.enter_async_context(running(*(informer.run() for informer in informers)))
         await stage.cluster.apply(_objects(rig, setup))
-        await rig.controllers(setup.replicas)
+        try:
+            await rig.controllers(setup.replicas)
+        except GaveUp as error:
+            raise GaveUp(f"{error}\n{await describe(stage.cluster, rig.pods.values())}") from None
         yield rig
 
 

@@ -16,7 +16,7 @@ from midplan.chaos.victim import Missed, Victim
 from midplan.chaos.witness import Gate
 from midplan.cluster.interface import SpareNode
 from midplan.kube import Pod
-from midplan.testbed.invariants import violations
+from midplan.testbed.invariants import controller_stays_up, violations
 from midplan.testbed.observer import Observer
 from midplan.testbed.rig import Rig, Setup, open_rig
 from midplan.testbed.soak.nodes import NODE_STRIKES, held_on
@@ -66,7 +66,7 @@ class _Storm:
         self._rig, self._proxy, self._seed = rig, proxy, seed
         self._timelines = {f"object-{number}": Timeline() for number in range(objects)}
         self._landed: Counter[str] = Counter()
-        self._missed = 0
+        self._missed = self._controller_kills = 0
         self._struck: set[str] = set()
         self._pace = max(rate / RATE, 1.0)
         self._node_turn = asyncio.Lock()
@@ -99,6 +99,7 @@ class _Storm:
                 strike = tasks.create_task(self._strike(step))
                 on_step(step)
                 if step.fault == CONTROLLER_FAULT:  # with no leader, faults would find nothing
+                    self._controller_kills += 1
                     await strike
                     await self._rig.leader()
                     began = clock() - step.at * scale
@@ -119,6 +120,8 @@ class _Storm:
             for name, timeline in self._timelines.items()
             for violation in violations(timeline.entries)
         ]
+        # Every object's timeline shows the one controller.
+        broken += controller_stays_up(self._timelines[names[0]].entries, self._controller_kills)
         if not not_ready:
             broken += [f"leaked {leak}" for leak in await rig.leaks(*names)]
         wedged = [
