@@ -16,8 +16,9 @@ from midplan.testbed.timers import Timers
 def pytest_collection_modifyitems(items):
     """Sorts the tests into three lanes of about the same length. Each lane is one process."""
     for item in items:
-        if item.get_closest_marker("spare_node") or item.path.parent != Path(__file__).parent:
-            lane = "nodes"
+        mostly_waits = item.get_closest_marker("spare_node") or item.path.stem == "test_external"
+        if mostly_waits or item.path.parent != Path(__file__).parent:
+            lane = "waiting"
         else:
             lane = "heavy" if item.get_closest_marker("heavy") else "light"
         item.add_marker(pytest.mark.xdist_group(lane))

@@ -165,7 +165,6 @@ async def on_context(midplan_stage, tmp_path_factory):
     return json.loads(result.read_text())["cells"], writes, bystander
 
 
-@pytest.mark.heavy
 async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
     midplan_stage, midplan_experiment, tmp_path
 ):
@@ -182,7 +181,6 @@ async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
     assert any("witness" in check for check in fixed.recording.not_checked)
 
 
-@pytest.mark.heavy
 async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, tmp_path):
     counts = {"operator": COUNTER, "metrics": {"port": 9090, "errors": "errors_total"}}
     targets = {
@@ -196,7 +194,6 @@ async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, tmp_path
         assert sign in outcome.entries("failed")[0].text
 
 
-@pytest.mark.heavy
 async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(midplan_experiment, tmp_path):
     target = partial(job_target, tmp_path, wait="25s")
     targets = {

@@ -41,7 +41,7 @@ async def test_scenario_lost_status_write(midplan_stage):
 async def test_twenty_reconciles_outlast_forty_seconds_of_frozen_etcd(midplan_stage):
     names = [f"o{number}" for number in range(20)]
     timers = Timers(deadline=300, keepalive_time=10, keepalive_timeout=20, lease_duration=15)
-    async with open_rig(midplan_stage, "frozen", Setup(timers=timers)) as rig:
+    async with open_rig(midplan_stage, "frozen", Setup(timers=timers, runner_lease=300)) as rig:
         most_at_once = Counter()
 
         def count_pods(_):

@@ -66,6 +66,7 @@ class Install:
 
 def manifests(install: Install) -> list[Json]:
     home = _object("v1", "Namespace", install.namespace)
+    home["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}
     return [crd(), home, *controller_objects(install)]
 
 

@@ -31,12 +31,6 @@ from midplan.testbed.scrape import parse_metrics
 from midplan.testbed.stage import GaveUp, Stage, running
 from midplan.testbed.timers import Timers
 
-_RBAC = "rbac.authorization.k8s.io/v1"
-_CLUSTER_GRANTS = [
-    Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindings"),
-    Resource(_RBAC, "ClusterRole", "clusterroles"),
-]
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -247,7 +241,11 @@ async def open_rig(stage: Stage, prefix: str, setup: Setup | None = None) -> Asy
         stack.push_async_callback(_dismantle, rig)
         informers: list[Informer[Any]] = [rig.terraforms, rig.pods, rig.leases, rig.events]
         await stack.enter_async_context(running(*(informer.run() for informer in informers)))
-        await stage.cluster.apply(_objects(rig, setup))
+        objects = [
+            each if "namespace" in each["metadata"] else await stage.owned_by(namespace, each)
+            for each in _objects(rig, setup)
+        ]
+        await stage.cluster.apply(objects)
         try:
             await rig.controllers(setup.replicas)
         except GaveUp as error:
@@ -284,8 +282,6 @@ async def _dismantle(rig: Rig) -> None:
     kube = rig.kube
     with suppress(MidplanError):  # the error that ended the block matters more
         await kube.delete(DEPLOYMENTS, rig.key(NAME))
-        for resource in _CLUSTER_GRANTS:
-            await kube.delete(resource, Key("", f"{NAME}-cluster-{rig.namespace}"))
         # Deleted first: a finalizer cannot be added back to an object that is being deleted.
         await kube.delete_collection(TERRAFORMS, rig.here)
         for raw in (await kube.list(TERRAFORMS, rig.here)).items:

@@ -118,7 +118,7 @@ class NodeContainer:
         """Undoes what a run may have done to this node, without the API server's help."""
         await self.resume()
         await self.delete_rules()
-        await self.run("sh", "-c", "pkill -CONT -x etcd || true")
+        await self.run("sh", "-c", "pkill -CONT -x 'etcd|kubelet' || true")
 
     async def _inspect(self, template: str) -> str:
         return await self.tools.run("docker", "container", "inspect", "-f", template, self.name)
