@@ -243,7 +243,27 @@ def loop():
         yield
 
 
+# The shortest histories that break the controls. They are replayed first, because what a
+# seed generates also depends on the constants in whichever modules pytest has imported.
+SIGN = ("give_a_sign", "node deleted")
+KNOWN_HISTORIES = [
+    [SIGN, ("renew_and_wait", "reply delayed", 150, False, True)],
+    [("freeze_or_thaw",), ("renew_and_wait", "lost", 150, False, False)],
+    [
+        SIGN,
+        ("renew_and_wait", "lost", 85, False, False),
+        ("renew_and_wait", "request delayed", 30, False, True),
+    ],
+]
+
+
 def explore(world):
+    for history in KNOWN_HISTORIES:
+        machine = world()
+        for step, *arguments in history:
+            getattr(machine, step)(*arguments)
+            machine.no_two_runners_write_at_once()
+        machine.teardown()
     limits = settings(
         max_examples=120,
         stateful_step_count=30,
