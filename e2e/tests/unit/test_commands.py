@@ -27,7 +27,7 @@ def python(*arguments, **variables):
     [
         (E2E, {"MIDPLAN_FALT": "kill"}, "Did you mean MIDPLAN_FAULT?"),
         (E2E, {"MIDPLAN_FAULT": "kil"}, "Did you mean kill?"),
-        (E2E, {"MIDPLAN_CLUSTER": "kind", "PATH": "/nowhere"}, "MIDPLAN_CLUSTER=kind, but"),
+        (E2E, {"MIDPLAN_CLUSTER": "kind", "PATH": "/nowhere"}, "set MIDPLAN_CLUSTER=local"),
         ([*MIDPLAN, "list"], {"midplan_fault": "kill"}, "Did you mean MIDPLAN_FAULT?"),
         ([*MIDPLAN, "run", "--at", "pln"], {"MIDPLAN_FAULT": "Evict"}, "Did you mean plan?"),
         ([*MIDPLAN, "run", "--policy", "hardend"], {}, "Did you mean hardened?"),
