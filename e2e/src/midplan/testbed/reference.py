@@ -96,6 +96,7 @@ class Reference(Target):
             "runner grace period": timers.grace_period,
             "fencing delay": timers.fencing_delay,
             "leader lease": timers.lease_duration,
+            "runner lease": self.setup.runner_lease * scale,
         }
 
     @asynccontextmanager
