@@ -17,7 +17,7 @@ demo: $(READY) ## Show the wedge and the cure side by side
 test: lint unit clustered ## Run every check and test that needs no Docker
 
 unit: $(READY) ## Run the tests that need no cluster
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile controller/tests runner/tests e2e/tests/unit
+	$(BIN)/pytest -q controller/tests runner/tests e2e/tests/unit
 
 clustered: $(READY)
 	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py e2e/tests/cluster e2e/tests/e2e examples

@@ -34,6 +34,10 @@ kubeadmConfigPatches:
         kube-api-burst: "400"
         # A lone control plane needs no election, and would exit when a test freezes etcd.
         leader-elect: "false"
+    etcd:
+      local:
+        extraArgs:
+          unsafe-no-fsync: "true" # nothing here has to outlive a crash of the machine
     scheduler:
       extraArgs:
         leader-elect: "false"

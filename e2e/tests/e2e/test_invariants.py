@@ -43,7 +43,7 @@ CASES = {
     "secretive": ("kill", "apply", ["lost_state_is_reported"]),
     "untidy": ("kill", "plan", ["leaked the pod"]),
     "hoarder": ("kill", "plan", ["leaked a slot"]),
-    "optimist": ("kill", "plan", ["leaked the lock"]),
+    "optimist": ("kill", "plan", ["killed_work_is_not_done", "leaked the lock"]),
     "sloppy": ("kill", "plan", ["conditions_follow_flux"]),
 }
 

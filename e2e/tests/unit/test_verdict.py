@@ -84,8 +84,16 @@ CASES = {
     "Ready does not stay": ([*RECOVERED, at(21, "not-ready")], "stuck"),
     "Ready lapses and returns": ([*RECOVERED, at(21, "not-ready"), at(22, "ready")], "stuck"),
     "the same pod runs tofu again": (
-        [*SURVIVED, at(7, "visit", number=0, gate="plan", outcome="hung-up")],
+        [
+            *SURVIVED,
+            at(7, "visit", number=0, gate="plan", outcome="hung-up"),
+            at(8, "visit", number=1, gate="plan", outcome="answered"),
+        ],
         "inconclusive",
+    ),
+    "tofu is cut short, and never runs again": (
+        [*SURVIVED, at(7, "visit", number=0, gate="plan", outcome="hung-up")],
+        "unsafe",
     ),
     "Ready came only before the fault": ([*without(RECOVERED, "ready"), at(3, "ready")], "stuck"),
     "the key is dropped": ([*STRUCK, at(7, "failed")], "stuck"),

@@ -39,10 +39,12 @@ class Victim:
 
     async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
         """Returns `claim` once it is true. Raises Missed."""
+        pause = 0.05 * self.scale
         with suppress(TimeoutError):
             async with asyncio.timeout(PROOF_TIMEOUT * self.scale):
                 while not await check():
-                    await asyncio.sleep(0.05 * self.scale)
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, 0.4 * self.scale)  # on kind each check is a docker exec
                 return claim
         raise Missed(f"it never became true that {claim}")
 

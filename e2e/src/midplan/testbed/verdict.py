@@ -130,6 +130,11 @@ def _unjudged(recording: Recording, first: dict[Kind, Entry]) -> Outcome | None:
 def _broken(recording: Recording, first: dict[Kind, Entry]) -> list[str]:
     entries, unharmed = recording.timeline, recording.unharmed
     broken = violations(entries)
+    visits = {entry.data["number"]: entry.data for entry in entries if entry.kind == "visit"}
+    if "ready" in first and visits and (last := visits[max(visits)])["outcome"] == "hung-up":
+        broken.append(
+            f"killed_work_is_not_done: it is Ready, but its last {last['gate']} was cut short"
+        )
     if (unharmed and unharmed.problem) or (recording.fault == NO_FAULT and "ready" not in first):
         return broken  # the rest blames the fault, and this subject fails without one
     broken += controller_stays_up(entries, 1 if recording.fault == "controller-kill" else 0)

@@ -29,6 +29,8 @@ async def build(tools: Tools, image: str, context: Path, *options: str | Path) -
 
 
 async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[str]) -> None:
+    # The control plane runs none of our pods, unless there is no worker.
+    nodes = [node for node in nodes if "control-plane" not in node.name] or nodes
     ids = (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", *images)).split()
     listings = [await node.run("ctr", "--namespace", "k8s.io", "images", "list") for node in nodes]
     missing = [
@@ -38,7 +40,8 @@ async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[st
     ]
     if missing:  # in one go, so that shared layers travel once
         tools.say(f"Loading {' and '.join(missing)} into the nodes")
-        command = "kind", "load", "docker-image", "--name", NAME
+        names = ",".join(node.name for node in nodes)
+        command = "kind", "load", "docker-image", "--name", NAME, "--nodes", names
         await tools.run(*command, *missing, timeout=_LOAD_TIMEOUT)
 
 

@@ -63,7 +63,9 @@ class CallsLossSuccess(Reconciliation):
         try:
             await super().run(inputs)
         except WorkerLost:
-            await self.conclude(self.ledger.next.converged(inputs.goal, "Assumed", "All well", []))
+            done = self.ledger.next.converged(inputs.goal, "Assumed", "All well", [])
+            # With the call's record, any later reconcile would release the lock after all.
+            await self.conclude(done.replace(calls=()))
 
 
 class DropsFailedWrites(Ledger):
