@@ -1,6 +1,6 @@
 """`make e2e`: checks the MIDPLAN_* variables, makes a cluster ready, and runs pytest on it.
 
-Arguments are passed to pytest, in place of the usual tests.
+Arguments are passed to pytest. Paths among them replace the usual tests.
 """
 
 import asyncio
@@ -61,7 +61,8 @@ async def run(settings: TestbedSettings, arguments: list[str]) -> int:
             code = await pytest(TESTS / "e2e" / "test_chosen.py", "-rP", limit)
         else:
             usual = [TESTS / "e2e", TESTS / "kind"] if name == "kind" else [TESTS / "e2e"]
-            code = await suite(*(arguments or usual), limit)
+            names_tests = any(Path(word.partition("::")[0]).exists() for word in arguments)
+            code = await suite(*arguments, *([] if names_tests else usual), limit)
     say(f"{notice} {'FAILED' if code else 'Passed'}.")
     return code
 
@@ -98,6 +99,8 @@ def main() -> int:
     try:
         settings = TestbedSettings.load()
         Experiment(Reference(), settings.fault, settings.at)
+        if "-m" in sys.argv:
+            raise UsageError("make e2e uses -m itself. Choose tests with -k, or by their paths")
         with sigterm_as_interrupt():
             return asyncio.run(run(settings, sys.argv[1:]))
     except MidplanError as error:

@@ -130,7 +130,7 @@ async def test_no_sign_of_death_unlocks_under_a_runner_that_is_only_cut_off(midp
 
 
 async def test_an_apply_outlasts_a_short_api_outage_and_a_long_controller_outage(midplan_stage):
-    setup = Setup(timers=Timers(deadline=300, lease_duration=120))
+    setup = Setup(timers=Timers(deadline=300, lease_duration=120), runner_lease=24)
     async with open_rig(midplan_stage, "outage", setup) as rig, api_proxy(rig.cluster) as proxy:
         hold, pod = await applying(rig, "steady", await behind(rig, proxy, "steady"))
         assert (await rig.until("steady", bool)).status.calls[-1].lease_seconds == rig.runner_lease

@@ -133,6 +133,7 @@ async def test_up_clears_what_a_killed_run_left_and_down_keeps_a_cluster_that_it
             assert await exit_code(stage, run) == 0
 
     async def removed():
-        return not await kube.find(NAMESPACES, Key("", "midplan-system"))
+        home = await kube.find(NAMESPACES, Key("", "midplan-system"))
+        return not home and not await kube.find(CLUSTER_ROLES, Key("", "midplan-controller"))
 
     await stage.eventually("the controller to go", removed)

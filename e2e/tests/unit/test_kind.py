@@ -18,7 +18,7 @@ from midplan.cluster.kind.images import holds
 from midplan.cluster.kind.node import NodeContainer, state_in
 from midplan.cluster.kind.route import Route, find_route
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME, lend_spare
-from midplan.cluster.kind.start import DISPOSABLE, kind_cluster
+from midplan.cluster.kind.start import KEPT_MARK, OUR_MARK, kind_cluster
 from midplan.cluster.kind.tools import ToolFailed, Tools
 from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests
@@ -104,29 +104,44 @@ def test_make_e2e_falls_back_on_the_local_cluster_unless_kind_was_asked_for(prog
 
 
 @pytest.mark.parametrize(
-    ("found", "mounts", "keep", "steps"),
+    ("found", "mounts", "kept", "keep", "steps"),
     [
-        ("", "", False, ["create", "delete"]),
-        ("", "", True, ["create"]),
-        ("midplan-control-plane", "/var", False, []),
-        ("midplan-control-plane", DISPOSABLE, False, ["delete", "create", "delete"]),
-        ("midplan-control-plane", DISPOSABLE, True, []),
+        ("", "", "", False, ["create", "delete"]),
+        ("", "", "", True, ["create", "delete"]),  # it is kept only once it is ready
+        ("midplan-control-plane", "/var", "", False, []),
+        ("midplan-control-plane", OUR_MARK, "", False, ["delete", "create", "delete"]),
+        ("midplan-control-plane", OUR_MARK, "", True, []),
+        ("midplan-control-plane", OUR_MARK, "kept", False, []),
     ],
 )
 async def test_only_a_cluster_made_for_one_run_is_deleted_and_never_through_the_users_kubeconfig(
-    programs, monkeypatch, found, mounts, keep, steps
+    programs, monkeypatch, found, mounts, kept, keep, steps
 ):
     monkeypatch.setenv("KUBECONFIG", "the-users-own")
-    marked = programs.folder / "marked"
     answers = {"get nodes": f"echo {found}", "get kubeconfig": "echo 'far enough' >&2; exit 1"}
-    answers["create"] = f'{GREP} -c {DISPOSABLE} "$6" >"{marked}"; true'
-    programs.add("kind", answers)
-    programs.add("docker", {"Mounts": f"echo {mounts}"})
-    assert "far enough" in await refusal(keep=keep)
+    programs.add("kind", answers | {"create": f'{GREP} -q {OUR_MARK} "$6"'})
+    programs.add("docker", {"Mounts": f"echo {mounts}", KEPT_MARK: f"printf '{kept}'"})
+    message = await refusal(keep=keep)
+    assert "far enough" in message
+    assert ("start afresh" in message) == ("create" not in steps)
     assert re.findall(r"kind (create|delete) cluster", programs.log.read_text()) == steps
     assert all("midplan-kind-" in call.partition("|")[0] for call in programs.calls("|kind "))
-    if "create" in steps:
-        assert marked.read_text().strip() == ("0" if keep else "1")
+
+
+async def test_an_interrupt_during_the_deletion_waits_for_it(programs):
+    gate, done = programs.folder / "gate", programs.folder / "done"
+    slowly = f'until [ -e "{gate}" ]; do {SLEEP} 0.01; done; : >"{done}"'
+    programs.add("kind", {"get kubeconfig": "exit 1", "delete": slowly})
+    programs.add("docker")
+    run = asyncio.create_task(refusal())
+    async with asyncio.timeout(60):
+        while not programs.calls("kind delete"):
+            await asyncio.sleep(0.01)
+    run.cancel()
+    await asyncio.wait([run], timeout=0.2)
+    gate.touch()
+    await asyncio.wait([run], timeout=60)
+    assert (run.cancelled(), done.exists()) == (True, True)
 
 
 async def test_a_cluster_whose_creation_is_interrupted_is_deleted_even_if_it_was_to_be_kept(

@@ -12,7 +12,7 @@ from midplan.cluster.local.directory import Layout, claim, link_tools, stop_clus
 from midplan.cluster.local.start import local_cluster
 from midplan.cluster.namespaces import POD_SECURITY_LABEL
 from midplan.controller.manifests import SYSTEM_NAMESPACE, Install
-from midplan.kube import Key, connect
+from midplan.kube import Client, Key, connect
 from midplan.kube.resources import NAMESPACES
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
@@ -48,7 +48,8 @@ async def down(directory: Path, say: Say) -> str:
 
 async def _up_on_kind(layout: Layout, install: Install, scale: float, say: Say) -> None:
     with claim(layout):
-        async with kind_cluster(DOCKERFILES, keep=True, scale=scale, say=say) as cluster:
+        opened = kind_cluster(DOCKERFILES, keep=True, scale=scale, check=_refuse_installed, say=say)
+        async with opened as cluster:
             control_plane = next(iter(cluster.nodes.values()))
             origin = "created" if cluster.created else "reused"
             layout.kind_record.write_text(f"{origin} {await control_plane.id()}\n")
@@ -62,6 +63,15 @@ async def _up_on_kind(layout: Layout, install: Install, scale: float, say: Say) 
             for name in install.runner_namespaces if cluster.created else ():
                 await cluster.kube.patch(NAMESPACES, Key("", name), restricted)
             await install_controller(Stage(cluster, scale), install)
+
+
+async def _refuse_installed(kube: Client) -> None:
+    """`down` deletes that namespace, so it has to be one that `up` made."""
+    if await kube.find(NAMESPACES, Key("", SYSTEM_NAMESPACE)):
+        raise UsageError(
+            f"the kind cluster already has the namespace {SYSTEM_NAMESPACE}. Use the controller "
+            "that is there, or delete that namespace and wait for it to go"
+        )
 
 
 async def _down_on_kind(layout: Layout, say: Say) -> str:

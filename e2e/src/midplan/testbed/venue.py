@@ -86,5 +86,8 @@ async def install_controller(stage: Stage, install: Install) -> Pod:
                 return pod
         return None
 
-    await cluster.apply(manifests(install))
+    for manifest in manifests(install):
+        if manifest["kind"].startswith("ClusterRole"):  # so that they go with the controller
+            manifest = await stage.owned_by(install.namespace, manifest)
+        await cluster.apply([manifest])
     return await stage.eventually(f"the controller in {install.namespace}", ready, 90)

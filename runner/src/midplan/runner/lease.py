@@ -20,7 +20,7 @@ from midplan.runner.jobs import is_set_within
 
 log = structlog.get_logger()
 
-_FIRST_TRY_SECONDS = 2.0
+_FIRST_TRY_SECONDS = 5.0
 _LONGEST_TRY_SECONDS = 10.0
 _MAX_SECONDS = 2**31 - 1
 
@@ -103,6 +103,7 @@ class Lease:
             self.problem = "its pod has no service account token"
             return
         seconds = self._terms.seconds
+        period = min(seconds / 20, _LONGEST_TRY_SECONDS)
         while True:
             sent_at = _now()
             try:
@@ -117,8 +118,9 @@ class Lease:
                 self._holder = (self._holder or Holder(seconds, sent_at)).renewed(sent_at)
                 self.problem = "it was paused, or the API server was slow"
                 self._signal_duty()
-            self._tried.set()
-            await asyncio.sleep(sent_at + min(seconds / 20, _LONGEST_TRY_SECONDS) - _now())
+            if self._holder or period > _FIRST_TRY_SECONDS:  # or else another try is worth the wait
+                self._tried.set()
+            await asyncio.sleep(sent_at + period - _now())
 
     async def _renew(self, server: ApiServer) -> None:
         """Even a new Lease is read and updated, which proves that the account may do both."""

@@ -65,7 +65,7 @@ def _open(name: str) -> TextIO:
     except OSError as error:
         raise MidplanError(
             f"cannot open the lock {path}: {error.strerror}. If it is another user's, wait until "
-            "their run has ended, and then remove it"
+            f"their run has ended, and then run: sudo rm {path}"
         ) from None
 
 

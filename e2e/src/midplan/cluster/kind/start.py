@@ -1,10 +1,13 @@
 """A kind cluster's lifetime: made or reused, given its images, and left clean or deleted."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 import yaml
 
+from midplan.base.errors import MidplanError
 from midplan.cluster.kind import images
 from midplan.cluster.kind.cluster import KindCluster
 from midplan.cluster.kind.context import project_file
@@ -16,8 +19,10 @@ from midplan.cluster.kind.route import find_route
 from midplan.cluster.kind.tools import NAME, ToolFailed, Tools, open_tools
 from midplan.kube import Client, connect
 
-DISPOSABLE = "/etc/midplan-disposable"
-"""A mount that marks a cluster as one to delete, even if the run that made it is killed."""
+OUR_MARK = "/etc/midplan-made"
+"""Mounted in the control plane of every cluster that midplan creates, from its first moment."""
+KEPT_MARK = "/etc/midplan-kept"
+"""Written there once a cluster is ready and is to be kept. One of ours without it is a leftover."""
 _DELETE = f"kind delete cluster --name {NAME}"
 _CREATE_TIMEOUT, _DELETE_TIMEOUT = 1200.0, 300.0
 
@@ -40,19 +45,38 @@ async def kind_cluster(
         tools = stack.enter_context(open_tools(scale, say))
         await check_machine(tools)
         owner = stack.enter_context(claim_cluster(NAME))
-        created = owner and await stack.enter_async_context(_found_or_created(tools, keep))
-        nodes = await find_nodes(tools)
-        tools.kubeconfig.write_text(await tools.run("kind", "get", "kubeconfig", "--name", NAME))
-        kube = await stack.enter_async_context(connect(tools.kubeconfig, timeout=30 * scale))
-        if owner:
-            await clear_leftovers(nodes, kube, say)
-            if keep or not created:
-                stack.push_async_callback(clear_leftovers, nodes, kube, say)
+        deletion = await stack.enter_async_context(AsyncExitStack())
+        created = owner and not await _reuse(tools, keep)
+        if created:
+            deletion.push_async_callback(_to_the_end, delete_cluster, tools)
+            try:
+                await _create(tools)
+            except ToolFailed as error:
+                deletion.pop_all()  # kind has tidied up, or someone else has just taken the name
+                raise KindUnusable(f"it could not create a cluster.\n{error}") from None
+        try:
+            nodes = await find_nodes(tools)
+            config = await tools.run("kind", "get", "kubeconfig", "--name", NAME)
+            tools.kubeconfig.write_text(config)
+            kube = await stack.enter_async_context(connect(tools.kubeconfig, timeout=30 * scale))
+            if owner:
+                await clear_leftovers(nodes, kube, say)
+        except MidplanError as error:
+            advice = "" if created else f"\nTo start afresh, run: {_DELETE}"
+            raise MidplanError(f"{error}{advice}") from None
         route = await find_route(nodes[0])
-        if owner and check:
-            await check(kube)
-        if owner and dockerfiles:
-            await images.provide(tools, nodes, dockerfiles)
+        if owner:
+            if check:
+                await check(kube)
+            if dockerfiles:
+                await images.provide(tools, nodes, dockerfiles)
+            if keep:
+                await nodes[0].run("touch", KEPT_MARK)
+                deletion.pop_all()
+            if keep and created:
+                stack.callback(say, f"Kept the kind cluster {NAME}. To remove it: {_DELETE}")
+            if keep or not created:
+                stack.push_async_callback(_to_the_end, clear_leftovers, nodes, kube, say)
         yield KindCluster(tools, nodes, route, kube, created=created)
 
 
@@ -61,40 +85,36 @@ async def delete_cluster(tools: Tools) -> None:
     await tools.run(*_DELETE.split(), timeout=_DELETE_TIMEOUT)
 
 
-@asynccontextmanager
-async def _found_or_created(tools: Tools, keep: bool) -> AsyncIterator[bool]:
-    """Yields whether it created the cluster."""
-    nodes = await find_nodes(tools)
-    if nodes and not keep and DISPOSABLE in await nodes[0].mounts():
-        tools.say(f"A run that was killed has left the kind cluster {NAME} behind")
-        await delete_cluster(tools)
-    elif nodes:
-        tools.say(f"Reusing the kind cluster {NAME}")
-        yield False
-        return
-    delete = True
-    try:
-        try:
-            await _create(tools, keep)
-        except ToolFailed as error:
-            delete = False  # kind has tidied up, or someone else has just taken the name
-            raise KindUnusable(f"it could not create a cluster.\n{error}") from None
-        delete = not keep
-        yield True
-    finally:
-        if delete:
+async def _reuse(tools: Tools, keep: bool) -> bool:
+    """False if there is no cluster, or only one that a killed run left, which it deletes."""
+    if not (nodes := await find_nodes(tools)):
+        return False
+    if not keep and OUR_MARK in await nodes[0].mounts():
+        await nodes[0].resume()
+        if not await nodes[0].run("sh", "-c", f"test ! -e {KEPT_MARK} || echo kept"):
+            tools.say(f"A run that was killed has left the kind cluster {NAME} behind")
             await delete_cluster(tools)
-    if keep:
-        tools.say(f"Kept the kind cluster {NAME}. To remove it: {_DELETE}")
+            return False
+    tools.say(f"Reusing the kind cluster {NAME}")
+    return True
 
 
-async def _create(tools: Tools, keep: bool) -> None:
+async def _to_the_end(clean_up: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
+    """A first Ctrl-C or SIGTERM that arrives during the clean-up waits for it."""
+    task = asyncio.create_task(clean_up(*arguments))
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+async def _create(tools: Tools) -> None:
     tools.say(f"Creating the kind cluster {NAME}")
     config = yaml.safe_load(project_file("kind-config.yaml").read_text())
     path = tools.kubeconfig.with_name("config.yaml")
-    if not keep:
-        mark = {"hostPath": str(path), "containerPath": DISPOSABLE}
-        config["nodes"][0].setdefault("extraMounts", []).append(mark)
+    mark = {"hostPath": str(path), "containerPath": OUR_MARK}
+    config["nodes"][0].setdefault("extraMounts", []).append(mark)
     path.write_text(yaml.safe_dump(config))
     options = "--name", NAME, "--config", path
     await tools.run("kind", "create", "cluster", *options, timeout=_CREATE_TIMEOUT)
