@@ -153,8 +153,7 @@ class Rig:
 
     async def controllers(self, count: int = 1) -> list[Pod]:
         async def find() -> list[Pod] | None:
-            ours = [p for p in self.pods.values() if LABELS.items() <= p.metadata.labels.items()]
-            ready = [pod for pod in ours if pod.ready and not pod.deleting]
+            ready = [pod for pod in self._controller_pods() if pod.ready and not pod.deleting]
             return ready if len(ready) >= count else None
 
         return await self.stage.eventually(f"the controller in {self.namespace}", find, 90)
@@ -167,7 +166,11 @@ class Rig:
                         return pod
             return None
 
-        return await self.stage.eventually("a leader", find)
+        try:
+            return await self.stage.eventually("a leader", find, 90)
+        except GaveUp as error:
+            seen = await describe(self.cluster, self._controller_pods())
+            raise GaveUp(f"{error}\n{seen}") from None
 
     async def metrics(self, pod: Pod) -> dict[str, float]:
         return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
@@ -213,6 +216,9 @@ class Rig:
                 async with asyncio.timeout(2 * self.stage.scale):
                     logs[pod.metadata.name] = await self.cluster.logs(pod)
         return logs
+
+    def _controller_pods(self) -> list[Pod]:
+        return [pod for pod in self.pods.values() if LABELS.items() <= pod.metadata.labels.items()]
 
     async def _leaks(self, name: str) -> list[str]:
         # A pod that a lost node cannot confirm the end of is not the controller's leak.

@@ -34,7 +34,8 @@ def schedule(seed: int, duration: float, rate: float = RATE) -> list[Step]:
     """The controller is killed only in the first third: a fresh process would hide any growth."""
     rng = random.Random(seed)
     weights = RUNNER_FAULTS | API_FAULTS
-    kills = range(max(1, round(duration / 100)))
+    # Three at most, since a kubelet doubles its back-off with each restart.
+    kills = range(min(max(1, round(duration / 100)), 3))
     steps = [
         Step(duration / 3 * (n + rng.random()) / len(kills), CONTROLLER_FAULT, 0) for n in kills
     ]

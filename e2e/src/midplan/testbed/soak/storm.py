@@ -35,6 +35,8 @@ from midplan.testbed.timeline import Timeline
 
 BUSY = 3
 """Runners that are kept busy at the usual rate, so that there is always one to hit."""
+LEADER_LEASE = 20.0
+"""API faults hit its renewals too, and a few in a row would outlast a shorter one."""
 CALM_WITHIN = 90.0
 STAY_READY = 5.0
 
@@ -50,12 +52,16 @@ async def soak(
     on_step: Callable[[Step], None] = lambda step: None,
 ) -> SoakResult:
     async with api_proxy.api_proxy(stage.cluster) as proxy:
-        setup = replace(setup, kubeconfig=proxy.kubeconfig.read_text())
+        timers = replace(setup.timers, lease_duration=LEADER_LEASE)
+        setup = replace(setup, timers=timers, kubeconfig=proxy.kubeconfig.read_text())
         async with open_rig(stage, "soak", setup) as rig:
             storm = _Storm(rig, proxy, seed, objects, rate)
             await storm.populate()
             before = await storm.footprint()
-            midway = await storm.rage(schedule(seed, duration, rate), duration, on_step)
+            try:
+                midway = await storm.rage(schedule(seed, duration, rate), duration, on_step)
+            except ExceptionGroup as errors:  # from the task group, and so with a traceback
+                raise errors.exceptions[0] from None
             return await storm.aftermath(before, midway)
 
 
