@@ -20,7 +20,7 @@ from midplan.testbed.invariants import controller_stays_up, violations
 from midplan.testbed.observer import Observer
 from midplan.testbed.rig import Rig, Setup, open_rig
 from midplan.testbed.soak.nodes import NODE_STRIKES, held_on
-from midplan.testbed.soak.result import Footprint, SoakResult
+from midplan.testbed.soak.result import SPARE_DESCRIPTORS, Footprint, SoakResult
 from midplan.testbed.soak.schedule import (
     API_FAULTS,
     CONTROLLER_FAULT,
@@ -137,6 +137,12 @@ class _Storm:
         ]
         applies = sum(len(rig.witness.effects(name)) for name in names)
         counts = self._seed, len(names), dict(self._landed), self._missed, applies
+
+        async def pool_has_shrunk() -> bool:
+            return (await self.footprint()).descriptors <= before.descriptors + SPARE_DESCRIPTORS
+
+        with suppress(GaveUp):  # idle connections close after 15 s, and a leaked one never does
+            await rig.stage.eventually("idle connections to close", pool_has_shrunk, 30)
         return SoakResult(
             *counts, wedged, not_ready, broken, before, midway, await self.footprint()
         )
