@@ -38,3 +38,18 @@ def test_an_earlier_death_still_vouches_for_its_lock(record):
 
 def test_a_loss_is_dated_once(record):
     assert record().ended(110).ended(500, stopped=True).until == 1010
+
+
+@pytest.mark.parametrize(
+    ("lock", "call", "before_proof"), [(PLAN, "Plan", "release"), (INIT, "Init", "await-proof")]
+)
+@pytest.mark.parametrize(
+    ("exited_at", "after_proof"), [(1014, "release"), (None, "release"), (1011, "foreign")]
+)
+def test_a_lock_that_a_lost_runner_took_before_it_stopped_is_ours(
+    record, lock, call, before_proof, exited_at, after_proof
+):
+    lost, late = record(call).ended(110), replace(lock, created=1013)
+    assert judge(late, [lost]) == before_proof
+    assert judge(late, [lost.proven_stopped(120, exited_at)]) == after_proof
+    assert judge(replace(lock, created=1021), [lost.proven_stopped(120, exited_at)]) == "foreign"

@@ -58,7 +58,7 @@ class CallRecord(Model):
     lock_owner: str
     recorded_at: Time = Field(description="On the controller's clock.")
     since: Time = Field(description="The same moment, on the runner's clock.")
-    until: Time | None = Field(None, description="When the runner was lost, on its clock.")
+    until: Time | None = Field(None, description="When it was lost or stopped, on its clock.")
     lease_seconds: float | None = Field(None, description="The runner's Lease, if it holds one.")
     why_no_lease: str | None = None
     stopped: bool = Field(False, description="There is proof that this call's tofu has ended.")
@@ -73,6 +73,13 @@ class CallRecord(Model):
     def ended(self, now: float, *, stopped: bool = False) -> Self:
         until = self.until or self.since + (now - self.recorded_at)
         return self.model_copy(update={"until": until, "stopped": stopped or self.stopped})
+
+    def proven_stopped(self, now: float, exited_at: float | None) -> Self:
+        """`exited_at` is on the runner's clock. It replaces the time at which the call was lost."""
+        until = self.since + (now - self.recorded_at)
+        if exited_at and self.since < exited_at < until:
+            until = exited_at
+        return self.model_copy(update={"until": until, "stopped": True})
 
 
 class PlanStatus(Model):

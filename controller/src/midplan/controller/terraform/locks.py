@@ -48,9 +48,11 @@ def forced(tf: Terraform, lock: Lock) -> bool:
 
 
 def took(record: CallRecord, lock: Lock) -> bool:
+    """A lost runner lives on for a while, and its tofu may reach the lock only then."""
     return (
         record.until is not None
         and lock.owner == record.lock_owner
         and lock.operation in _OPERATIONS[record.call]
-        and record.since <= lock.created <= record.until + _TRANSIT
+        and record.since <= lock.created
+        and (not record.stopped or lock.created <= record.until + _TRANSIT)
     )

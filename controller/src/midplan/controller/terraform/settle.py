@@ -32,10 +32,7 @@ async def settle(parts: Parts, ledger: Ledger) -> None:
         if proof := await parts.fencing.proof(
             ledger.tf.key.namespace, record, pod, vouched=vouched
         ):
-            ended = record.ended(time.time(), stopped=True)
-            if proof.at and ended.until and record.since < proof.at < ended.until:
-                ended = ended.model_copy(update={"until": proof.at})
-            ledger.amend(record, ended)
+            ledger.amend(record, record.proven_stopped(time.time(), proof.at))
             if record.call == "Apply":
                 report_unanswered(parts, ledger, record, proof)
         elif record.call == "Apply":
