@@ -22,6 +22,8 @@ kubeadmConfigPatches:
     kind: ClusterConfiguration
     apiServer:
       extraArgs:
+        # The last two let a namespace send another operator's worker to the spare node.
+        enable-admission-plugins: NodeRestriction,PodNodeSelector,PodTolerationRestriction
         default-not-ready-toleration-seconds: "5"
         default-unreachable-toleration-seconds: "5"
     controllerManager:

@@ -17,16 +17,21 @@ import psutil
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.logs import configure_logs
+from midplan.cluster.interface import Image
 from midplan.cluster.kind.preflight import KindUnusable
 from midplan.cluster.shim import die_with_parent
+from midplan.cluster.signals import sigterm_as_interrupt
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.reference import Reference
 from midplan.testbed.settings import TestbedSettings
-from midplan.testbed.signals import sigterm_as_interrupt
-from midplan.testbed.venue import open_kind
+from midplan.testbed.stage.opening import open_kind
 
 TESTS = Path(__file__).parent / "tests"
 KOPF_EXAMPLE = Path(__file__).parents[1] / "examples" / "kopf-operator"
+KOPF_IMAGES = [
+    Image(name, (f"--target={name}", str(KOPF_EXAMPLE)))
+    for name in ("report-operator", "report-worker")
+]
 NAMES_AN_EXPERIMENT = ("FAULT", "AT", "POLICY", "SERVICE_CONFIG", "WAIT_FOR_READY", "CHAOS")
 LANES = 3
 """pytest processes. tests/e2e/conftest.py says which tests share one."""
@@ -53,7 +58,7 @@ async def run(settings: TestbedSettings, arguments: list[str]) -> int:
             else:
                 name, notice = "kind", "make e2e: on kind."
                 if not just_one:
-                    await kind.build_images(KOPF_EXAMPLE, "report-operator", "report-worker")
+                    await kind.provide(KOPF_IMAGES)
         os.environ["MIDPLAN_CLUSTER"] = name
         say(notice)
         limit = f"--timeout={600 * settings.time_scale:.0f}"

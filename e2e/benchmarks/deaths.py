@@ -15,7 +15,7 @@ from midplan.controller import policies
 from midplan.controller.terraform.pod import PORT, server_name
 from midplan.controller.terraform.trust import Trust
 from midplan.kube import Pod
-from midplan.testbed.rig import Rig, Setup, open_rig
+from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.stage import Stage
 
 
@@ -24,19 +24,19 @@ async def kills(stage: Stage, rounds: int) -> list[Figure]:
     again = Figure("kill to the next Plan running", "a new object's first Plan", "s", 1.75)
     for policy in "fail-fast", "hardened":
         failed = Figure(f"kill to the call failing, {policy}", "bare client", "ms", 50, True)
-        async with open_rig(stage, "kill", Setup(policies.resolve(policy))) as rig:
-            await rig.leader()
+        async with open_reference(stage, "kill", Setup(policies.resolve(policy))) as sandbox:
+            await sandbox.leader()
             for number in range(3 * rounds):
                 name = f"o{number}"
-                pod, first_plan = await _held_in_plan(rig, name)
-                hold = rig.witness.hold(name, "plan")
-                killed, bare_failed = await _kill_under_a_bare_call(rig, pod)
-                await rig.reached(hold)
+                pod, first_plan = await _held_in_plan(sandbox, name)
+                hold = sandbox.witness.hold(name, "plan")
+                killed, bare_failed = await _kill_under_a_bare_call(sandbox, pod)
+                await sandbox.reached(hold)
                 if policy == "hardened":
                     again.add(time.time() - killed, first_plan)
                 hold.release()
                 failed.add(
-                    1000 * (await _lost_at(rig, name) - killed), 1000 * (bare_failed - killed)
+                    1000 * (await _lost_at(sandbox, name) - killed), 1000 * (bare_failed - killed)
                 )
         figures.append(failed)
     return [*figures, again]
@@ -44,30 +44,30 @@ async def kills(stage: Stage, rounds: int) -> list[Figure]:
 
 async def silence(stage: Stage, rounds: int) -> list[Figure]:
     figure = Figure("freeze to the call failing", "keepalive and connect timers", "s", 1.1)
-    async with open_rig(stage, "silence") as rig:
-        keepalive = rig.policy.keepalive
+    async with open_reference(stage, "silence") as sandbox:
+        keepalive = sandbox.policy.keepalive
         assert keepalive
         for number in range(rounds):
-            pod, _ = await _held_in_plan(rig, f"o{number}")
+            pod, _ = await _held_in_plan(sandbox, f"o{number}")
             await asyncio.sleep((3 + number / rounds) * keepalive.time)  # each phase of the pings
             frozen = time.time()
-            await rig.cluster.signal(pod, signal.SIGSTOP, everything=True)
-            floor = keepalive.time + keepalive.timeout + rig.policy.connect_timeout
-            figure.add(await _lost_at(rig, f"o{number}") - frozen, floor)
+            await sandbox.cluster.signal(pod, signal.SIGSTOP, everything=True)
+            floor = keepalive.time + keepalive.timeout + sandbox.policy.connect_timeout
+            figure.add(await _lost_at(sandbox, f"o{number}") - frozen, floor)
     return [figure]
 
 
-async def _held_in_plan(rig: Rig, name: str) -> tuple[Pod, float]:
-    hold, began = rig.witness.hold(name, "plan"), time.time()
-    await rig.create(name)
-    await rig.reached(hold)
+async def _held_in_plan(sandbox: ReferenceSandbox, name: str) -> tuple[Pod, float]:
+    hold, began = sandbox.witness.hold(name, "plan"), time.time()
+    await sandbox.create(name)
+    await sandbox.reached(hold)
     took = time.time() - began
-    return await rig.runner(name), took
+    return await sandbox.runner(name), took
 
 
-async def _kill_under_a_bare_call(rig: Rig, pod: Pod) -> tuple[float, float]:
+async def _kill_under_a_bare_call(sandbox: ReferenceSandbox, pod: Pod) -> tuple[float, float]:
     """When the pod was killed, and when a plain grpc.aio call to that same pod failed."""
-    keys = await Trust(rig.kube, rig.namespace).keys()
+    keys = await Trust(sandbox.kube, sandbox.namespace).keys()
     own = keys.controller
     credentials = grpc.ssl_channel_credentials(keys.authority.certificate, own.key, own.certificate)
     options = [("grpc.ssl_target_name_override", server_name(pod)), ("grpc.enable_http_proxy", 0)]
@@ -86,10 +86,12 @@ async def _kill_under_a_bare_call(rig: Rig, pod: Pod) -> tuple[float, float]:
         return killed, time.time()
 
 
-async def _lost_at(rig: Rig, name: str) -> float:
+async def _lost_at(sandbox: ReferenceSandbox, name: str) -> float:
     """By the controller's log, which shares our clock. It is read once the object has recovered."""
-    await rig.ready(name)
-    assert await rig.leaks(name) == []
-    lines = map(json.loads, (await rig.cluster.logs(await rig.leader())).splitlines())
-    (lost,) = (x for x in lines if x["event"] == "RunnerLost" and x["about"] == str(rig.key(name)))
+    await sandbox.ready(name)
+    assert await sandbox.leaks(name) == []
+    lines = map(json.loads, (await sandbox.cluster.logs(await sandbox.leader())).splitlines())
+    (lost,) = (
+        x for x in lines if x["event"] == "RunnerLost" and x["about"] == str(sandbox.key(name))
+    )
     return datetime.fromisoformat(lost["time"]).timestamp()

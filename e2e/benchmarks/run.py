@@ -17,7 +17,7 @@ from midplan.base.errors import MidplanError
 from midplan.base.logs import configure_logs
 from midplan.cli.options import check_writable
 from midplan.testbed.settings import TestbedSettings
-from midplan.testbed.venue import open_stage
+from midplan.testbed.stage.opening import open_stage
 
 BENCHMARKS = {
     "queue": runtime.queue_operations,

@@ -4,6 +4,7 @@ import asyncio
 import re
 import signal
 import socket
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from midplan.base.errors import MidplanError, UsageError
+from midplan.cluster.interface import Unsupported
 from midplan.cluster.local.start import local_cluster
 from midplan.kube import ApiError, Key, Node, Resource, Unavailable
 from midplan.kube.resources import CONFIG_MAPS, NODES, PODS, SECRETS
@@ -212,7 +214,7 @@ async def test_a_pod_waits_for_its_sources_and_sees_only_what_it_was_given(bench
     seen = dict(line.split("=", 1) for line in rest)
     assert (first, seen["ALL_word"], seen["BOTH"]) == ("hush hush", "hush", "open+$(ABSENT)")
     given = {"POD_IP", "FILE", "SECRET", "PLAIN", "BOTH", "ALL_word"}
-    assert seen.keys() - {"PWD", "SHLVL", "_"} == given | {"PATH", "HOME", "KUBECONFIG"}
+    assert seen.keys() - {"PWD", "SHLVL", "_"} == given | {"PATH", "HOME", "KUBECONFIG", "GODEBUG"}
 
 
 async def test_a_pod_acts_as_its_service_account(bench):
@@ -286,6 +288,31 @@ async def test_a_crd_and_its_object_apply_together(bench):
     assert await bench.kube.find(
         Resource("example.com/v1", "Widget", "widgets"), Key("default", "w")
     )
+
+
+async def test_a_listener_like_gos_can_be_partitioned_unless_it_insists_on_multipath(bench):
+    """Since Go 1.24, a listener is a Multipath TCP socket unless GODEBUG says otherwise."""
+    listens = """
+import os, socket, time
+plain = "multipathtcp=0" in os.environ["GODEBUG"]
+try:
+    server = socket.socket(proto=0 if plain else socket.IPPROTO_MPTCP)
+except OSError:  # as Go does where the kernel has no Multipath TCP
+    server = socket.socket()
+server.bind((os.environ["POD_IP"], 7000))
+server.listen()
+print(server.proto, "up")
+time.sleep(600)
+"""
+    pod, peer = [await bench.start(listens, image="python") for _ in range(2)]
+    async with bench.cluster.partition(pod, peer):
+        with pytest.raises(TimeoutError):
+            socket.create_connection((pod.status.pod_ip, 7000), 1)
+    insists = await bench.start(listens, image="python", env=[{"name": "GODEBUG", "value": ""}])
+    multipath = str(socket.IPPROTO_MPTCP) in await bench.cluster.logs(insists)
+    with pytest.raises(Unsupported, match="Multipath TCP") if multipath else nullcontext():
+        async with bench.cluster.partition(insists, peer):
+            pass
 
 
 async def test_a_partition_drops_both_ways_and_heals(bench):

@@ -7,9 +7,9 @@ import pytest_asyncio
 from aiohttp import web
 
 from midplan.cluster.interface import Unsupported
+from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.pytest_plugin import skip_or_fail
-from midplan.testbed.rig import Setup, open_rig
-from midplan.testbed.timers import Timers
+from midplan.testbed.reference.sandbox import Setup, open_reference
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,11 +38,11 @@ def save_logs_on_failure(_midplan_diagnostics):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def rig(midplan_stage):
+async def sandbox(midplan_stage):
     """The module's controller."""
     setup = Setup(timers=Timers(deadline=120, lease_duration=60))
-    async with open_rig(midplan_stage, "test", setup) as rig:
-        yield rig
+    async with open_reference(midplan_stage, "test", setup) as sandbox:
+        yield sandbox
 
 
 class StateServer:

@@ -4,11 +4,11 @@ import pytest
 from rich.console import Console
 
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.matrix import documented
+from midplan.testbed.experiment.matrix import documented
 from midplan.testbed.reference import Reference
 from midplan.testbed.report import story
 from midplan.testbed.settings import TestbedSettings
-from midplan.testbed.verdict import judge
+from midplan.testbed.verdict.judge import judge
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

@@ -12,8 +12,8 @@ from midplan.chaos.faults import Kill
 from midplan.controller.manifests import CONTROLLER_IMAGE
 from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
 from midplan.testbed.experiment import Experiment
+from midplan.testbed.experiment.matrix import cells, run_all
 from midplan.testbed.external import load_target
-from midplan.testbed.matrix import cells, run_all
 from midplan.testbed.reference import Reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")

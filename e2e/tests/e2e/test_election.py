@@ -10,7 +10,7 @@ import pytest
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, LEASES
-from midplan.testbed.launch import launch
+from midplan.testbed.stage.launch import launch
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 DURATION = 6

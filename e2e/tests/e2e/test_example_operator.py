@@ -4,7 +4,7 @@ import pytest
 
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS
-from midplan.testbed.launch import launch
+from midplan.testbed.stage.launch import launch
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 EXAMPLE = Path(__file__).parents[3] / "examples" / "small_operator.py"

@@ -16,7 +16,7 @@ import yaml
 from midplan.base.errors import UsageError
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.cluster.existing import existing_cluster
-from midplan.cluster.interface import Unsupported
+from midplan.cluster.interface import Image, Unsupported
 from midplan.cluster.kubeconfig import CONTEXT
 from midplan.controller.manifests import CONTROLLER_IMAGE
 from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
@@ -168,8 +168,8 @@ async def on_context(midplan_stage, tmp_path_factory):
 async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
     midplan_stage, midplan_experiment, tmp_path
 ):
-    if midplan_stage.cluster.name == "kind":  # `make e2e` has done this already
-        await midplan_stage.cluster.build_images(EXAMPLE, "report-operator", "report-worker")
+    names = "report-operator", "report-worker"  # on kind, `make e2e` has built these already
+    await midplan_stage.cluster.provide([Image(n, (f"--target={n}", str(EXAMPLE))) for n in names])
     copy = shutil.copytree(EXAMPLE, tmp_path / "broken")
     manifests = copy / "operator.yaml"
     manifests.write_text(manifests.read_text().replace("fixed.py", "broken.py"))

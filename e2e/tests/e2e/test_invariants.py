@@ -8,9 +8,9 @@ import pytest
 from midplan.chaos.faults import Kill, Partition
 from midplan.kube import Key
 from midplan.kube.resources import LEASES
+from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference import Reference
-from midplan.testbed.timers import Timers
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 

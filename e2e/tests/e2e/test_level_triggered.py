@@ -9,8 +9,8 @@ import pytest
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.controller.terraform.api import FINALIZER, TERRAFORMS
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
-from midplan.testbed.rig import Setup, open_rig
-from midplan.testbed.timers import Timers
+from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.reference.sandbox import Setup, open_reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -18,13 +18,15 @@ OUTPUT = {"output.tf": 'output "x" { value = "right" }'}
 RIGHT = {"x": "cmlnaHQ="}
 
 
-async def create(rig, name, **spec):
-    files, secret = rig.witness.module(name) | OUTPUT, {"name": f"{name}-outputs"}
-    await rig.create(name, files, writeOutputsToSecret=secret, storeReadablePlan="human", **spec)
+async def create(sandbox, name, **spec):
+    files, secret = sandbox.witness.module(name) | OUTPUT, {"name": f"{name}-outputs"}
+    await sandbox.create(
+        name, files, writeOutputsToSecret=secret, storeReadablePlan="human", **spec
+    )
 
 
-async def data_of(rig, resource, name):
-    return (await rig.kube.find(resource, rig.key(name)) or {}).get("data")
+async def data_of(sandbox, resource, name):
+    return (await sandbox.kube.find(resource, sandbox.key(name)) or {}).get("data")
 
 
 def written_for(call):
@@ -55,64 +57,66 @@ async def test_a_run_ends_well_whichever_of_its_writes_the_controller_dies_after
             proxy.inject(ApiFault.COMMIT_THEN_FAIL, is_the_last_write),
         ]
         setup = Setup(timers=Timers(deadline=300), kubeconfig=proxy.kubeconfig.read_text())
-        async with open_rig(midplan_stage, "cut", setup) as rig:
-            await create(rig, "cut-at-00")  # which is never cut, and so counts a run's writes
-            await rig.ready("cut-at-00")
-            assert await rig.leaks("cut-at-00") == []
+        async with open_reference(midplan_stage, "cut", setup) as sandbox:
+            await create(sandbox, "cut-at-00")  # which is never cut, and so counts a run's writes
+            await sandbox.ready("cut-at-00")
+            assert await sandbox.leaks("cut-at-00") == []
             names = [f"cut-at-{number + 1:02}" for number in range(writes["cut-at-00"])]
             assert len(names) >= 10
             for name in names:
 
                 async def cut_or_done(name=name):
-                    tf = rig.terraforms.get(rig.key(name))
-                    return name in cut or (tf and tf.ready and not rig.runners(name))
+                    tf = sandbox.terraforms.get(sandbox.key(name))
+                    return name in cut or (tf and tf.ready and not sandbox.runners(name))
 
-                await create(rig, name)
-                await rig.stage.eventually(f"the last write for {name}", cut_or_done)
+                await create(sandbox, name)
+                await sandbox.stage.eventually(f"the last write for {name}", cut_or_done)
             assert len(cut) >= 10
 
-            await rig.cluster.signal(await rig.leader(), signal.SIGKILL)
+            await sandbox.cluster.signal(await sandbox.leader(), signal.SIGKILL)
             for fault in faults:
                 fault.clear()
             for name in names:
-                tf = await rig.ready(name)
+                tf = await sandbox.ready(name)
                 assert (tf.status.condition("Reconciling"), tf.status.calls) == (None, ()), name
-                assert (tf.status.applies, rig.witness.effects(name)) == (1, ["answered"]), name
-                assert await data_of(rig, SECRETS, f"{name}-outputs") == RIGHT, name
-            assert await rig.leaks(*names) == []
+                assert (tf.status.applies, sandbox.witness.effects(name)) == (1, ["answered"]), name
+                assert await data_of(sandbox, SECRETS, f"{name}-outputs") == RIGHT, name
+            assert await sandbox.leaks(*names) == []
 
 
-async def test_what_someone_else_edits_is_put_right(rig):
+async def test_what_someone_else_edits_is_put_right(sandbox):
     async def restored(resource, name, right):
         async def probe():
-            return await data_of(rig, resource, name) == right
+            return await data_of(sandbox, resource, name) == right
 
-        await rig.kube.patch(resource, rig.key(name), {"data": dict.fromkeys(right, "d3Jvbmc=")})
-        await rig.stage.eventually(f"{name} to be put right", probe)
+        await sandbox.kube.patch(
+            resource, sandbox.key(name), {"data": dict.fromkeys(right, "d3Jvbmc=")}
+        )
+        await sandbox.stage.eventually(f"{name} to be put right", probe)
 
-    await create(rig, "edited", approvePlan="")
-    plan_id = (await rig.until("edited", lambda tf: tf.status.plan.pending)).status.plan.pending
+    await create(sandbox, "edited", approvePlan="")
+    plan_id = (await sandbox.until("edited", lambda tf: tf.status.plan.pending)).status.plan.pending
     plan = "tfplan-default-edited"
-    await restored(CONFIG_MAPS, plan, await data_of(rig, CONFIG_MAPS, plan))
-    await rig.edit("edited", approvePlan=plan_id)
-    before = await rig.ready("edited")
+    await restored(CONFIG_MAPS, plan, await data_of(sandbox, CONFIG_MAPS, plan))
+    await sandbox.edit("edited", approvePlan=plan_id)
+    before = await sandbox.ready("edited")
 
     await restored(SECRETS, "edited-outputs", RIGHT)
-    before = await rig.until(
+    before = await sandbox.until(
         "edited", lambda tf: tf.ready and tf.status.last_plan_at > before.status.last_plan_at
     )
 
     stale = before.status.condition("Ready").wire() | {"type": "Reconciling"}
     patch = [{"op": "add", "path": "/status/conditions/-", "value": stale}]
-    await rig.kube.patch(TERRAFORMS, before.key, patch, "status")
-    after = await rig.until(
+    await sandbox.kube.patch(TERRAFORMS, before.key, patch, "status")
+    after = await sandbox.until(
         "edited", lambda tf: tf.ready and tf.status.last_plan_at > before.status.last_plan_at
     )
     assert after.status.condition("Reconciling") is None
 
     async def guarded():
-        return (await rig.kube.get(TERRAFORMS, after.key))["metadata"].get("finalizers")
+        return (await sandbox.kube.get(TERRAFORMS, after.key))["metadata"].get("finalizers")
 
-    await rig.kube.patch(TERRAFORMS, after.key, {"metadata": {"finalizers": None}})
-    assert await rig.stage.eventually("the finalizer", guarded) == [FINALIZER]
-    assert rig.witness.effects("edited") == ["answered"]
+    await sandbox.kube.patch(TERRAFORMS, after.key, {"metadata": {"finalizers": None}})
+    assert await sandbox.stage.eventually("the finalizer", guarded) == [FINALIZER]
+    assert sandbox.witness.effects("edited") == ["answered"]

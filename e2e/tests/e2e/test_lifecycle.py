@@ -10,7 +10,7 @@ import pytest_asyncio
 
 from midplan.chaos.witness import archive
 from midplan.cluster.binaries import ensure_providers
-from midplan.cluster.kind.tools import Tools
+from midplan.cluster.tools import Tools
 from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS
 from midplan.kube import ApiError, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, LEASES, PODS, SECRETS
@@ -49,20 +49,20 @@ INNER = 'resource "random_pet" "it" {}\noutput "pet" { value = random_pet.it.id 
 ECHO = {"main.tf": 'variable "x" {}\noutput "x" { value = var.x }\n'}
 
 
-async def data_of(rig, name):
-    secret = await rig.kube.find(SECRETS, rig.key(name))
+async def data_of(sandbox, name):
+    secret = await sandbox.kube.find(SECRETS, sandbox.key(name))
     return secret and {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
 
 
-async def gone(rig, name):
+async def gone(sandbox, name):
     async def probe():
-        return await rig.kube.find(TERRAFORMS, rig.key(name)) is None
+        return await sandbox.kube.find(TERRAFORMS, sandbox.key(name)) is None
 
-    await rig.stage.eventually(f"{name} to go", probe)
+    await sandbox.stage.eventually(f"{name} to go", probe)
 
 
-async def pending(rig, name, other_than=None):
-    tf = await rig.until(name, lambda tf: tf.status.plan.pending not in (None, other_than))
+async def pending(sandbox, name, other_than=None):
+    tf = await sandbox.until(name, lambda tf: tf.status.plan.pending not in (None, other_than))
     return tf.status.plan.pending
 
 
@@ -82,20 +82,22 @@ class SharedFolder:
 
 
 @pytest_asyncio.fixture(loop_scope="session")
-async def folder(rig, tmp_path):
+async def folder(sandbox, tmp_path):
     """A local pod sees this machine's files. On kind it is a volume on one of the nodes."""
     providers, here = await asyncio.to_thread(ensure_providers), Tools(tmp_path / "none").run
-    if rig.cluster.name == "local":
+    if sandbox.cluster.name == "local":
         (tmp_path / "mirror").symlink_to(providers)
         yield SharedFolder(tmp_path, tmp_path, here, {})
         return
-    name = rig.namespace
-    node, path = rig.cluster.nodes["midplan-worker"], f"/var/tmp/{name}"
+    name = sandbox.namespace
+    node, path = sandbox.cluster.nodes["midplan-worker"], f"/var/tmp/{name}"
     common, size = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}, {"storage": "1Gi"}
     spec = common | {"capacity": size, "hostPath": {"path": path}}
-    volume = await rig.stage.owned_by(name, {"metadata": {"name": name}, "spec": spec})
-    await rig.kube.create(VOLUMES, volume)
-    await rig.put(CLAIMS, name, spec=common | {"volumeName": name, "resources": {"requests": size}})
+    volume = await sandbox.stage.owned_by(name, {"metadata": {"name": name}, "spec": spec})
+    await sandbox.kube.create(VOLUMES, volume)
+    await sandbox.put(
+        CLAIMS, name, spec=common | {"volumeName": name, "resources": {"requests": size}}
+    )
     pod_spec = {
         "nodeSelector": {"kubernetes.io/hostname": node.name},
         "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": name}}],
@@ -110,9 +112,11 @@ async def folder(rig, tmp_path):
         await node.run("rm", "-rf", path)
 
 
-async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(rig, folder):
+async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(sandbox, folder):
     password, shown = secrets.token_hex(12), []
-    rig.terraforms.on_change(lambda change: shown.append(change.new and change.new.status.wire()))
+    sandbox.terraforms.on_change(
+        lambda change: shown.append(change.new and change.new.status.wire())
+    )
     files = {
         "env/main.tf": ROOT,
         "modules/outer/main.tf": OUTER,
@@ -120,12 +124,12 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
     }
     packed = base64.b64encode(archive(files)).decode()
     mirror = f'filesystem_mirror {{ path = "{folder.path}/mirror" }}'
-    await rig.put(CONFIG_MAPS, "app", binaryData={"module.tar.gz": packed})
-    await rig.put(
+    await sandbox.put(CONFIG_MAPS, "app", binaryData={"module.tar.gz": packed})
+    await sandbox.put(
         SECRETS, "cli", stringData={"tofu.tfrc": f"provider_installation {{\n{mirror}\n}}"}
     )
-    await rig.put(SECRETS, "vars", stringData={"pw": password, "unused": "x"})
-    await rig.create(
+    await sandbox.put(SECRETS, "vars", stringData={"pw": password, "unused": "x"})
+    await sandbox.create(
         "app",
         sourceRef={"kind": "ConfigMap", "name": "app"},
         path="./env",
@@ -142,83 +146,90 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
         destroyResourcesOnDeletion=True,
         alwaysCleanupRunnerPod=False,
     )
-    plan_id = await pending(rig, "app")
-    readable = (await rig.kube.get(CONFIG_MAPS, rig.key("tfplan-staging-app")))["data"]["tfplan"]
+    plan_id = await pending(sandbox, "app")
+    readable = (await sandbox.kube.get(CONFIG_MAPS, sandbox.key("tfplan-staging-app")))["data"][
+        "tfplan"
+    ]
     assert "module.outer.module.inner.random_pet.it" in readable
     assert await folder.read("note.txt") is None
 
-    await rig.edit("app", approvePlan=plan_id)
-    status = (await rig.ready("app")).status
+    await sandbox.edit("app", approvePlan=plan_id)
+    status = (await sandbox.ready("app")).status
     assert (status.plan.pending, status.plan.last_applied) == (None, plan_id)
     assert status.last_applied_revision == status.last_planned_revision
     assert await folder.read("note.txt") == f"a ${{b}} {password}"
-    outputs = await data_of(rig, "outputs")
+    outputs = await data_of(sandbox, "outputs")
     assert (json.loads(outputs["words"]), "-" in outputs["pet"]) == (["a", "${b}"], True)
 
     await folder.overwrite("note.txt", "tampered")
-    await rig.edit("app", approvePlan="disable")
-    await rig.reason("app", "DriftDetected")
+    await sandbox.edit("app", approvePlan="disable")
+    await sandbox.reason("app", "DriftDetected")
     assert await folder.read("note.txt") == "tampered"
-    await rig.edit("app", approvePlan="auto")
-    assert (await rig.ready("app")).status.last_drift_detected_at
+    await sandbox.edit("app", approvePlan="auto")
+    assert (await sandbox.ready("app")).status.last_drift_detected_at
     assert (await folder.read("note.txt")).endswith(password)
 
-    logs = [await rig.cluster.logs(pod) for pod in (await rig.runner("app"), await rig.leader())]
+    logs = [
+        await sandbox.cluster.logs(pod)
+        for pod in (await sandbox.runner("app"), await sandbox.leader())
+    ]
     assert "local-exec" in logs[0], "the secret was echoed to a log"
-    await rig.event("app", "TerraformAppliedSucceed")
-    assert password not in str([logs, shown, rig.events.values(), readable])
+    await sandbox.event("app", "TerraformAppliedSucceed")
+    assert password not in str([logs, shown, sandbox.events.values(), readable])
 
-    await rig.kube.delete(TERRAFORMS, rig.key("app"))
-    await gone(rig, "app")
+    await sandbox.kube.delete(TERRAFORMS, sandbox.key("app"))
+    await gone(sandbox, "app")
     assert await folder.read("note.txt") is None
-    assert await rig.kube.find(SECRETS, rig.key("tfstate-staging-app")) is None
-    assert await rig.kube.find(LEASES, rig.key("lock-tfstate-staging-app")) is None
-    assert await rig.leaks("app") == []
+    assert await sandbox.kube.find(SECRETS, sandbox.key("tfstate-staging-app")) is None
+    assert await sandbox.kube.find(LEASES, sandbox.key("lock-tfstate-staging-app")) is None
+    assert await sandbox.leaks("app") == []
 
 
-async def test_an_approval_covers_one_plan_and_is_spent_by_it(rig):
-    await rig.create("manual", approvePlan="")
-    first = await pending(rig, "manual")
-    rig.witness.drift("manual")  # the world moves on before the approval comes
-    await rig.edit("manual", approvePlan=first)
-    second = await pending(rig, "manual", other_than=first)
-    assert rig.witness.effects("manual") == []
+async def test_an_approval_covers_one_plan_and_is_spent_by_it(sandbox):
+    await sandbox.create("manual", approvePlan="")
+    first = await pending(sandbox, "manual")
+    sandbox.witness.drift("manual")  # the world moves on before the approval comes
+    await sandbox.edit("manual", approvePlan=first)
+    second = await pending(sandbox, "manual", other_than=first)
+    assert sandbox.witness.effects("manual") == []
 
-    await rig.edit("manual", approvePlan=second)
-    await rig.ready("manual")
-    await rig.kube.delete(SECRETS, rig.key("tfstate-default-manual"))  # the same changes again
-    assert (await rig.handled("manual")).status.plan.pending not in (None, second)
-    assert rig.witness.effects("manual") == ["answered"]
+    await sandbox.edit("manual", approvePlan=second)
+    await sandbox.ready("manual")
+    await sandbox.kube.delete(
+        SECRETS, sandbox.key("tfstate-default-manual")
+    )  # the same changes again
+    assert (await sandbox.handled("manual")).status.plan.pending not in (None, second)
+    assert sandbox.witness.effects("manual") == ["answered"]
 
 
-async def test_drift_is_repaired_each_interval_unless_detection_is_off(rig):
+async def test_drift_is_repaired_each_interval_unless_detection_is_off(sandbox):
     for name, off in ("watched", False), ("unwatched", True):
-        await rig.create(name, interval="1s", disableDriftDetection=off)
+        await sandbox.create(name, interval="1s", disableDriftDetection=off)
     for name in "unwatched", "watched":
-        await rig.until(name, lambda tf: tf.status.last_applied_revision)
-        rig.witness.drift(name)
-    await rig.until("watched", lambda tf: tf.status.applies == 2)
-    await rig.reason("watched", "NoDrift")
-    assert [len(rig.witness.effects(name)) for name in ("watched", "unwatched")] == [2, 1]
-    await rig.edit("watched", suspend=True)
+        await sandbox.until(name, lambda tf: tf.status.last_applied_revision)
+        sandbox.witness.drift(name)
+    await sandbox.until("watched", lambda tf: tf.status.applies == 2)
+    await sandbox.reason("watched", "NoDrift")
+    assert [len(sandbox.witness.effects(name)) for name in ("watched", "unwatched")] == [2, 1]
+    await sandbox.edit("watched", suspend=True)
 
 
-async def test_invalid_hcl_shows_tofus_diagnostic_and_a_fixed_source_reconciles_at_once(rig):
-    await rig.create(
+async def test_invalid_hcl_shows_tofus_diagnostic_and_a_fixed_source_reconciles_at_once(sandbox):
+    await sandbox.create(
         "typo", {"main.tf": 'output "x" {\n  value = var.nope\n}\n'}, retryInterval="1h"
     )
-    message = await rig.reason("typo", "TFExecPlanFailed")
+    message = await sandbox.reason("typo", "TFExecPlanFailed")
     assert "Reference to undeclared input variable" in message
     assert "main.tf:2" in message
-    tf = await rig.handled("typo")
+    tf = await sandbox.handled("typo")
     assert (tf.status.reconciliation_failures, tf.status.observed_generation) == (2, -1)
     assert tf.status.condition("Reconciling").reason == "ProgressingWithRetry"
-    await rig.put(CONFIG_MAPS, "typo", data={"main.tf": 'output "x" { value = 1 }'})
-    assert (await rig.ready("typo")).status.reconciliation_failures == 0
+    await sandbox.put(CONFIG_MAPS, "typo", data={"main.tf": 'output "x" { value = 1 }'})
+    assert (await sandbox.ready("typo")).status.reconciliation_failures == 0
 
 
-async def test_what_is_missing_is_named_and_its_arrival_wakes_the_object(rig):
-    await rig.create(
+async def test_what_is_missing_is_named_and_its_arrival_wakes_the_object(sandbox):
+    await sandbox.create(
         "patient",
         sourceRef={"kind": "ConfigMap", "name": "late"},
         varsFrom=[{"kind": "ConfigMap", "name": "late-vars"}],
@@ -226,87 +237,89 @@ async def test_what_is_missing_is_named_and_its_arrival_wakes_the_object(rig):
         writeOutputsToSecret={"name": "patient", "outputs": ["x:y"]},
         retryInterval="1h",
     )
-    assert "ConfigMap late" in await rig.reason("patient", "ArtifactFailed")
-    await rig.put(CONFIG_MAPS, "late", data=ECHO)
-    assert "late-vars" in await rig.reason("patient", "VarsGenerationFailed")
-    await rig.put(CONFIG_MAPS, "late-vars", data={"x": "1"})
-    assert "base" in await rig.reason("patient", "DependencyNotReady")
-    await rig.create("base", destroyResourcesOnDeletion=True, retryInterval="1h")
-    await rig.ready("patient")
+    assert "ConfigMap late" in await sandbox.reason("patient", "ArtifactFailed")
+    await sandbox.put(CONFIG_MAPS, "late", data=ECHO)
+    assert "late-vars" in await sandbox.reason("patient", "VarsGenerationFailed")
+    await sandbox.put(CONFIG_MAPS, "late-vars", data={"x": "1"})
+    assert "base" in await sandbox.reason("patient", "DependencyNotReady")
+    await sandbox.create("base", destroyResourcesOnDeletion=True, retryInterval="1h")
+    await sandbox.ready("patient")
 
     async def shows(value):
         async def probe():
-            return await data_of(rig, "patient") == {"y": value}
+            return await data_of(sandbox, "patient") == {"y": value}
 
-        await rig.stage.eventually(f"the output {value}", probe)
+        await sandbox.stage.eventually(f"the output {value}", probe)
 
     await shows("1")
-    await rig.put(CONFIG_MAPS, "late-vars", data={"x": "2"})
+    await sandbox.put(CONFIG_MAPS, "late-vars", data={"x": "2"})
     await shows("2")
-    await rig.kube.delete(SECRETS, rig.key("patient"))
+    await sandbox.kube.delete(SECRETS, sandbox.key("patient"))
     await shows("2")
 
-    await rig.kube.delete(TERRAFORMS, rig.key("base"))
-    assert "patient" in await rig.reason("base", "DeletionBlockedByDependants")
-    await rig.kube.delete(TERRAFORMS, rig.key("patient"))
-    await gone(rig, "base")
-    assert await rig.kube.find(SECRETS, rig.key("tfstate-default-patient"))
+    await sandbox.kube.delete(TERRAFORMS, sandbox.key("base"))
+    assert "patient" in await sandbox.reason("base", "DeletionBlockedByDependants")
+    await sandbox.kube.delete(TERRAFORMS, sandbox.key("patient"))
+    await gone(sandbox, "base")
+    assert await sandbox.kube.find(SECRETS, sandbox.key("tfstate-default-patient"))
 
 
-async def test_a_cycle_is_named_and_stalls_until_it_is_broken(rig):
-    await rig.create("hen", dependsOn=[{"name": "egg"}], retryInterval="1h")
-    await rig.create("egg", dependsOn=[{"name": "hen"}], retryInterval="1h")
-    assert "hen -> egg -> hen" in await rig.reason("hen", "DependencyCycle")
-    status = rig.terraforms.get(rig.key("hen")).status
+async def test_a_cycle_is_named_and_stalls_until_it_is_broken(sandbox):
+    await sandbox.create("hen", dependsOn=[{"name": "egg"}], retryInterval="1h")
+    await sandbox.create("egg", dependsOn=[{"name": "hen"}], retryInterval="1h")
+    assert "hen -> egg -> hen" in await sandbox.reason("hen", "DependencyCycle")
+    status = sandbox.terraforms.get(sandbox.key("hen")).status
     assert (status.condition("Stalled").status, status.observed_generation) == ("True", 1)
-    await rig.edit("egg", dependsOn=None)
-    await rig.ready("hen")
+    await sandbox.edit("egg", dependsOn=None)
+    await sandbox.ready("hen")
 
 
-async def test_a_destroy_that_cannot_run_keeps_the_finalizer_and_the_state(rig):
-    await rig.create("doomed", destroyResourcesOnDeletion=True)
-    await rig.ready("doomed")
-    await rig.edit("doomed", suspend=True)
-    await rig.kube.delete(CONFIG_MAPS, rig.key("doomed"))
-    await rig.kube.delete(TERRAFORMS, rig.key("doomed"))
-    await rig.until("doomed", lambda tf: tf.deleting and tf.status.condition("Reconciling"))
-    assert "destroyResourcesOnDeletion" in await rig.reason("doomed", "ArtifactFailed")
-    await rig.edit("doomed", destroyResourcesOnDeletion=False)
-    await gone(rig, "doomed")
-    await rig.event("doomed", "Finalized")
-    assert await rig.kube.find(SECRETS, rig.key("tfstate-default-doomed"))
+async def test_a_destroy_that_cannot_run_keeps_the_finalizer_and_the_state(sandbox):
+    await sandbox.create("doomed", destroyResourcesOnDeletion=True)
+    await sandbox.ready("doomed")
+    await sandbox.edit("doomed", suspend=True)
+    await sandbox.kube.delete(CONFIG_MAPS, sandbox.key("doomed"))
+    await sandbox.kube.delete(TERRAFORMS, sandbox.key("doomed"))
+    await sandbox.until("doomed", lambda tf: tf.deleting and tf.status.condition("Reconciling"))
+    assert "destroyResourcesOnDeletion" in await sandbox.reason("doomed", "ArtifactFailed")
+    await sandbox.edit("doomed", destroyResourcesOnDeletion=False)
+    await gone(sandbox, "doomed")
+    await sandbox.event("doomed", "Finalized")
+    assert await sandbox.kube.find(SECRETS, sandbox.key("tfstate-default-doomed"))
 
 
-async def test_deleting_an_object_mid_apply_lets_the_apply_finish(rig):
-    hold = rig.witness.hold("hasty", "apply")
-    await rig.create("hasty")
-    await rig.reached(hold)
-    await rig.kube.delete(TERRAFORMS, rig.key("hasty"))
-    assert (await rig.until("hasty", lambda tf: tf.deleting)).metadata.finalizers
+async def test_deleting_an_object_mid_apply_lets_the_apply_finish(sandbox):
+    hold = sandbox.witness.hold("hasty", "apply")
+    await sandbox.create("hasty")
+    await sandbox.reached(hold)
+    await sandbox.kube.delete(TERRAFORMS, sandbox.key("hasty"))
+    assert (await sandbox.until("hasty", lambda tf: tf.deleting)).metadata.finalizers
     hold.release()
-    await gone(rig, "hasty")
-    assert rig.witness.effects("hasty") == ["answered"]
-    assert await rig.leaks("hasty") == []
+    await gone(sandbox, "hasty")
+    assert sandbox.witness.effects("hasty") == ["answered"]
+    assert await sandbox.leaks("hasty") == []
 
 
-async def test_consent_that_is_withdrawn_during_a_plan_stops_its_apply(rig):
-    hold = rig.witness.hold("fickle", "plan")
-    await rig.create("fickle")
-    await rig.reached(hold)
-    await rig.edit("fickle", approvePlan="disable")
+async def test_consent_that_is_withdrawn_during_a_plan_stops_its_apply(sandbox):
+    hold = sandbox.witness.hold("fickle", "plan")
+    await sandbox.create("fickle")
+    await sandbox.reached(hold)
+    await sandbox.edit("fickle", approvePlan="disable")
     hold.release()
-    await rig.reason("fickle", "DriftDetected")
-    assert rig.witness.effects("fickle") == []
-    assert await rig.leaks("fickle") == []
+    await sandbox.reason("fickle", "DriftDetected")
+    assert sandbox.witness.effects("fickle") == []
+    assert await sandbox.leaks("fickle") == []
 
 
-async def test_a_secret_in_the_runners_environment_is_struck_out(rig):
+async def test_a_secret_in_the_runners_environment_is_struck_out(sandbox):
     value = secrets.token_hex(12)
-    await rig.put(SECRETS, "env", stringData={"TF_VAR_x": value})
+    await sandbox.put(SECRETS, "env", stringData={"TF_VAR_x": value})
     template = {"spec": {"envFrom": [{"secretRef": {"name": "env"}}]}}
-    await rig.create("discreet", ECHO, runnerPodTemplate=template, approvePlan="")
-    await pending(rig, "discreet")
-    plan = (await rig.kube.get(CONFIG_MAPS, rig.key("tfplan-default-discreet")))["data"]["tfplan"]
+    await sandbox.create("discreet", ECHO, runnerPodTemplate=template, approvePlan="")
+    await pending(sandbox, "discreet")
+    plan = (await sandbox.kube.get(CONFIG_MAPS, sandbox.key("tfplan-default-discreet")))["data"][
+        "tfplan"
+    ]
     assert ("+ x = " in plan, value in plan) == (True, False)
 
 
@@ -319,59 +332,61 @@ async def test_a_secret_in_the_runners_environment_is_struck_out(rig):
         ("mountPath", {"volumeMounts": [{"name": "a", "mountPath": {}}]}),
     ],
 )
-async def test_a_template_of_the_wrong_shape_stalls_and_names_the_field(rig, name, spec):
-    await rig.create(name.lower(), runnerPodTemplate={"spec": spec})
-    assert name in await rig.reason(name.lower(), "RunnerNotStarted")
-    assert rig.terraforms.get(rig.key(name.lower())).status.condition("Stalled")
+async def test_a_template_of_the_wrong_shape_stalls_and_names_the_field(sandbox, name, spec):
+    await sandbox.create(name.lower(), runnerPodTemplate={"spec": spec})
+    assert name in await sandbox.reason(name.lower(), "RunnerNotStarted")
+    assert sandbox.terraforms.get(sandbox.key(name.lower())).status.condition("Stalled")
 
 
-async def test_a_kept_runner_is_replaced_once_a_secret_in_its_environment_has_changed(rig):
-    await rig.put(SECRETS, "rotated", stringData={"TF_VAR_x": "before"})
-    await rig.create(
+async def test_a_kept_runner_is_replaced_once_a_secret_in_its_environment_has_changed(sandbox):
+    await sandbox.put(SECRETS, "rotated", stringData={"TF_VAR_x": "before"})
+    await sandbox.create(
         "rotated",
         ECHO,
         runnerPodTemplate={"spec": {"envFrom": [{"secretRef": {"name": "rotated"}}]}},
         writeOutputsToSecret={"name": "rotated-outputs"},
         alwaysCleanupRunnerPod=False,
     )
-    await rig.ready("rotated")
-    await rig.put(SECRETS, "rotated", stringData={"TF_VAR_x": "after"})
-    await rig.handled("rotated")
-    assert await data_of(rig, "rotated-outputs") == {"x": "after"}
+    await sandbox.ready("rotated")
+    await sandbox.put(SECRETS, "rotated", stringData={"TF_VAR_x": "after"})
+    await sandbox.handled("rotated")
+    assert await data_of(sandbox, "rotated-outputs") == {"x": "after"}
 
 
-async def test_a_suspended_object_starts_no_runner(rig):
-    await rig.create("paused", suspend=True)
-    await rig.reason("paused", "Suspended")
-    ours = Selection(rig.namespace, f"{RUNNER_LABEL}=paused")
-    assert (await rig.kube.list(PODS, ours)).items == []
-    await rig.edit("paused", suspend=False)
-    await rig.ready("paused")
+async def test_a_suspended_object_starts_no_runner(sandbox):
+    await sandbox.create("paused", suspend=True)
+    await sandbox.reason("paused", "Suspended")
+    ours = Selection(sandbox.namespace, f"{RUNNER_LABEL}=paused")
+    assert (await sandbox.kube.list(PODS, ours)).items == []
+    await sandbox.edit("paused", suspend=False)
+    await sandbox.ready("paused")
 
 
-async def test_a_secret_that_is_not_ours_is_not_overwritten(rig):
-    await rig.put(SECRETS, "precious", stringData={"x": "mine"})
+async def test_a_secret_that_is_not_ours_is_not_overwritten(sandbox):
+    await sandbox.put(SECRETS, "precious", stringData={"x": "mine"})
     outputs, variables = {"name": "precious"}, [{"name": "x", "value": 1}]
-    await rig.create(
+    await sandbox.create(
         "greedy", ECHO, vars=variables, writeOutputsToSecret=outputs, retryInterval="1h"
     )
-    assert "precious" in await rig.reason("greedy", "OutputsWritingFailed")
-    assert await data_of(rig, "precious") == {"x": "mine"}
+    assert "precious" in await sandbox.reason("greedy", "OutputsWritingFailed")
+    assert await data_of(sandbox, "precious") == {"x": "mine"}
 
 
-async def test_a_reference_to_another_namespace_stalls(rig):
-    await rig.create("nosy", sourceRef={"kind": "ConfigMap", "name": "x", "namespace": "default"})
-    assert "default/x" in await rig.reason("nosy", "AccessDenied")
+async def test_a_reference_to_another_namespace_stalls(sandbox):
+    await sandbox.create(
+        "nosy", sourceRef={"kind": "ConfigMap", "name": "x", "namespace": "default"}
+    )
+    assert "default/x" in await sandbox.reason("nosy", "AccessDenied")
 
 
-async def test_the_pod_template_reaches_the_runner(rig):
+async def test_the_pod_template_reaches_the_runner(sandbox):
     mount = {"name": "shared", "mountPath": "/shared"}
     write = "import sys; open(sys.argv[1], 'w').write('from init')"
     init = {"name": "setup", "image": "midplan-runner:dev", "volumeMounts": [mount]}
     init |= {"command": ["python3", "-c", write], "args": ["/shared/greeting"]}
     spec = {"env": [{"name": "TF_VAR_x", "value": "/shared/greeting"}], "initContainers": [init]}
     spec |= {"volumes": [{"name": "shared", "emptyDir": {}}], "volumeMounts": [mount]}
-    await rig.create(
+    await sandbox.create(
         "custom",
         {"main.tf": 'variable "x" {}\noutput "x" { value = file(var.x) }\n'},
         runnerPodTemplate={"metadata": {"labels": {"team": "a"}}, "spec": spec},
@@ -379,10 +394,10 @@ async def test_the_pod_template_reaches_the_runner(rig):
         writeOutputsToSecret={"name": "custom"},
         alwaysCleanupRunnerPod=False,
     )
-    await rig.ready("custom")
-    assert await data_of(rig, "custom") == {"x": "from init"}
-    assert (await rig.runner("custom")).metadata.labels["team"] == "a"
-    state = await rig.kube.get(SECRETS, rig.key("tfstate-default-other"))
+    await sandbox.ready("custom")
+    assert await data_of(sandbox, "custom") == {"x": "from init"}
+    assert (await sandbox.runner("custom")).metadata.labels["team"] == "a"
+    state = await sandbox.kube.get(SECRETS, sandbox.key("tfstate-default-other"))
     assert state["metadata"]["labels"]["team"] == "a"
 
 
@@ -400,13 +415,15 @@ async def test_the_pod_template_reaches_the_runner(rig):
         ("x" * 64, {}, "63 characters"),
     ],
 )
-async def test_the_api_server_refuses_by_name(rig, name, spec, complaint):
+async def test_the_api_server_refuses_by_name(sandbox, name, spec, complaint):
     source = {"sourceRef": {"kind": "ConfigMap", "name": "none"}, "suspend": True}
     with pytest.raises(ApiError, match=complaint):
-        await rig.create(name, **source, **spec)
+        await sandbox.create(name, **source, **spec)
 
 
-async def test_tofu_controllers_defaults_are_accepted(rig):
+async def test_tofu_controllers_defaults_are_accepted(sandbox):
     defaults = {"force": False, "parallelism": 0, "targets": [], "refreshBeforeApply": False}
-    await rig.create("ported", storeReadablePlan="none", tfstate={"forceUnlock": "no"}, **defaults)
-    await rig.ready("ported")
+    await sandbox.create(
+        "ported", storeReadablePlan="none", tfstate={"forceUnlock": "no"}, **defaults
+    )
+    await sandbox.ready("ported")

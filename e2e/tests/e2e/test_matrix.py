@@ -1,4 +1,4 @@
-"""The presets' 48 verdicts. Both clusters are held to the one table, and so to each other."""
+"""The presets' 52 verdicts. Both clusters are held to the one table, and so to each other."""
 
 import asyncio
 
@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 # A column for each preset: incident, fail-fast, keepalive and hardened.
 VERDICTS = {
     "kill": "wedged recovered recovered recovered",
+    "vanish": "wedged recovered recovered recovered",
     "delete": "wedged recovered recovered recovered",
     "force-delete": "wedged recovered recovered recovered",
     "evict": "wedged recovered recovered recovered",

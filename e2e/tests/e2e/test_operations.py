@@ -11,97 +11,105 @@ from midplan.controller.manifests import NAME
 from midplan.controller.terraform.api import TERRAFORMS
 from midplan.kube import Resource, Selection
 from midplan.kube.resources import LEASES, PODS, SECRETS
-from midplan.testbed.rig import Setup, open_rig
+from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.reference.sandbox import Setup, open_reference
 from midplan.testbed.scenarios import script
-from midplan.testbed.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
-async def replace_leader(rig, kill=False):
-    old = await rig.leader()
+async def replace_leader(sandbox, kill=False):
+    old = await sandbox.leader()
     if kill:
-        await rig.cluster.signal(old, signal.SIGKILL)
-    await rig.kube.delete(PODS, old.key)
+        await sandbox.cluster.signal(old, signal.SIGKILL)
+    await sandbox.kube.delete(PODS, old.key)
 
     async def replaced():
-        leader = await rig.leader()
+        leader = await sandbox.leader()
         return leader if leader.uid != old.uid else None
 
-    return await rig.stage.eventually("a new leader", replaced)
+    return await sandbox.stage.eventually("a new leader", replaced)
 
 
 @pytest.mark.heavy
 async def test_scenario_lost_status_write(midplan_stage):
-    acts = await script("lost-status-write")(midplan_stage)
-    assert [act.observed for act in acts] == ["stays postponed", "records the result", "times out"]
+    results = await script("lost-status-write")(midplan_stage)
+    assert [result.observed for result in results] == [
+        "stays postponed",
+        "records the result",
+        "times out",
+    ]
 
 
 @pytest.mark.alone
 async def test_twenty_reconciles_outlast_forty_seconds_of_frozen_etcd(midplan_stage):
     names = [f"o{number}" for number in range(20)]
     timers = Timers(deadline=300, keepalive_time=10, keepalive_timeout=20, lease_duration=15)
-    async with open_rig(midplan_stage, "frozen", Setup(timers=timers, runner_lease=300)) as rig:
+    async with open_reference(
+        midplan_stage, "frozen", Setup(timers=timers, runner_lease=300)
+    ) as sandbox:
         most_at_once = Counter()
 
         def count_pods(_):
-            live = {name: sum(not pod.deleting for pod in rig.runners(name)) for name in names}
+            live = {name: sum(not pod.deleting for pod in sandbox.runners(name)) for name in names}
             most_at_once.update(Counter(live) - most_at_once)
 
-        rig.pods.on_change(count_pods)
-        holds = [rig.witness.hold(name, ("plan", "apply")[i % 2]) for i, name in enumerate(names)]
+        sandbox.pods.on_change(count_pods)
+        holds = [
+            sandbox.witness.hold(name, ("plan", "apply")[i % 2]) for i, name in enumerate(names)
+        ]
         for name in names:
-            await rig.create(name)
+            await sandbox.create(name)
         for hold in holds:
-            await rig.reached(hold)
-        async with rig.cluster.frozen_etcd():
+            await sandbox.reached(hold)
+        async with sandbox.cluster.frozen_etcd():
             for hold in holds:
                 hold.release()
             await asyncio.sleep(40)
-            assert not any(tf.ready for tf in rig.terraforms.values()), (
+            assert not any(tf.ready for tf in sandbox.terraforms.values()), (
                 "the freeze must have bitten"
             )
         for name in names:
-            await rig.ready(name, within=180)
-        assert [rig.witness.effects(name) for name in names] == [["answered"]] * 20
+            await sandbox.ready(name, within=180)
+        assert [sandbox.witness.effects(name) for name in names] == [["answered"]] * 20
         assert set(most_at_once.values()) == {1}
-        assert await rig.leaks(*names) == []
+        assert await sandbox.leaks(*names) == []
 
 
 async def test_a_restart_leaks_no_slot_and_overruns_no_limit(midplan_stage):
     setup = Setup(
         timers=Timers(deadline=120, lease_duration=4), variables={"MIDPLAN_MAX_PARALLEL_RUNS": "1"}
     )
-    async with open_rig(midplan_stage, "slots", setup) as rig:
-        hold = rig.witness.hold("holder", "apply")
-        await rig.create("holder")
-        await rig.reached(hold)
-        await rig.create("a-waiter", retryInterval="1h")
-        await rig.reason("a-waiter", "Postponed")
-        await replace_leader(rig, kill=True)
-        tf = await rig.handled("a-waiter")
+    async with open_reference(midplan_stage, "slots", setup) as sandbox:
+        hold = sandbox.witness.hold("holder", "apply")
+        await sandbox.create("holder")
+        await sandbox.reached(hold)
+        await sandbox.create("a-waiter", retryInterval="1h")
+        await sandbox.reason("a-waiter", "Postponed")
+        await replace_leader(sandbox, kill=True)
+        tf = await sandbox.handled("a-waiter")
         assert tf.status.condition("Ready").reason == "Postponed"
         hold.release()
-        await rig.ready("a-waiter")
-        assert await rig.leaks("holder", "a-waiter") == []
+        await sandbox.ready("a-waiter")
+        assert await sandbox.leaks("holder", "a-waiter") == []
 
 
 async def test_an_idle_controller_is_quiet_and_a_restart_starts_no_runner(midplan_stage):
     async with api_proxy(midplan_stage.cluster) as proxy:
         setup = Setup(kubeconfig=proxy.kubeconfig.read_text())
-        async with open_rig(midplan_stage, "idle", setup) as rig:
+        async with open_reference(midplan_stage, "idle", setup) as sandbox:
             calls = []
             proxy.inject(ApiFault.NONE, calls.append)
-            await rig.create("settled")
-            await rig.ready("settled")
-            assert await rig.leaks("settled") == []
+            await sandbox.create("settled")
+            await sandbox.ready("settled")
+            assert await sandbox.leaks("settled") == []
             assert [c for c in calls if c.method == "POST" and c.path.endswith("/pods")]
 
             calls.clear()
-            leader = await replace_leader(rig)
+            leader = await replace_leader(sandbox)
 
             async def reconciled():
-                return (await rig.metrics(leader))["controller_runtime_reconcile_total"]
+                return (await sandbox.metrics(leader))["controller_runtime_reconcile_total"]
 
             await midplan_stage.eventually("the first reconcile", reconciled)
             assert not [c for c in calls if c.method != "GET" and "/leases/" not in c.path]
@@ -124,59 +132,59 @@ async def test_an_api_call_that_keeps_failing_is_named_in_status(midplan_stage):
     async with api_proxy(midplan_stage.cluster) as proxy:
         variables = {"MIDPLAN_API_TIMEOUT": f"{3 * midplan_stage.scale:g}s"}
         setup = Setup(variables=variables, kubeconfig=proxy.kubeconfig.read_text())
-        async with open_rig(midplan_stage, "refused", setup) as rig:
+        async with open_reference(midplan_stage, "refused", setup) as sandbox:
             fault = proxy.inject(
                 ApiFault.FAIL_THEN_COMMIT, lambda c: c.method == "POST" and c.path.endswith("/pods")
             )
-            await rig.create("refused")
-            assert "etcdserver" in await rig.reason("refused", "ApiError")
+            await sandbox.create("refused")
+            assert "etcdserver" in await sandbox.reason("refused", "ApiError")
             fault.clear()
-            await rig.ready("refused")
+            await sandbox.ready("refused")
             assert 201 in await fault.commit()  # a pod that the controller had given up on
 
             async def swept():
-                listing = await rig.kube.list(
-                    PODS, Selection(rig.namespace, "midplan.dev/terraform")
+                listing = await sandbox.kube.list(
+                    PODS, Selection(sandbox.namespace, "midplan.dev/terraform")
                 )
                 return all("deletionTimestamp" in pod["metadata"] for pod in listing.items)
 
             await midplan_stage.eventually("the stray pod's deletion", swept)
-            assert rig.witness.effects("refused") == ["answered"]
+            assert sandbox.witness.effects("refused") == ["answered"]
 
 
-async def test_the_lease_names_the_leaders_pod_as_the_runbook_says(rig):
-    leader = await rig.leader()
+async def test_the_lease_names_the_leaders_pod_as_the_runbook_says(sandbox):
+    leader = await sandbox.leader()
     (lease,) = (
         each
-        for each in (await rig.kube.list(LEASES, rig.here)).items
+        for each in (await sandbox.kube.list(LEASES, sandbox.here)).items
         if each["metadata"]["name"].startswith(NAME)
     )
     assert lease["spec"]["holderIdentity"].partition("_")[0] == leader.metadata.name
 
 
-async def test_a_lost_or_damaged_authority_is_named_and_replaced(rig):
-    await rig.create("trusting", alwaysCleanupRunnerPod=False)
-    kept = (await rig.ready("trusting")).status.kept_runner
-    await rig.kube.patch(SECRETS, rig.key("midplan-ca"), {"stringData": {"ca.key": "junk"}})
-    await replace_leader(rig)
-    assert "midplan-ca" in await rig.reason("trusting", "CertificateInvalid")
-    await rig.kube.delete(SECRETS, rig.key("midplan-ca"))
-    assert (await rig.ready("trusting")).status.kept_runner not in (None, kept)
-    assert rig.witness.effects("trusting") == ["answered"]
+async def test_a_lost_or_damaged_authority_is_named_and_replaced(sandbox):
+    await sandbox.create("trusting", alwaysCleanupRunnerPod=False)
+    kept = (await sandbox.ready("trusting")).status.kept_runner
+    await sandbox.kube.patch(SECRETS, sandbox.key("midplan-ca"), {"stringData": {"ca.key": "junk"}})
+    await replace_leader(sandbox)
+    assert "midplan-ca" in await sandbox.reason("trusting", "CertificateInvalid")
+    await sandbox.kube.delete(SECRETS, sandbox.key("midplan-ca"))
+    assert (await sandbox.ready("trusting")).status.kept_runner not in (None, kept)
+    assert sandbox.witness.effects("trusting") == ["answered"]
 
 
 async def test_a_shard_reconciles_only_what_its_selector_matches(midplan_stage):
     variables = {"MIDPLAN_WATCH_LABEL_SELECTOR": "shard=a", "MIDPLAN_QUEUE": "classic"}
     variables["MIDPLAN_QUEUE_TRACE"] = "1"
-    async with open_rig(midplan_stage, "shard", Setup(variables=variables)) as rig:
+    async with open_reference(midplan_stage, "shard", Setup(variables=variables)) as sandbox:
         for name, shard in ("theirs", "b"), ("ours", "a"):
-            await rig.create(name)
-            await rig.kube.patch(
-                TERRAFORMS, rig.key(name), {"metadata": {"labels": {"shard": shard}}}
+            await sandbox.create(name)
+            await sandbox.kube.patch(
+                TERRAFORMS, sandbox.key(name), {"metadata": {"labels": {"shard": shard}}}
             )
-        await rig.ready("ours")
-        assert rig.terraforms.get(rig.key("theirs")).status.conditions == ()
-        assert '"event": "queue.get"' in await rig.cluster.logs(await rig.leader())
+        await sandbox.ready("ours")
+        assert sandbox.terraforms.get(sandbox.key("theirs")).status.conditions == ()
+        assert '"event": "queue.get"' in await sandbox.cluster.logs(await sandbox.leader())
 
 
 @pytest.mark.parametrize(
@@ -190,12 +198,16 @@ async def test_a_shard_reconciles_only_what_its_selector_matches(midplan_stage):
         ("delete", "nodes", False, False),
     ],
 )
-async def test_the_controller_has_no_rights_to_spare(rig, verb, resource, here, allowed):
+async def test_the_controller_has_no_rights_to_spare(sandbox, verb, resource, here, allowed):
     reviews = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
-    attributes = {"verb": verb, "resource": resource, "namespace": rig.namespace if here else ""}
+    attributes = {
+        "verb": verb,
+        "resource": resource,
+        "namespace": sandbox.namespace if here else "",
+    }
     spec = {
-        "user": f"system:serviceaccount:{rig.namespace}:{NAME}",
+        "user": f"system:serviceaccount:{sandbox.namespace}:{NAME}",
         "resourceAttributes": attributes,
     }
-    review = await rig.kube.create(reviews, {"metadata": {"name": ""}, "spec": spec})
+    review = await sandbox.kube.create(reviews, {"metadata": {"name": ""}, "spec": spec})
     assert review["status"]["allowed"] == allowed

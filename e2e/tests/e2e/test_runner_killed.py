@@ -11,7 +11,7 @@ from midplan.chaos.victim import Missed
 from midplan.controller import policies
 from midplan.kube.resources import PODS
 from midplan.testbed.reference import Reference
-from midplan.testbed.rig import Setup, open_rig
+from midplan.testbed.reference.sandbox import Setup, open_reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -97,26 +97,26 @@ async def test_a_fault_that_misses_is_inconclusive(midplan_experiment):
 
 
 async def test_deleting_the_leader_pod_cures_a_wedge(midplan_stage):
-    async with open_rig(
+    async with open_reference(
         midplan_stage, "cure", Setup(policies.resolve("incident"), replicas=2)
-    ) as rig:
-        leader, hold = await rig.leader(), rig.witness.hold("wedged", "plan")
-        await rig.create("wedged")
-        await rig.reached(hold)
+    ) as sandbox:
+        leader, hold = await sandbox.leader(), sandbox.witness.hold("wedged", "plan")
+        await sandbox.create("wedged")
+        await sandbox.reached(hold)
         gauge = "midplan_longest_disconnected_call_seconds"
-        assert (await rig.metrics(leader))[gauge] == 0
-        await rig.cluster.signal(await rig.runner("wedged"), signal.SIGKILL)
+        assert (await sandbox.metrics(leader))[gauge] == 0
+        await sandbox.cluster.signal(await sandbox.runner("wedged"), signal.SIGKILL)
 
         async def parked():
-            return (await rig.metrics(leader))[gauge] > 1
+            return (await sandbox.metrics(leader))[gauge] > 1
 
         await midplan_stage.eventually("the call to be parked", parked)
-        await rig.create("sibling")
-        await rig.ready("sibling")
-        assert "Plan" in [worker["call"] for worker in await rig.workers(leader)]
+        await sandbox.create("sibling")
+        await sandbox.ready("sibling")
+        assert "Plan" in [worker["call"] for worker in await sandbox.workers(leader)]
 
-        await rig.kube.delete(PODS, leader.key)
-        await rig.ready("wedged")
-        assert (await rig.leader()).uid != leader.uid
-        assert rig.witness.effects("wedged") == ["answered"]
-        assert await rig.leaks("wedged", "sibling") == []
+        await sandbox.kube.delete(PODS, leader.key)
+        await sandbox.ready("wedged")
+        assert (await sandbox.leader()).uid != leader.uid
+        assert sandbox.witness.effects("wedged") == ["answered"]
+        assert await sandbox.leaks("wedged", "sibling") == []

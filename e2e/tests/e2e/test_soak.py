@@ -1,6 +1,6 @@
 import pytest
 
-from midplan.testbed.rig import Setup
+from midplan.testbed.reference.sandbox import Setup
 from midplan.testbed.soak.storm import soak
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]

@@ -14,38 +14,38 @@ def module(value):
 
 
 @pytest.mark.parametrize("kind", FLUX_SOURCES)
-async def test_a_new_artifact_reconciles_at_once(rig, kind):
+async def test_a_new_artifact_reconciles_at_once(sandbox, kind):
     name = kind.lower()
-    await rig.create(name, sourceRef={"kind": kind, "name": name}, retryInterval="1h")
-    assert kind in await rig.reason(name, "ArtifactFailed")
-    await rig.publish(name, module("one"), kind)
-    first = (await rig.ready(name)).status.last_applied_revision
-    await rig.publish(name, module("two"), kind)
-    await rig.until(name, lambda tf: tf.ready and tf.status.last_applied_revision != first)
+    await sandbox.create(name, sourceRef={"kind": kind, "name": name}, retryInterval="1h")
+    assert kind in await sandbox.reason(name, "ArtifactFailed")
+    await sandbox.publish(name, module("one"), kind)
+    first = (await sandbox.ready(name)).status.last_applied_revision
+    await sandbox.publish(name, module("two"), kind)
+    await sandbox.until(name, lambda tf: tf.ready and tf.status.last_applied_revision != first)
 
 
-async def test_an_artifact_that_is_not_what_its_digest_says_is_refused(rig):
-    source = await rig.publish("forged", rig.witness.module("forged"))
-    body = rig.witness.artifacts["forged"]
-    rig.witness.artifacts["forged"] = body[:4] + b"\0\0\0\1" + body[8:]  # only gzip's timestamp
-    await rig.create("forged", sourceRef=source, retryInterval="1h")
-    assert "digest" in await rig.reason("forged", "ArtifactFailed")
-    assert rig.witness.effects("forged") == []
+async def test_an_artifact_that_is_not_what_its_digest_says_is_refused(sandbox):
+    source = await sandbox.publish("forged", sandbox.witness.module("forged"))
+    body = sandbox.witness.artifacts["forged"]
+    sandbox.witness.artifacts["forged"] = body[:4] + b"\0\0\0\1" + body[8:]  # only gzip's timestamp
+    await sandbox.create("forged", sourceRef=source, retryInterval="1h")
+    assert "digest" in await sandbox.reason("forged", "ArtifactFailed")
+    assert sandbox.witness.effects("forged") == []
 
 
-async def test_a_100_mib_artifact_streams_through_the_controller(rig):
-    source = await rig.publish(
+async def test_a_100_mib_artifact_streams_through_the_controller(sandbox):
+    source = await sandbox.publish(
         "big", module("big") | {"blob": random.Random(0).randbytes(100 << 20)}
     )
-    leader, samples = await rig.leader(), []
+    leader, samples = await sandbox.leader(), []
 
     async def ready():
-        samples.append((await rig.metrics(leader))["process_resident_memory_bytes"])
-        tf = rig.terraforms.get(rig.key("big"))
+        samples.append((await sandbox.metrics(leader))["process_resident_memory_bytes"])
+        tf = sandbox.terraforms.get(sandbox.key("big"))
         return tf and tf.ready
 
     await ready()
-    await rig.create("big", sourceRef=source)
-    await rig.stage.eventually("the big artifact", ready)
-    assert len(rig.witness.artifacts.pop("big")) > 100 << 20
+    await sandbox.create("big", sourceRef=source)
+    await sandbox.stage.eventually("the big artifact", ready)
+    assert len(sandbox.witness.artifacts.pop("big")) > 100 << 20
     assert max(samples) - samples[0] < 50 << 20

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from midplan.cluster.kind.spare import SPARE_NAME
-from midplan.cluster.kind.tools import ToolFailed
+from midplan.cluster.tools import ToolFailed
 from midplan.kube import Key, Node, Resource
 from midplan.kube.resources import NAMESPACES, NODES, PODS
 

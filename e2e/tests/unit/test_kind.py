@@ -19,12 +19,12 @@ from midplan.cluster.kind.node import NodeContainer, state_in
 from midplan.cluster.kind.route import Route, find_route
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME, lend_spare
 from midplan.cluster.kind.start import KEPT_MARK, OUR_MARK, kind_cluster
-from midplan.cluster.kind.tools import ToolFailed, Tools
+from midplan.cluster.tools import ToolFailed, Tools
 from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests
 from midplan.kube import Listing
 from midplan.kube.resources import NODES
-from midplan.testbed.venue import refuse_rivals
+from midplan.testbed.stage.opening import refuse_rivals
 
 GREP, SLEEP = shutil.which("grep"), shutil.which("sleep")
 

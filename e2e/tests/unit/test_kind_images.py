@@ -12,7 +12,7 @@ import yaml
 
 from midplan.cluster.kind.context import assemble_context, project_file
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME
-from midplan.testbed.venue import DOCKERFILES
+from midplan.testbed.stage.opening import DOCKERFILES
 
 ROOT = Path(__file__).parents[3]
 

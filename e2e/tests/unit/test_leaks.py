@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from midplan.testbed.rig import Rig, Setup
+from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup
 from midplan.testbed.stage import Stage
-from midplan.testbed.timers import Timers
 
 TIDY = 0.05
 
 
-class SlowRig(Rig):
+class SlowSandbox(ReferenceSandbox):
     def __init__(self, *slots):
         stage = Stage(SimpleNamespace(kube=None))
         super().__init__(stage, "ns", None, Setup(timers=Timers(tidy=TIDY)))
@@ -29,4 +29,4 @@ class SlowRig(Rig):
 @pytest.mark.asyncio
 @pytest.mark.parametrize(("slots", "leaks"), [([1, 1], ["a slot"]), ([1, 0], []), ([0], [])])
 async def test_the_answer_is_a_whole_look_that_is_clean_or_began_after_the_deadline(slots, leaks):
-    assert await SlowRig(*slots).leaks() == leaks
+    assert await SlowSandbox(*slots).leaks() == leaks

@@ -5,7 +5,7 @@ import json
 import re
 import signal
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -20,28 +20,34 @@ from midplan.cluster.interface import Unsupported
 from midplan.controller.policies import PRESETS
 from midplan.kube import Pod
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.matrix import cells, documented, run_all
+from midplan.testbed.experiment.matrix import cells, documented, run_all
+from midplan.testbed.experiment.target import Operator, Snapshot
+from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference import Reference
 from midplan.testbed.stage import GaveUp, Stage
-from midplan.testbed.target import Subject
-from midplan.testbed.timers import Timers
-from midplan.testbed.untested import HIDDEN_BUGS
+from midplan.testbed.verdict.advice import LESSONS
+from midplan.testbed.verdict.entries import PodChanged
 
-STAGE = Stage(SimpleNamespace(name="made-up", stand_ins="all"))
+STAGE = Stage(
+    SimpleNamespace(
+        name="made-up", stand_ins="all", spare_nodes=1, reach=lambda *_, **__: nullcontext()
+    )
+)
 QUICK = Timers(keepalive_time=0.001, bound=0.2, deadline=0.2, nudge=0.01, recovery=0.2, settle=0)
 
 
-class Scripted(Subject):
-    def __init__(self, scene, act):
-        self.note, self.act, self.unharmed = scene.timeline.note, act, scene.fault.name == "none"
+class Scripted(Operator):
+    def __init__(self, trial, act):
+        self.add = trial.timeline.add
+        self.note, self.act, self.unharmed = trial.timeline.note, act, trial.fault.name == "none"
 
-    async def busy_worker(self):
+    async def victim(self):
         if isinstance(self.act, Exception):
             raise self.act
         if self.act == "ctrl-c":
             signal.raise_signal(signal.SIGINT)
             await asyncio.Event().wait()
-        self.note("pod", "pod", "", uid="first", name="first", state="running")
+        self.add(PodChanged(text="", uid="first", name="first", state="running"))
         return Pod.model_validate({"metadata": {"name": "first"}})
 
     def start_call(self):
@@ -53,7 +59,7 @@ class Scripted(Subject):
         if not self.unharmed:
             self.note("call", "failed", "(UNAVAILABLE)")
             self.note("queue", "requeued", "")
-            self.note("pod", "pod", "", uid="second", name="second", state="running")
+            self.add(PodChanged(text="", uid="second", name="second", state="running"))
         if self.act in ("crashes", "crash-loops"):
             self.note("queue", "exited", "it is gone")
         if self.act != "crash-loops":
@@ -61,6 +67,10 @@ class Scripted(Subject):
 
     async def describe_pods(self):
         return "op is Running. Its log ends:\nforbidden"
+
+    async def snapshot(self):
+        resource = {"status": {"phase": "Planning"}}
+        return Snapshot(resource, ({"kind": "Pod"},), "Traceback\nValueError: the very end")
 
     async def controller(self): ...
 
@@ -76,14 +86,14 @@ def script(monkeypatch, tmp_path):
         yield "it landed"
 
     @asynccontextmanager
-    async def stage_for(settings, context):
+    async def stage_for(settings, context, our_images):
         yield STAGE
 
     def script(**acts):
         @asynccontextmanager
-        async def deploy(self, scene):
-            deployed.append(scene.fault.name)
-            yield Scripted(scene, acts.get(scene.fault.name))
+        async def deploy(self, trial):
+            deployed.append(trial.fault.name)
+            yield Scripted(trial, acts.get(trial.fault.name))
 
         def admit(self, fault, cluster):
             self.timers = QUICK
@@ -188,12 +198,48 @@ def test_every_output_says_what_was_not_tested_and_what_could_hide_there(script,
     for text in (done.console, done.html, done.xml):
         assert "Not tested (mine): it cannot be aimed" in text
         assert "a call with no deadline" in text
-        assert "Not asked for (mine): delete, force-delete" in text
+        assert "Not asked for (mine): vanish, delete, force-delete" in text
     assert midplan("matrix --policy mine.yaml --fault hang").code == 3
 
 
+@pytest.mark.parametrize("command", ["run", "matrix"])
+@pytest.mark.parametrize("act", ["hangs", None])
+def test_every_output_of_a_failure_says_what_to_fix(script, midplan, command, act):
+    script(freeze=act)
+    done = midplan(f"{command} --policy mine.yaml --fault freeze")
+    for text in (done.console, done.html, done.xml):
+        for part in ("turn on keepalive, and give the call", "Planning", "the very end"):
+            assert (part in text) == bool(act)
+
+
+async def test_an_outcome_holds_what_was_last_seen_and_prints_as_its_report(script):
+    script(kill="hangs")
+    outcome = await Experiment(Reference("mine.yaml")).run(STAGE)
+    assert (outcome.resource["status"], outcome.pods) == ({"phase": "Planning"}, ({"kind": "Pod"},))
+    assert not outcome.to_json().keys() & {"resource", "pods"}
+    assert str(outcome) == repr(outcome)
+    for part in ("wedged", "the bound has passed", "What to fix", "the very end", "Replay"):
+        assert part in str(outcome)
+
+
+async def test_a_cell_that_would_only_queue_is_passed_over(script, monkeypatch):
+    script()
+    one, other, started = Reference("mine.yaml"), Reference("slow.yaml"), []
+    one.one_at_a_time = True
+    run = Experiment.run
+
+    async def noting(self, *arguments):
+        started.append(self.target)
+        return await run(self, *arguments)
+
+    monkeypatch.setattr(Experiment, "run", noting)
+    row = [Experiment(other, "kill"), Experiment(one, "kill"), Experiment(one, "evict")]
+    await run_all(STAGE, row, 2)
+    assert started == [one, one, other, one]
+
+
 def test_every_fault_names_the_bug_that_it_looks_for():
-    assert list(HIDDEN_BUGS) == list(FAULTS)
+    assert list(LESSONS) == list(FAULTS)
 
 
 @pytest.mark.parametrize("error", [GaveUp("waited in vain"), TimeoutError()])
@@ -254,10 +300,10 @@ async def test_one_experiment_runs_unharmed_only_if_its_verdict_depends_on_it(
     assert deployed == runs
 
 
-def test_the_presets_have_48_cells_and_13_documented_wedges():
+def test_the_presets_have_52_cells_and_14_documented_wedges():
     found = cells([Reference(name) for name in PRESETS], list(FAULTS), ["plan"])
-    assert len(found) == 48
-    assert [documented(cell) for cell in found].count(("wedged",)) == 13
+    assert len(found) == 52
+    assert [documented(cell) for cell in found].count(("wedged",)) == 14
 
 
 def test_none_is_listed():

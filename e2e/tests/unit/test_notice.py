@@ -5,7 +5,7 @@ import pytest
 from midplan.chaos.faults import FAULTS
 from midplan.chaos.points import POINTS
 from midplan.testbed.reference import Reference
-from midplan.testbed.timeline import Entry
+from midplan.testbed.verdict.entries import Entry
 
 PINGS = "keepalive: {time: 2h, timeout: 20s}\nconnectTimeout: 2s\n"
 DEADLINE = "deadlines: {Plan: 10m, Apply: 2h}\n"

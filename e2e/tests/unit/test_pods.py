@@ -7,9 +7,9 @@ import pytest
 
 from midplan.kube import Key, Pod
 from midplan.runtime import Change
-from midplan.testbed.external.subject import left_behind
-from midplan.testbed.pods import Exits, describe, describe_crash_loops
-from midplan.testbed.timeline import Timeline
+from midplan.testbed.external.workers import left_behind
+from midplan.testbed.stage.pods import Exits, describe, describe_crash_loops
+from midplan.testbed.verdict.timeline import Timeline
 
 STATES = {
     "up": {"running": {}},

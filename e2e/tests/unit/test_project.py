@@ -40,9 +40,7 @@ def test_the_docs_list_every_variable_and_fault():
 
 
 def test_the_public_api_is_what_the_docs_list():
-    rows = re.findall(
-        r"^\| `(midplan[\w.]+)` \| (.+) \|$", (ROOT / "docs/api.md").read_text(), re.M
-    )
+    rows = re.findall(r"^\| `(midplan\.\w+)` \| (.+) \|$", (ROOT / "docs/api.md").read_text(), re.M)
     assert [module for module, _ in rows] == [
         "midplan.link",
         "midplan.runtime",

@@ -15,7 +15,7 @@ import pytest
 from midplan.chaos.victim import Missed
 from midplan.cluster.interface import Unsupported
 from midplan.testbed import Reference
-from midplan.testbed.diagnostics import Diagnostics
+from midplan.testbed.stage.diagnostics import Diagnostics
 from midplan.testbed.stage import Stage
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -32,7 +32,7 @@ def midplan_stage():
 
 def raising(error):
     class Target(Reference):
-        def deploy(self, scene):
+        def deploy(self, trial):
             raise error
 
     return Target()
@@ -51,8 +51,8 @@ async def test_skips(midplan_experiment):
 """
 
 
-def run_suite(folder, **variables):
-    (folder / "test_it.py").write_text(SUITE)
+def run_suite(folder, suite=SUITE, **variables):
+    (folder / "test_it.py").write_text(suite)
     usual = {name: text for name, text in os.environ.items() if name not in STRICT}
     command = [sys.executable, "-m", "pytest", "-q", "-rs"]
     return subprocess.run(
@@ -75,3 +75,30 @@ def test_an_impossible_fault_fails_in_ci_and_on_a_cluster_that_was_named(tmp_pat
     output = run_suite(tmp_path, **{name: STRICT[name]})
     assert "2 failed, 1 passed in" in output
     assert "no such node" in output
+
+
+def test_a_plain_asyncio_mark_runs_on_the_loop_of_the_cluster(tmp_path):
+    suite = """
+import asyncio
+
+import pytest
+import pytest_asyncio
+
+loops = []
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def midplan_stage():
+    loops.append(asyncio.get_running_loop())
+
+
+@pytest.mark.asyncio
+async def test_with_the_fixture(midplan_stage):
+    assert [asyncio.get_running_loop()] == loops
+
+
+@pytest.mark.asyncio
+async def test_without():
+    assert [asyncio.get_running_loop()] != loops
+"""
+    assert "2 passed in" in run_suite(tmp_path, suite)

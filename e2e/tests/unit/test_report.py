@@ -18,8 +18,9 @@ from midplan.base.errors import UsageError
 from midplan.testbed.report import load, saved, story, summary, table, to_html, to_json, to_junit
 from midplan.testbed.report.lanes import lanes
 from midplan.testbed.report.words import LOOKS
-from midplan.testbed.timeline import Entry
-from midplan.testbed.verdict import VERDICTS, judge
+from midplan.testbed.verdict.entries import FaultMissed
+from midplan.testbed.verdict.judge import judge
+from midplan.testbed.verdict.outcome import VERDICTS
 
 DATA = Path(__file__).parent / "data"
 INCIDENT = DATA / "incident-kill-plan.json"
@@ -34,7 +35,7 @@ def edited(outcome, **changes):
 
 
 def missed(text="no such node", unsupported=True):
-    entry = Entry(t=0, lane="fault", kind="missed", text=text, data={"unsupported": unsupported})
+    entry = FaultMissed(text=text, unsupported=unsupported)
     return edited(WEDGED, timeline=(entry,))
 
 

@@ -13,7 +13,8 @@ from selenium.webdriver.common.by import By
 
 from midplan.base.errors import UsageError
 from midplan.testbed.report import load, to_html, to_json
-from midplan.testbed.verdict import VERDICTS, judge
+from midplan.testbed.verdict.judge import judge
+from midplan.testbed.verdict.outcome import VERDICTS
 
 HERE = Path(__file__).parent
 PICTURES = runpy.run_path(str(HERE.parents[1] / "pictures.py"))
@@ -59,14 +60,12 @@ def full_matrix():
 def hostile():
     text = HOSTILE + "W" * 300
     keys = {"name", "state", "call", "channel", "gate"}
+    changed = {"text": text, "stack": [text], "status": text, "error": text}
     timeline = tuple(
         entry.model_copy(
-            update={
-                "text": text,
-                "data": entry.data
-                | dict.fromkeys(keys & entry.data.keys(), text)
-                | {"stack": [text]},
-            }
+            update=changed
+            | dict.fromkeys(keys & entry.data.keys(), text)
+            | ({"stack": text} if entry.kind == "finished" else {})
         )
         for entry in WEDGED.recording.timeline
     )

@@ -1,4 +1,4 @@
-"""Reading a target file, and what is concluded from another operator's pods. No cluster."""
+"""Reading a target file, and which faults it admits. No cluster."""
 
 import asyncio
 import subprocess
@@ -14,17 +14,13 @@ from midplan.chaos.faults import CHOICES, FAULTS
 from midplan.cli.main import app
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.local.cluster import LocalCluster
-from midplan.kube import Key, Pod
-from midplan.runtime import Change
+from midplan.kube import Pod
 from midplan.testbed.external import load_target
 from midplan.testbed.external.commands import in_folder
-from midplan.testbed.external.evidence import Evidence
 from midplan.testbed.external.file import read_target_file
-from midplan.testbed.external.objects import moved
-from midplan.testbed.external.signs import Busy, Sign, selects
+from midplan.testbed.external.file.objects import moved
+from midplan.testbed.external.file.signs import Sign, selects
 from midplan.testbed.external.turns import Claim, turn
-from midplan.testbed.timeline import Recording, Timeline, Unharmed
-from midplan.testbed.verdict import judge
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 GOOD = """\
@@ -54,7 +50,7 @@ def write(tmp_path):
     [
         ("workers:", "wrokers:", r"line 4: wrokers: unknown key. Did you mean workers\?"),
         ("{log:", "{logs:", r"line 5: busy.logs: unknown key. Did you mean log\?"),
-        ("version: 1", "version: 2", "line 1: version: must be 1"),
+        ("version: 1", "version: 3", "line 1: version: must be 1 or 2"),
         ("[python, main.py]", "python main.py", "line 2: command: must be a list of words"),
         ("app=worker", "app!=operator", "line 4: workers: must be labels"),
         ("app=worker", "''", "line 4: workers: must be labels"),
@@ -128,8 +124,8 @@ def test_the_examples_differ_in_one_line_and_import_nothing_of_ours():
     ],
 )
 def test_signs(keys, holds, fails):
-    assert Sign(**keys).holds({"status": holds})
-    assert not Sign(**keys).holds({"status": fails})
+    assert Sign(**keys).holds([{"status": holds}])
+    assert not Sign(**keys).holds([{"status": fails}])
 
 
 def test_a_selector_needs_every_term():
@@ -146,7 +142,7 @@ def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
             except Unsupported as error:
                 yield name in str(error) and name
 
-    always = {"node-loss", "hang", "blip", "slow-start", "slow-plan"}
+    always = {"hang", "blip", "slow-start", "slow-plan"}
     assert set(skipped(load_target(write()))) == always
     installed = load_target(write("command: [python, main.py]\n", ""))
     assert set(skipped(installed)) == always | {"partition", "controller-kill"}
@@ -205,134 +201,3 @@ def test_a_file_allows_only_what_it_names_and_reports_say_so(write):
 
 def test_a_single_run_says_that_a_missing_deadline_would_not_show(write):
     assert any("no deadline" in check for check in load_target(write()).not_checked)
-
-
-def worker(name, restarts=0, owner=None, state="running"):
-    owners = [{"kind": "ReplicaSet", "name": owner, "uid": owner, "controller": True}]
-    metadata = {"name": name, "uid": name, "ownerReferences": owners if owner else []}
-    shown = {state: {}} if isinstance(state, str) else {"terminated": {"exitCode": state}}
-    container = {"name": "c", "restartCount": restarts, "state": shown}
-    phase = "Succeeded" if state == 0 else "Running"
-    status = {"phase": phase, "containerStatuses": [container]}
-    return Pod.model_validate({"metadata": metadata, "status": status})
-
-
-class Stepped(Timeline):
-    """Its clock moves only when it is told to."""
-
-    time = 0.0
-
-    def now(self):
-        return self.time
-
-
-def steps(evidence, timeline):
-    def appears(pod):
-        return lambda: evidence.worker(Change(pod.key, None, pod))
-
-    def status(**fields):
-        return lambda: evidence.resource(Change(Key("", "demo"), {}, {"status": fields}))
-
-    def logs(text):
-        return lambda: [evidence.log_read(pod, text) for pod in evidence.logs_to_read()[-1:]]
-
-    return {
-        "new-pod": appears(worker("second")),
-        "pending-pod": appears(worker("second", state="waiting")),
-        "pod-succeeds": appears(worker("second", state=0)),
-        "pod-goes": lambda: evidence.worker(Change(Key("", "second"), worker("second"), None)),
-        "drains": appears(worker("first", owner="set", state=0)),
-        "same-set": appears(worker("second", owner="set")),
-        "restart": appears(worker("first", restarts=1, owner="set")),
-        "gets-busy": logs("x"),
-        "is-idle": logs(""),
-        "shows-busy": status(busy=True),
-        "later": lambda: setattr(timeline, "time", timeline.time + 4),
-        "done": status(done=True),
-        "writes": status(phase="Failed"),
-        "error": lambda: evidence.errors(4),
-        "no-error": lambda: evidence.errors(3),
-        "reborn": evidence.operator_restarted,
-        "ended": lambda: timeline.note("fault", "ended", ""),
-        "nudge": lambda: (evidence.doubt_wedge(), timeline.note("fault", "nudged", "")),
-    }
-
-
-def concluded(fault, story, busy=None, work=5, allowed=False, others=()):
-    timeline, done = Stepped(), Sign(field="status.done")
-    evidence = Evidence(timeline, CHOICES[fault], busy or Busy(log="x"), done, "demo")
-    victim = worker("first", owner="set")
-    evidence.aim(victim, [victim, *others])
-    evidence.errors(3)
-    for kind in ("aimed", "injected", "landed"):
-        timeline.note("fault", kind, kind)
-        timeline.time += 0.1
-    for step in story.split():
-        steps(evidence, timeline)[step]()
-    evidence.conclude(skipping_allowed=allowed)
-    timeline.note("fault", "finished", "")
-    names = dict.fromkeys(["target", "policy", "at", "cluster", "stand_ins", "replay"], "")
-    facts = {"fault": fault, "unharmed": Unharmed(seconds=work), "timeline": timeline.entries}
-    return judge(Recording(**names, **facts, timers={}, bound=10)).verdict
-
-
-@pytest.mark.parametrize(
-    ("fault", "story", "verdict"),
-    [
-        ("kill", "new-pod gets-busy done", "recovered"),
-        ("kill", "pod-succeeds done gets-busy", "recovered"),
-        ("kill", "done", "unsafe"),
-        ("kill", "error done", "unsafe"),
-        ("kill", "pending-pod done later", "unsafe"),
-        ("kill", "new-pod done later is-idle", "unsafe"),
-        ("kill", "new-pod later is-idle pod-goes done later", "unsafe"),
-        ("kill", "new-pod later pod-succeeds is-idle done", "unsafe"),
-        ("kill", "new-pod is-idle later pod-goes done", "inconclusive"),
-        ("kill", "pod-succeeds pod-goes done", "inconclusive"),
-        ("freeze", "later done", "unsafe"),
-        ("delete", "drains done", "inconclusive"),
-        ("kill", "new-pod", "stuck"),
-        ("kill", "error", "stuck"),
-        ("kill", "no-error nudge", "wedged"),
-        ("kill", "writes nudge", "inconclusive"),
-        ("kill", "nudge writes", "inconclusive"),
-        ("kill", "restart nudge", "wedged"),
-        ("kill", "restart done is-idle", "unsafe"),
-        ("kill", "restart gets-busy done", "recovered"),
-        ("kill", "same-set nudge", "wedged"),
-        ("kill", "same-set gets-busy done", "recovered"),
-        ("kill", "reborn new-pod gets-busy done", "unsafe"),
-        ("partition", "done ended", "inconclusive"),
-        ("partition", "error ended done", "survived"),
-        ("partition", "new-pod ended done is-idle", "inconclusive"),
-        ("controller-kill", "done reborn", "inconclusive"),
-        ("controller-kill", "reborn done", "survived"),
-        ("controller-kill", "reborn new-pod gets-busy done", "recovered"),
-        ("controller-kill", "reborn", "stuck"),
-        ("none", "done", "survived"),
-        ("none", "new-pod done", "survived"),
-        ("none", "error", "inconclusive"),
-    ],
-)
-async def test_what_is_concluded_from_outside(fault, story, verdict):
-    assert concluded(fault, story) == verdict
-
-
-@pytest.mark.parametrize(
-    ("story", "how", "verdict"),
-    [
-        ("done", {"work": 0.5}, "inconclusive"),
-        ("done", {"allowed": True}, "recovered"),
-        ("pending-pod done", {"allowed": True}, "recovered"),
-        ("done", {"allowed": True, "work": 0.5}, "inconclusive"),
-        ("gets-busy done", {"others": [worker("idle")]}, "recovered"),
-        ("gets-busy done", {"others": [worker("earlier", state=0)]}, "unsafe"),
-        ("shows-busy new-pod done", {"busy": Busy(field="status.busy")}, "recovered"),
-        ("new-pod shows-busy done", {"busy": Busy(field="status.busy")}, "recovered"),
-        ("shows-busy pending-pod done", {"busy": Busy(field="status.busy")}, "unsafe"),
-        ("new-pod done", {"busy": Busy(field="status.busy")}, "unsafe"),
-        ("shows-busy restart done", {"busy": Busy(field="status.busy")}, "inconclusive"),
-    ],
-)
-async def test_who_did_the_work_that_was_killed(story, how, verdict):
-    assert concluded("kill", story, **how) == verdict

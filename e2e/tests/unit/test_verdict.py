@@ -2,13 +2,15 @@
 
 import pytest
 
-from midplan.testbed import invariants
-from midplan.testbed.timeline import Entry, Recording, Unharmed
-from midplan.testbed.verdict import EXIT_CODES, VERDICTS, judge
+from midplan.testbed.verdict import invariants
+from midplan.testbed.verdict.entries import class_of
+from midplan.testbed.verdict.judge import judge
+from midplan.testbed.verdict.outcome import GOOD, VERDICTS
+from midplan.testbed.verdict.timeline import Recording, Unharmed
 
 
 def at(t, kind, text="", **data):
-    return Entry(t=t, lane="fault", kind=kind, text=text or kind, data=data)
+    return class_of(kind)(t=t, lane="fault", kind=kind, text=text or kind, **data)
 
 
 def pod(t, uid):
@@ -63,6 +65,12 @@ SURVIVED = [*STRUCK, at(9, "ready")]
 RECOVERED = [*STRUCK, at(7, "failed"), at(8, "requeued"), pod(9, "second"), at(20, "ready")]
 WEDGED = [*STRUCK, at(16, "overdue"), at(16, "nudged")]
 UNNOTICED = without(RECOVERED, "failed")
+SILENT = without(WEDGED, "call")
+
+
+def probed(answered=False, **more):
+    return [*SILENT, at(19, "probed", answered=answered, **more)]
+
 
 CASES = {
     "the same pod reaches Ready": (SURVIVED, "survived"),
@@ -102,6 +110,37 @@ CASES = {
         "unsafe",
     ),
     "a survivor's Applies overlap": ([*SURVIVED, *effect(0, 3, 8), *effect(1, 7, 8)], "unsafe"),
+    "the operator gives up, and says so": ([*STRUCK, at(7, "gave-up")], "gave-up"),
+    "it takes that back, and never finishes": (
+        [*without(RECOVERED, "ready"), at(6.5, "gave-up"), at(8, "tried-again")],
+        "stuck",
+    ),
+    "it takes that back, and finishes": (
+        [*RECOVERED, at(6.5, "gave-up"), at(8, "tried-again")],
+        "recovered",
+    ),
+    "it gives up only when nudged": ([*probed(True), at(17, "gave-up")], "late"),
+    "it tries again only when nudged": (
+        [*probed(True), at(17, "failed"), at(17, "requeued"), pod(17, "second"), at(30, "ready")],
+        "late",
+    ),
+    "it answers the nudge, and does nothing": (probed(True), "stuck"),
+    "it answers, and finishes once a lasting fault is over": (
+        [*probed(True), at(20, "ended"), at(22, "ready")],
+        "survived",
+    ),
+    "it finishes then, but may have been parked": (
+        [*probed(), at(20, "ended"), at(22, "ready")],
+        "late",
+    ),
+    "Kubernetes restarts the worker, which finishes": (
+        [*SURVIVED, pod(7, "first/1"), at(7, "resumed")],
+        "survived",
+    ),
+    "the same, and the operator counts an error": (
+        [*SURVIVED, at(6.5, "failed"), pod(7, "first/1"), at(7, "resumed")],
+        "recovered",
+    ),
     "the fault misses": ([*RECOVERED, at(6, "missed")], "inconclusive"),
     "nothing proves that it landed": (without(RECOVERED, "landed"), "inconclusive"),
     "it was never injected": (without(RECOVERED, "injected"), "inconclusive"),
@@ -116,11 +155,13 @@ def test_verdict(entries, verdict):
     outcome = judged(entries)
     assert outcome.verdict == verdict
     assert outcome.why
-    assert (outcome.recover_seconds is not None) == (EXIT_CODES[verdict] == 0)
+    assert (outcome.recover_seconds is not None) == (
+        verdict in (*GOOD, "late") and any(e.kind == "ready" for e in entries)
+    )
 
 
-def test_every_verdict_has_a_case_and_an_exit_code():
-    assert {verdict for _, verdict in CASES.values()} == set(VERDICTS) == set(EXIT_CODES)
+def test_every_verdict_has_a_case():
+    assert {verdict for _, verdict in CASES.values()} == set(VERDICTS)
 
 
 @pytest.mark.parametrize(
@@ -147,19 +188,60 @@ def test_a_wedge_says_where_the_call_is_parked():
     assert "parked in Plan, channel TRANSIENT_FAILURE" in str(judged(WEDGED))
 
 
+IGNORED, TAKEN_UP = ([at(30, "sibling", answered=answered)] for answered in (False, True))
+
+
+@pytest.mark.parametrize(
+    ("entries", "unharmed", "verdict", "sign"),
+    [
+        (probed(), {"answers_nudge": True}, "wedged", "though it is answered unharmed"),
+        (probed(), {"answers_nudge": False}, "stuck", "Nothing shows whether"),
+        (probed(), {}, "wedged", "nudge was absorbed"),
+        (probed(longest=0), {}, "stuck", "no reconcile is parked"),
+        (probed(longest=14), {"answers_nudge": False}, "wedged", "has run for 14s"),
+        (probed(True, longest=14), {"answers_nudge": True}, "wedged", "has run for 14s"),
+        (probed(wrote=True), {"answers_nudge": True}, "stuck", "wrote to the resource"),
+        (probed() + TAKEN_UP, {"answers_nudge": True}, "wedged", "only this object's key"),
+        (probed() + IGNORED, {"answers_nudge": False, "answers_sibling": True}, "wedged", "whole"),
+        (
+            probed() + IGNORED,
+            {"answers_nudge": False, "answers_sibling": False},
+            "stuck",
+            "Nothing",
+        ),
+    ],
+)
+def test_silence_is_a_wedge_only_on_evidence(entries, unharmed, verdict, sign):
+    outcome = judged(entries, "busy", unharmed=Unharmed(**unharmed))
+    assert outcome.verdict == verdict
+    assert sign in " ".join(outcome.why)
+
+
+@pytest.mark.parametrize("fault", ["hang", "partition", "node-loss"])
+@pytest.mark.parametrize(("done_at", "verdict"), [(15, "inconclusive"), (25, "unsafe")])
+def test_work_that_is_done_only_after_a_timeout_was_not_done(fault, done_at, verdict):
+    start = [pod(1, "first"), at(5, "aimed"), at(5, "injected"), at(14, "landed")]
+    end = [at(done_at, "ready"), at(40, "unworked"), at(50, "finished")]
+    assert judged(start + end, fault=fault, unharmed=Unharmed(seconds=10)).verdict == verdict
+
+
 DEATHS = {
     "its pod shows it": lambda t: [at(t, "exited")],
     "its Lease passes on": lambda t: [at(t, "failed", reason="NewLeader")],
-    "its start time changes": lambda t: [at(t, "metrics", started=t)],
+    "its start time changes": lambda t: [at(t, "metrics", longest=0, started=t)],
     "all three": lambda t: [
-        *(at(t, "exited"), at(t, "failed", reason="NewLeader"), at(t, "metrics", started=t))
+        *(
+            at(t, "exited"),
+            at(t, "failed", reason="NewLeader"),
+            at(t, "metrics", longest=0, started=t),
+        )
     ],
 }
 
 
 @pytest.mark.parametrize("death", DEATHS.values(), ids=DEATHS)
 def test_a_controller_may_die_only_of_a_fault_aimed_at_it(death):
-    once = [*RECOVERED, at(0, "metrics", started=0), *death(8)]
+    once = [*RECOVERED, at(0, "metrics", longest=0, started=0), *death(8)]
     assert judged(once, fault="controller-kill").verdict == "recovered"
     for outcome in judged(once, fault="kill"), judged(once + death(12), fault="controller-kill"):
         assert outcome.verdict == "unsafe"

@@ -127,19 +127,19 @@ def dotted(path: Sequence[str | int]) -> str:
     return "".join(steps).removeprefix(".")
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, most_mib: int = 1) -> str:
     try:
         with Path(path).open("rb") as file:
-            return read_stream(file, str(path))
+            return read_stream(file, str(path), most_mib)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise UsageError(f"cannot read {str(path)[:300]}: {reason}. Check the path") from None
 
 
-def read_stream(stream: IO[bytes], source: str) -> str:
-    data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{source} is over the limit of 1 MiB. Is it the right file?")
+def read_stream(stream: IO[bytes], source: str, most_mib: int = 1) -> str:
+    data = stream.read(most_mib * MAX_BYTES + 1)
+    if len(data) > most_mib * MAX_BYTES:
+        raise UsageError(f"{source} is over the limit of {most_mib} MiB. Is it the right file?")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

@@ -3,9 +3,11 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator
-from typing import ClassVar
+from contextlib import suppress
+from typing import ClassVar, Literal
 
-from midplan.chaos.points import BUSY, POINTS, Point
+from midplan.base.errors import MidplanError
+from midplan.chaos.points import BUSY, IDLE, POINTS, Point
 from midplan.chaos.victim import Missed, Victim
 from midplan.kube import Key, Node
 from midplan.kube.resources import NODES, PODS
@@ -25,12 +27,14 @@ class Fault:
     """It ends some time after it has been noticed, and a safe controller may wait for that."""
     spares_run = False
     """The run under it can still finish, so the witness lets go of it afterwards."""
+    reaches: Literal["", "worker", "network", "controller"] = ""
+    """What it must get at on a node. The others need only the API server."""
     needs_node = False
     needs_runner = False
     """It works through our runner or our witness, so it cannot be aimed at another operator."""
 
     def applies_at(self, point: str) -> bool:
-        return point in (*self.points, BUSY.name)
+        return point in (*self.points, BUSY.name, IDLE.name)
 
     def chaos(self, point: Point, scale: float) -> str:
         """MIDPLAN_CHAOS for the victim."""
@@ -45,10 +49,29 @@ class Kill(Fault):
     """SIGKILL, as from the OOM killer."""
 
     name = "kill"
+    reaches = "worker"
 
     async def strike(self, victim: Victim) -> AsyncIterator[str]:
         await victim.cluster.signal(victim.pod, signal.SIGKILL)
         yield await victim.prove_process("gone")
+
+
+class Vanish(Fault):
+    """SIGKILL, and the pod and its address never come back, whatever its restartPolicy."""
+
+    name = "vanish"
+    reaches = "worker"
+
+    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+        cluster, pod = victim.cluster, victim.pod
+        # The pod goes before its process, or the kubelet could restart it. The process is stopped
+        # meanwhile, or it could act on the kubelet's SIGTERM.
+        await cluster.signal(pod, signal.SIGSTOP, everything=True)
+        if not await cluster.kube.delete(PODS, pod.key, uid=pod.uid, grace=0):
+            raise Missed("the pod had already gone")
+        with suppress(MidplanError):  # the kubelet's own SIGKILL may have come first
+            await cluster.signal(pod, signal.SIGKILL, everything=True)
+        yield await victim.prove_process("gone") + ", and its pod is deleted"
 
 
 class Delete(Fault):
@@ -112,6 +135,7 @@ class Freeze(Fault):
     """SIGSTOP to every process in the pod. Its sockets stay open."""
 
     name = "freeze"
+    reaches = "worker"
     silent = True
 
     async def strike(self, victim: Victim) -> AsyncIterator[str]:
@@ -123,6 +147,7 @@ class Partition(Fault):
     """Packets to and from the controller are dropped, while the runner goes on working."""
 
     name = "partition"
+    reaches = "network"
     silent = lasting = spares_run = True
 
     async def strike(self, victim: Victim) -> AsyncIterator[str]:
@@ -134,14 +159,16 @@ class Hang(Fault):
     """The handler never answers, while the transport stays healthy."""
 
     name = "hang"
-    silent = needs_runner = True
+    silent = True
 
     def chaos(self, point: Point, scale: float) -> str:
         return "Upload:hang" if point.name == "upload" else ""  # elsewhere, the hold never ends
 
     async def strike(self, victim: Victim) -> AsyncIterator[str]:
         victim.start_call()
-        if victim.point.name == "upload":
+        if victim.hang:
+            yield f"{await victim.hang()}, and {await victim.prove_process('running')}"
+        elif victim.point.name == "upload":
             yield await victim.prove_chaos("hang")
         else:
             yield "the call is held for good, and " + await victim.prove_process("running")
@@ -151,6 +178,7 @@ class ControllerKill(Fault):
     """SIGKILL to the controller. The runner lives on."""
 
     name = "controller-kill"
+    reaches = "controller"
     spares_run = True
 
     async def strike(self, victim: Victim) -> AsyncIterator[str]:
@@ -215,8 +243,8 @@ class NoFault(Fault):
 FAULTS: dict[str, Fault] = {
     fault.name: fault()
     for fault in (
-        *(Kill, Delete, ForceDelete, Evict, NodeLoss, Freeze, Partition, Hang, ControllerKill),
-        *(Blip, SlowStart, SlowPlan),
+        *(Kill, Vanish, Delete, ForceDelete, Evict, NodeLoss, Freeze, Partition, Hang),
+        *(ControllerKill, Blip, SlowStart, SlowPlan),
     )
 }
 CHOICES: dict[str, Fault] = {NoFault.name: NoFault()} | FAULTS

@@ -22,5 +22,6 @@ POINTS = {
     ]
 }
 
+# The points that can be seen in another operator.
 BUSY = Point("busy", "", "while the worker is busy, by the target file's sign")
-"""The one point that can be seen in another operator."""
+IDLE = Point("idle", "", "while the worker is idle, before the target file's trigger")

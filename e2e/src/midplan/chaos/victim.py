@@ -36,6 +36,8 @@ class Victim:
     keepalive_time: float
     scale: float
     seed: int
+    hang: Callable[[], Awaitable[str]] | None = None
+    """For another operator: makes its work hang, and says how."""
 
     async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
         """Returns `claim` once it is true. Raises Missed."""
@@ -55,7 +57,7 @@ class Victim:
             return await self.cluster.process_state(target) == state
 
         claim = f"the process of {target.metadata.name} is {state}"
-        if self.cluster.name == "existing":  # no kernel can be asked there
+        if not self.cluster.sees_processes_of(target):
             claim = f"the API server reports {target.metadata.name} {state}"
         return await self.prove(claim, reached)
 

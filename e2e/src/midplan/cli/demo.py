@@ -20,7 +20,7 @@ def demo(cluster: options.Cluster = None) -> None:
     from midplan.base.errors import UsageError
     from midplan.cli.lesson import lesson
     from midplan.cli.live import watch
-    from midplan.testbed.matrix import cells
+    from midplan.testbed.experiment.matrix import cells
     from midplan.testbed.reference import Reference
     from midplan.testbed.settings import TestbedSettings
 
@@ -35,6 +35,6 @@ def demo(cluster: options.Cluster = None) -> None:
     console = Console(markup=False, highlight=False)
     if odd := [outcome for outcome in outcomes if not outcome.passed]:
         for outcome in odd:
-            console.print(f"Not as documented: {outcome}\nReplay it: {outcome.recording.replay}")
+            console.print(f"Not as documented: {outcome}")
         raise Exit(1)
     console.print(lesson(outcomes))

@@ -14,7 +14,7 @@ from midplan.base.errors import UsageError, choose
 from midplan.cli import options
 
 if TYPE_CHECKING:
-    from midplan.testbed.verdict import Outcome
+    from midplan.testbed.verdict.outcome import Outcome
 
 Expect = Annotated[str | None, Option(metavar="VERDICT", help="Exit 0 on this verdict alone.")]
 
@@ -30,6 +30,8 @@ def run(
     seed: options.Seed = None,
     cluster: options.Cluster = None,
     context: options.Context = None,
+    helper_pods: options.HelperPods = False,
+    helper_image: options.HelperImage = None,
     expect: Expect = None,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
@@ -39,8 +41,8 @@ def run(
 ) -> None:
     """Run one experiment or scenario.
 
-    Exits 0 on survived or recovered; 1 on wedged, stuck, unsafe or over the budget; 3 if it
-    proves nothing.
+    Exits 0 on survived or recovered; 1 on any other verdict, or over the budget; 3 if it proves
+    nothing.
     """
     from rich.console import Console
 
@@ -52,7 +54,7 @@ def run(
     from midplan.testbed.report import story
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.verdict import VERDICTS, exit_code
+    from midplan.testbed.verdict.outcome import VERDICTS, exit_code
 
     settings = TestbedSettings.load(
         fault=fault,
@@ -62,6 +64,7 @@ def run(
         notice_budget=notice_budget,
     )
     options.check_target(target, policy, context, cluster)
+    where = options.kube_context(context, helper_pods, helper_image)
     options.check_writable(json_file, html, junit)
     if (scenario := choose("scenario", scenario, SCENARIOS)) != EXPERIMENT:
         if any([policy, target, fault, at, expect, notice_budget, as_written, html, junit]):
@@ -74,11 +77,12 @@ def run(
         load_target(target) if target else Reference(policy, settings.chaos, as_written=as_written)
     )
     point = at if target else settings.at
-    experiment = Experiment(tested, settings.fault, point, settings.seed, settings.notice_budget)
+    chosen = settings.fault if "fault" in settings.model_fields_set else None
+    experiment = Experiment(tested, chosen, point, settings.seed, settings.notice_budget)
     if wanted:  # the verdict alone decides, unless a budget was asked for too
         experiment.expected = tuple(verdict for verdict in VERDICTS if verdict == wanted)
         experiment.notice_budget = settings.notice_budget
-    (outcome,) = watch(settings, [experiment], 1, context)
+    (outcome,) = watch(settings, [experiment], 1, where)
     Console().print(story(outcome))
     if json_file:
         options.save(json_file, json.dumps(outcome.to_json(), indent=1))
@@ -102,6 +106,8 @@ def matrix(
     seed: options.Seed = None,
     cluster: options.Cluster = None,
     context: options.Context = None,
+    helper_pods: options.HelperPods = False,
+    helper_image: options.HelperImage = None,
     jobs: Annotated[int | None, Option(min=1, help="Cells at once. Default: 4 a core.")] = None,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
@@ -117,20 +123,21 @@ def matrix(
     from midplan.chaos.faults import CHOICES, FAULTS
     from midplan.cli.live import watch
     from midplan.controller.policies import PRESETS
+    from midplan.testbed.experiment.matrix import cells
     from midplan.testbed.external import load_target
-    from midplan.testbed.matrix import cells
     from midplan.testbed.reference import Reference
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.verdict import exit_code
+    from midplan.testbed.verdict.outcome import exit_code
 
     settings = TestbedSettings.load(seed=seed, cluster=cluster, notice_budget=notice_budget)
     options.check_target(target, policy, context, cluster)
+    where = options.kube_context(context, helper_pods, helper_image)
     options.check_writable(json_file, html, junit)
     targets = [load_target(path) for path in dict.fromkeys(target or ())] or [
         Reference(name, settings.chaos, as_written=as_written)
         for name in dict.fromkeys(policy or PRESETS)
     ]
-    every = [point.name for point in targets[0].points]
+    every = [point.name for each in targets for point in each.points]
     points = every if at == ["all"] else at or (every if target else [settings.at])
     faults = fault or list(FAULTS if all(each.preset for each in targets) else CHOICES)
     experiments = cells(targets, faults, points, settings.seed, settings.notice_budget)
@@ -142,7 +149,7 @@ def matrix(
             _save(outcomes, json_file, html, junit)
 
     jobs = jobs or min(4 * (os.cpu_count() or 1), 16)
-    outcomes = watch(settings, experiments, jobs, context, salvage=publish)
+    outcomes = watch(settings, experiments, jobs, where, salvage=publish)
     publish(outcomes)
     raise Exit(exit_code(outcomes))
 

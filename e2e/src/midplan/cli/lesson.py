@@ -7,8 +7,18 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from midplan.testbed.timeline import Entry, Kind
-from midplan.testbed.verdict import Outcome
+from midplan.testbed.verdict.entries import (
+    Aimed,
+    CallSampled,
+    Entry,
+    Kind,
+    LockChanged,
+    MetricsSampled,
+    PodChanged,
+    StatusChanged,
+    select,
+)
+from midplan.testbed.verdict.outcome import Outcome
 
 _LESSON = """\
 waitForReady parks the retry on a channel that will never be ready.
@@ -35,11 +45,11 @@ def _comparison(outcomes: Sequence[Outcome]) -> Table:
     for heading in ("call fails", "new pod", "lock freed", "Ready"):
         table.add_column(heading, justify="right")
     for outcome in outcomes:
-        (aimed,) = outcome.entries("aimed")
-        steps = [
+        (aimed,) = select(outcome.recording.timeline, Aimed)
+        steps: list[Sequence[Entry]] = [
             _after(outcome, "failed"),
-            [entry for entry in _after(outcome, "pod") if entry.data["uid"] != aimed.data["uid"]],
-            [entry for entry in _after(outcome, "lock") if not entry.data["id"]],
+            [pod for pod in select(_after(outcome, "pod"), PodChanged) if pod.uid != aimed.uid],
+            [lock for lock in select(_after(outcome, "lock"), LockChanged) if not lock.id],
             _after(outcome, "ready"),
         ]
         times = [f"{_offset(outcome, found[0]):.2f}" if found else "-" for found in steps]
@@ -51,19 +61,20 @@ def _comparison(outcomes: Sequence[Outcome]) -> Table:
 
 
 def _anatomy(outcome: Outcome) -> Table:
-    status, call = outcome.entries("status")[-1], outcome.entries("call")[-1]
-    conditions = ", ".join(f"{c['type']}={c['status']}" for c in status.data["conditions"])
-    message = status.data["conditions"][0]["message"]
-    samples = _after(outcome, "metrics")
-    ages = sorted({round(sample.data["longest"]) for sample in samples})
+    entries = outcome.recording.timeline
+    status, call = select(entries, StatusChanged)[-1], select(entries, CallSampled)[-1]
+    conditions = ", ".join(f"{each.type}={each.status}" for each in status.conditions)
+    message = status.conditions[0].message
+    samples = select(_after(outcome, "metrics"), MetricsSampled)
+    ages = sorted({round(sample.longest) for sample in samples})
     climb = " > ".join(map(str, ages[:: -max(len(ages) // 4, 1)][::-1]))
     (nudged,) = outcome.entries("nudged")
-    frames = [frame for frame in call.data["stack"] if frame.startswith(("midplan.link", "grpc"))]
+    frames = [frame for frame in call.stack if frame.startswith(("midplan.link", "grpc"))]
     rows = {
         "the pod": outcome.entries("pod")[-1].text,
         "conditions": f'stuck at {conditions}, "{message}"',
         "the nudge": f"requestedAt, set at {_offset(outcome, nudged):.0f}s, is ignored: "
-        f"workqueue_depth stays {samples[-1].data['depth']:.0f}",
+        f"workqueue_depth stays {samples[-1].depth:.0f}",
         "the metric": f"workqueue_longest_running_processor_seconds\n{climb}, and climbing",
         "parked in": "\n".join([call.text, *frames[-2:]]),
     }

@@ -6,7 +6,7 @@ from typer import echo, secho
 def list_all() -> None:
     """List the scenarios, faults, points and policies."""
     from midplan.chaos.faults import CHOICES
-    from midplan.chaos.points import POINTS
+    from midplan.chaos.points import BUSY, IDLE, POINTS
     from midplan.controller.policies import PRESETS, resolve
     from midplan.link import Policy
     from midplan.testbed.scenarios import SCENARIOS
@@ -26,6 +26,7 @@ def list_all() -> None:
         "Scenarios": SCENARIOS,
         "Faults": {name: type(fault).__doc__ or "" for name, fault in CHOICES.items()},
         "Points": {name: point.summary for name, point in POINTS.items()},
+        "Points of a target": {point.name: point.summary for point in (BUSY, IDLE)},
         "Policies": {name: guards(resolve(name)) for name in PRESETS},
     }
     for title, rows in sections.items():

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from rich.console import Console
 from rich.progress import (
@@ -15,31 +15,35 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from midplan.cli.options import KubeContext
 from midplan.cluster.existing import existing_cluster
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.matrix import run_all
+from midplan.testbed.experiment.matrix import run_all
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
-from midplan.testbed.timeline import Entry
-from midplan.testbed.venue import open_stage
-from midplan.testbed.verdict import Outcome
+from midplan.testbed.stage.opening import open_stage
+from midplan.testbed.verdict.entries import Entry
+from midplan.testbed.verdict.outcome import Outcome
 
 errors = Console(stderr=True, markup=False, highlight=False)
 _WORTH_A_LINE = (
     *("aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready"),
-    *("exited", "aborted", "comparing"),
+    *("exited", "aborted", "comparing", "triggered", "resumed", "gave-up", "probed", "sibling"),
 )
 
 
 @asynccontextmanager
-async def stage_for(settings: TestbedSettings, context: str | None = None) -> AsyncIterator[Stage]:
+async def stage_for(
+    settings: TestbedSettings, context: KubeContext | None = None, *, our_images: bool = True
+) -> AsyncIterator[Stage]:
     if context is not None:
-        async with existing_cluster(context) as cluster:
-            errors.print(f"Using the context {context}, in namespaces of midplan's own...")
-            yield Stage(cluster, settings.time_scale)
+        opened = existing_cluster(context.name, helper_image=context.helper_image)
+        async with opened as cluster, AsyncExitStack() as cleanup:
+            errors.print(f"Using the context {context.name}, in namespaces of midplan's own...")
+            yield Stage(cluster, settings.time_scale, say=errors.print, cleanup=cleanup)
         return
     errors.print(f"Starting the {settings.cluster or 'local'} cluster...")
-    async with open_stage(settings) as stage:
+    async with open_stage(settings, errors.print, our_images=our_images) as stage:
         yield stage
 
 
@@ -47,7 +51,7 @@ def watch(
     settings: TestbedSettings,
     experiments: Sequence[Experiment],
     jobs: int,
-    context: str | None = None,
+    context: KubeContext | None = None,
     salvage: Callable[[list[Outcome]], None] = lambda outcomes: None,
 ) -> list[Outcome]:
     """A few experiments get a live line each. Many get one bar.
@@ -57,7 +61,8 @@ def watch(
     finished: dict[Experiment, Outcome] = {}
 
     async def main() -> list[Outcome]:
-        async with stage_for(settings, context) as stage:
+        ours = any(experiment.target.needs_our_images for experiment in experiments)
+        async with stage_for(settings, context, our_images=ours) as stage:
             view = _Lines(experiments) if len(experiments) <= jobs else _Bar(experiments)
 
             def keep(experiment: Experiment, outcome: Outcome) -> None:
@@ -90,7 +95,7 @@ class _Lines:
         columns = _text("{task.description}"), TimeElapsedColumn(), _text("{task.fields[now]}", 1)
         self.progress = _progress(*columns)
         self._tasks = {
-            one: self.progress.add_task(_label(one), total=1, now="starting a controller")
+            one: self.progress.add_task(_label(one), total=1, now="starting the operator")
             for one in experiments
         }
 

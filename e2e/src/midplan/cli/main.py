@@ -8,8 +8,8 @@ import typer
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.variables import refuse_unknown
-from midplan.cli import clusters, demo, experiments, lint, listing, soak
-from midplan.testbed.signals import sigterm_as_interrupt
+from midplan.cli import clusters, demo, experiments, lint, listing, soak, targets
+from midplan.cluster.signals import sigterm_as_interrupt
 
 app = typer.Typer(
     help="Kill a Kubernetes controller's worker pod mid-call, and see whether it recovers.",
@@ -24,6 +24,8 @@ for command in (
     experiments.run,
     experiments.matrix,
     experiments.report,
+    targets.init,
+    targets.schema,
     soak.soak,
     lint.lint,
     clusters.up,

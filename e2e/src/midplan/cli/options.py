@@ -1,6 +1,7 @@
 """Options that several commands share, and the files that they write."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,16 @@ Cluster = Annotated[str | None, Option(metavar="NAME", help="local or kind. [MID
 Context = Annotated[
     str | None, Option(metavar="NAME", help="Run a --target on this context of your kubeconfig.")
 ]
+HelperPods = Annotated[
+    bool,
+    Option(
+        "--helper-pods",
+        help="With --context: send signals and drop packets from a short-lived pod with hostPID.",
+    ),
+]
+HelperImage = Annotated[
+    str | None, Option(metavar="IMAGE", help="Any with python3. Default: python:3.13-slim.")
+]
 NoticeBudget = Annotated[
     str | None,
     Option(
@@ -30,6 +41,23 @@ AsWritten = Annotated[
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the result.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a web page.")]
 JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Save JUnit XML.")]
+
+
+@dataclass(frozen=True)
+class KubeContext:
+    name: str
+    helper_image: str | None = None
+    """None allows no helper pods."""
+
+
+def kube_context(name: str | None, helper_pods: bool, image: str | None) -> KubeContext | None:
+    from midplan.cluster.existing.helper import IMAGE
+
+    if helper_pods and name is None:
+        raise UsageError("--helper-pods goes with --context: other clusters need none. Drop it")
+    if image and not helper_pods:
+        raise UsageError("--helper-image goes with --helper-pods. Add that")
+    return None if name is None else KubeContext(name, (image or IMAGE) if helper_pods else None)
 
 
 def check_target(target: object, policy: object, context: str | None, cluster: str | None) -> None:

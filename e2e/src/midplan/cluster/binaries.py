@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from threading import Event
 from time import monotonic
@@ -63,6 +64,14 @@ BINARIES = (
         28_523_633,
     ),
 )
+_CLIENTS = {
+    "kubectl": BINARIES[1],
+    "helm": Package(
+        "kubernetes-helm-4.2.0-h519d9b9_0.conda",
+        "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+        14_583_884,
+    ),
+}
 PROVIDERS = (
     Package(
         "terraform-provider-random-3.9.0-h520bb56_0.conda",
@@ -95,8 +104,17 @@ def ensure_providers() -> Path:
     return _ensure("providers", PROVIDERS, _keep_providers, Event())
 
 
-def _keep_programs(unpacked: Path, into: Path) -> None:
-    for name in PROGRAMS:
+def find_client(name: str) -> Path:
+    """The user's own `kubectl` or `helm`, or else a pinned one."""
+    if found := shutil.which(name):
+        return Path(found)
+    if not supported():
+        raise MidplanError(f"there is no {name} on PATH. Install it")
+    return _ensure(name, [_CLIENTS[name]], partial(_keep_programs, names=[name]), Event()) / name
+
+
+def _keep_programs(unpacked: Path, into: Path, names: Sequence[str] = PROGRAMS) -> None:
+    for name in names:
         next(unpacked.glob(f"*/bin/{name}")).rename(into / name)
 
 

@@ -1,14 +1,18 @@
 """What the testbed asks of a cluster, whichever back end provides it."""
 
+import asyncio
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from midplan.base.errors import MidplanError
+from midplan.cluster.binaries import find_client
 from midplan.cluster.manifests import apply_manifests
+from midplan.cluster.tools import Tools
 from midplan.kube import Client, Json, Pod
 from midplan.kube.resources import PODS
 
@@ -18,6 +22,17 @@ ProcessState = Literal["running", "stopped", "gone"]
 
 class Unsupported(MidplanError):
     """This cluster cannot inject that fault. The message says why."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image that pods need, and the ways in which a cluster can get it."""
+
+    name: str
+    build: tuple[str, ...] = ()
+    """The arguments of `docker build`. With none, Docker may have it, or the nodes pull it."""
+    command: tuple[str, ...] | None = None
+    """What stands for its entry point on the local cluster."""
 
 
 class SpareNode(ABC):
@@ -57,6 +72,10 @@ class Cluster(ABC):
     kube: Client
     """An administrator's client."""
     kubeconfig: Path
+    context: str = ""
+    """Which of the kubeconfig's contexts. Empty for its current one."""
+    spare_nodes: int = 1
+    """How many can be lent at once."""
     host_address: str
     """Where the testbed's own servers listen."""
     stand_ins: str
@@ -70,6 +89,30 @@ class Cluster(ABC):
     async def apply(self, manifests: Iterable[Json]) -> None:
         """Server-side apply, in order, of any kinds. Waits for each CRD to be established."""
         await apply_manifests(self.kube, manifests)
+
+    async def provide(self, images: Sequence[Image]) -> None:  # noqa: B027
+        """Makes the images available to pods. By default the nodes must pull them."""
+
+    def tools(self) -> Tools:
+        return Tools(self.kubeconfig)
+
+    async def kubectl_command(self, verb: str, *arguments: str | Path) -> list[str | Path]:
+        program = await asyncio.to_thread(find_client, "kubectl")
+        return [program, verb, f"--context={self.context}", *arguments]
+
+    async def helm_command(self, verb: str, *arguments: str | Path) -> list[str | Path]:
+        program = await asyncio.to_thread(find_client, "helm")
+        return [program, verb, f"--kube-context={self.context}", *arguments]
+
+    def reach(
+        self, pod: Pod, seconds: float, *, network: bool = False
+    ) -> AbstractAsyncContextManager[None]:
+        """Gets ready to signal the pod, or with `network` to partition it, for up to `seconds`."""
+        return nullcontext()
+
+    def sees_processes_of(self, pod: Pod) -> bool:
+        """Whether `process_state` has the kernel's word, and not only the API server's."""
+        return True
 
     async def logs(self, pod: Pod) -> str:
         statuses = pod.status.container_statuses
@@ -103,3 +146,18 @@ class Cluster(ABC):
     @abstractmethod
     def frozen_etcd(self) -> AbstractAsyncContextManager[None]:
         """The API server stays up, but its store does not answer."""
+
+
+def address_of(pod: Pod) -> str:
+    if not pod.status.pod_ip:
+        raise MidplanError(f"pod {pod.key} has no IP yet")
+    return pod.status.pod_ip
+
+
+def container_id(pod: Pod) -> str:
+    """Of its first container, without the runtime's name."""
+    statuses = pod.status.container_statuses
+    # An empty ID would match every process on the node.
+    if not statuses or not (found := statuses[0].container_id.partition("://")[2]):
+        raise MidplanError(f"pod {pod.key} has not started a container")
+    return found

@@ -3,41 +3,33 @@
 from collections.abc import Iterable
 
 from midplan.base.errors import UsageError
+from midplan.cluster.discovery import Served, find_kind
 from midplan.cluster.waiting import poll
-from midplan.kube import Client, Json, Key, NotFound, Resource
+from midplan.kube import Client, Json, Key
 from midplan.kube.resources import CRDS
-from midplan.kube.transport import Request
 
 
 async def apply_manifests(kube: Client, manifests: Iterable[Json]) -> None:
-    known: dict[tuple[str, str], Json] = {}
+    known: dict[tuple[str, str], Served] = {}
     for manifest in manifests:
         metadata = dict(manifest.get("metadata") or {})
         version, kind = manifest.get("apiVersion"), manifest.get("kind")
         if not (version and kind and metadata.get("name")):
             raise UsageError("a manifest needs apiVersion, kind and metadata.name")
         if (version, kind) not in known:
-            if not (found := await _discover(kube, version, kind)):
+            if not (found := await find_kind(kube, version, kind)):
                 raise UsageError(f"the cluster has no kind {kind} in {version}. Is a CRD missing?")
             known[version, kind] = found
         namespace = metadata.pop("namespace", "") or "default"
-        if known[version, kind]["namespaced"]:
+        if known[version, kind].namespaced:
             metadata["namespace"] = namespace
-        resource = Resource(version, kind, known[version, kind]["name"])
+        resource = known[version, kind].resource
         await kube.apply(resource, manifest | {"metadata": metadata})
         if resource == CRDS:
-            await _await_served(kube, metadata["name"])
+            await await_served(kube, metadata["name"])
 
 
-async def _discover(kube: Client, version: str, kind: str) -> Json | None:
-    try:
-        group = await kube.request(Request("GET", Resource(version, kind, "").path()))
-    except NotFound:
-        return None
-    return next((r for r in group["resources"] if r["kind"] == kind and "/" not in r["name"]), None)
-
-
-async def _await_served(kube: Client, name: str) -> None:
+async def await_served(kube: Client, name: str) -> None:
     async def served() -> bool:
         crd = await kube.get(CRDS, Key("", name))
         conditions, spec = crd.get("status", {}).get("conditions") or [], crd["spec"]
@@ -45,6 +37,6 @@ async def _await_served(kube: Client, name: str) -> None:
             return False
         # Discovery lags a little behind the condition.
         versions = [f"{spec['group']}/{v['name']}" for v in spec["versions"] if v["served"]]
-        return all([await _discover(kube, version, spec["names"]["kind"]) for version in versions])
+        return all([await find_kind(kube, version, spec["names"]["kind"]) for version in versions])
 
     await poll(served, f"the CRD {name} was not established")

@@ -17,11 +17,12 @@ async def poll(
     log: Path | None = None,
     *,
     every: float = 0.05,
+    within: float | None = None,
 ) -> None:
     """API errors count as "not yet", and the last is quoted if time runs out."""
-    cause = ""
+    cause, limit = "", within or TIMEOUT
     try:
-        async with asyncio.timeout(TIMEOUT):
+        async with asyncio.timeout(limit):
             while True:
                 try:
                     if await holds():
@@ -31,7 +32,7 @@ async def poll(
                 await asyncio.sleep(every)
     except TimeoutError:
         where = f". Log: {log}" if log else ""
-        raise MidplanError(f"{failure} in {TIMEOUT:.0f} s{cause}{where}") from None
+        raise MidplanError(f"{failure} in {limit:.0f} s{cause}{where}") from None
 
 
 async def await_api_server(kube: Client, log: Path | None = None) -> None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 __all__ = ["Outcome", "Reference", "load_target"]
 
-_HOMES = {"Outcome": "verdict", "Reference": "reference", "load_target": "external"}
+_HOMES = {"Outcome": "verdict.outcome", "Reference": "reference", "load_target": "external"}
 
 if TYPE_CHECKING:
     from midplan.testbed.external import load_target
     from midplan.testbed.reference import Reference
-    from midplan.testbed.verdict import Outcome
+    from midplan.testbed.verdict.outcome import Outcome
 else:
 
     def __getattr__(name):

@@ -1,7 +1,7 @@
 """Fixtures for killing a worker from an operator's own test suite.
 
-pytest loads this in every run, so it imports nothing of midplan until a fixture is used. Tests
-that use the fixtures must run on the session's loop: `pytest.mark.asyncio(loop_scope="session")`.
+pytest loads this in every run, so it imports nothing of midplan until a fixture is used. The
+cluster lives on the session's event loop, so the tests that use the fixtures are moved to it.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ import pytest
 
 if TYPE_CHECKING:
     from midplan.chaos.faults import Fault
+    from midplan.testbed.experiment.target import Target
     from midplan.testbed.stage import Stage
-    from midplan.testbed.target import Target
-    from midplan.testbed.verdict import Outcome
+    from midplan.testbed.verdict.outcome import Outcome
 
 try:
     from pytest_asyncio import fixture as _async_fixture
@@ -37,10 +37,10 @@ _FAILED = pytest.StashKey[bool]()
 @_session_fixture  # type: ignore[untyped-decorator]
 async def midplan_stage(pytestconfig: pytest.Config) -> AsyncIterator[Stage]:
     """A cluster for the whole session. MIDPLAN_CLUSTER and MIDPLAN_TIME_SCALE apply."""
-    from midplan.testbed.diagnostics import Diagnostics
+    from midplan.cluster.signals import sigterm_as_interrupt
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.signals import sigterm_as_interrupt
-    from midplan.testbed.venue import open_stage
+    from midplan.testbed.stage.diagnostics import Diagnostics
+    from midplan.testbed.stage.opening import open_stage
 
     def say(line: str) -> None:  # or kind's minutes of set-up would look like a hang
         capture = pytestconfig.pluginmanager.get_plugin("capturemanager")
@@ -80,7 +80,7 @@ def midplan_experiment(
 
     async def run(
         target: str | os.PathLike[str] | Target,
-        fault: str | Fault = "kill",
+        fault: str | Fault | None = None,
         at: str | None = None,
         seed: int = 0,
     ) -> Outcome:
@@ -95,6 +95,7 @@ def midplan_experiment(
 
     yield run
     if outcomes and request.node.stash.get(_FAILED, False):
+        print(*outcomes, sep="\n\n")  # pytest cuts an assertion's message short
         page = _artifact(request, ".html")
         page.write_text(to_html(outcomes), encoding="utf-8")
         print(f"The timelines and logs are in {page}")
@@ -110,6 +111,16 @@ def skip_or_fail(reason: str) -> NoReturn:
 def _artifact(request: pytest.FixtureRequest, suffix: str = "") -> Path:
     (folder := request.config.rootpath / "artifacts").mkdir(exist_ok=True)
     return folder / (re.sub(r"[^\w.-]+", "_", request.node.nodeid)[-150:] + suffix)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        marker = item.get_closest_marker("asyncio")
+        uses_stage = "midplan_stage" in getattr(item, "fixturenames", ())
+        if marker and uses_stage and not marker.kwargs.keys() & {"loop_scope", "scope"}:
+            item.add_marker(
+                pytest.mark.asyncio(loop_scope="session", **marker.kwargs), append=False
+            )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -32,6 +32,8 @@ async def build_launch(
     if not argv:
         raise Unmet("no command specified")
     defaults = {"PATH": sandbox.node.settings.path, "HOME": str(sandbox.home)}
+    # Since Go 1.24 a listener uses Multipath TCP, whose sockets a partition cannot filter.
+    defaults["GODEBUG"] = "multipathtcp=0"
     if kubeconfig := sandbox.kubeconfig(container):
         defaults["KUBECONFIG"] = str(kubeconfig)
     folder = sandbox.rewrite(container, container.working_dir) or str(sandbox.home)

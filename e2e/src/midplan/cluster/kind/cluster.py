@@ -3,16 +3,24 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
 from signal import Signals
+from urllib.parse import parse_qsl, urlsplit
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported
-from midplan.cluster.kind import images
+from midplan.cluster.interface import (
+    Cluster,
+    Image,
+    ProcessState,
+    SpareNode,
+    Unsupported,
+    address_of,
+    container_id,
+)
+from midplan.cluster.kind.images import build, in_docker, load
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.route import Route
 from midplan.cluster.kind.spare import lend_spare
-from midplan.cluster.kind.tools import ToolFailed, Tools
+from midplan.cluster.tools import ToolFailed, Tools
 from midplan.kube import ApiError, Client, Pod, Selection
 from midplan.kube.resources import PODS
 from midplan.kube.transport import Request
@@ -48,11 +56,17 @@ class KindCluster(Cluster):
     def advertised_address(self) -> str:
         return self._route.advertise
 
-    async def build_images(self, folder: Path, *stages: str) -> None:
-        """Gives the nodes these stages of the folder's Dockerfile, each under the stage's name."""
-        for stage in stages:
-            await images.build(self._tools, stage, folder, "--target", stage)
-        await images.load(self._tools, list(self.nodes.values()), stages)
+    def tools(self) -> Tools:
+        return self._tools
+
+    async def provide(self, images: Sequence[Image]) -> None:
+        """Builds those that have a Dockerfile, and gives the nodes all that Docker then has."""
+        for image in images:
+            if image.build:
+                await build(self._tools, image.name, *image.build)
+        names = [image.name for image in images if await in_docker(self._tools, image.name)]
+        if names:
+            await load(self._tools, list(self.nodes.values()), names)
 
     async def kubelet_logs(self, since: float) -> dict[str, str]:
         logs = {}
@@ -66,12 +80,15 @@ class KindCluster(Cluster):
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         """Through the API server, and in one try: to the client, a dead pod is a 503 to retry."""
-        proxy = f"{PODS.path(*pod.key)}:{port}/proxy/{path.removeprefix('/')}"
+        url = urlsplit(path)
+        proxy = f"{PODS.path(*pod.key)}:{port}/proxy/{url.path.removeprefix('/')}"
         limit, body = _FETCH_TIMEOUT * self._tools.scale, bytearray()
         try:
             async with (
                 asyncio.timeout(limit),
-                self.kube.transport.open(Request("GET", proxy, accept="*/*"), limit) as response,
+                self.kube.transport.open(
+                    Request("GET", proxy, dict(parse_qsl(url.query)), accept="*/*"), limit
+                ) as response,
             ):
                 async for chunk in response.content.iter_any():
                     body += chunk
@@ -83,15 +100,15 @@ class KindCluster(Cluster):
         return body.decode(errors="replace")
 
     async def signal(self, pod: Pod, sig: Signals, *, everything: bool = False) -> None:
-        if not await self._node(pod).signal(_container_id(pod), sig, everything=everything):
+        if not await self._node(pod).signal(container_id(pod), sig, everything=everything):
             raise MidplanError(f"cannot send {sig.name} to pod {pod.key}: its process is gone")
 
     async def process_state(self, pod: Pod) -> ProcessState:
-        return await self._node(pod).process_state(_container_id(pod))
+        return await self._node(pod).process_state(container_id(pod))
 
     def partition(self, pod: Pod, peer: Pod) -> AbstractAsyncContextManager[None]:
         # kind routes between pods and does not bridge, so one pod's node sees all their packets.
-        return self._node(pod).dropping(_address(pod), _address(peer))
+        return self._node(pod).dropping(address_of(pod), address_of(peer))
 
     def spare_node(self) -> AbstractAsyncContextManager[SpareNode]:
         return lend_spare(self.nodes, self.kube)
@@ -112,17 +129,3 @@ class KindCluster(Cluster):
         if pod.spec.node_name not in self.nodes:
             raise MidplanError(f"pod {pod.key} is not on any of kind's nodes")
         return self.nodes[pod.spec.node_name]
-
-
-def _address(pod: Pod) -> str:
-    if not pod.status.pod_ip:
-        raise MidplanError(f"pod {pod.key} has no IP yet")
-    return pod.status.pod_ip
-
-
-def _container_id(pod: Pod) -> str:
-    statuses = pod.status.container_statuses
-    # An empty ID would match every process on the node.
-    if not statuses or not (found := statuses[0].container_id.partition("://")[2]):
-        raise MidplanError(f"pod {pod.key} has not started a container")
-    return found

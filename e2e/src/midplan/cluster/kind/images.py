@@ -4,9 +4,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from midplan.cluster.kind import NAME
 from midplan.cluster.kind.context import assemble_context, project_file
 from midplan.cluster.kind.node import NodeContainer
-from midplan.cluster.kind.tools import NAME, Tools
+from midplan.cluster.tools import ToolFailed, Tools
 
 _BUILD_TIMEOUT, _LOAD_TIMEOUT = 1200.0, 600.0
 
@@ -19,13 +20,21 @@ async def provide(
         assemble_context(Path(context))
         # One after another, so that the second finds the layers that it shares with the first.
         for image, dockerfile in dockerfiles.items():
-            await build(tools, image, Path(context), "--file", project_file(dockerfile))
+            await build(tools, image, "--file", project_file(dockerfile), context)
     await load(tools, nodes, list(dockerfiles))
 
 
-async def build(tools: Tools, image: str, context: Path, *options: str | Path) -> None:
+async def build(tools: Tools, image: str, *arguments: str | Path) -> None:
     tools.say(f"Building {image}")
-    await tools.run("docker", "build", *options, "--tag", image, context, timeout=_BUILD_TIMEOUT)
+    await tools.run("docker", "build", "--tag", image, *arguments, timeout=_BUILD_TIMEOUT)
+
+
+async def in_docker(tools: Tools, image: str) -> bool:
+    try:
+        await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", image)
+    except ToolFailed:
+        return False
+    return True
 
 
 async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[str]) -> None:
@@ -52,6 +61,10 @@ def holds(listing: str, image: str, image_id: str) -> bool:
     configuration's, which the node keeps as a second name for the image.
     """
     rows = (line.split() for line in listing.splitlines())
-    digests = {row[0].removeprefix("docker.io/library/"): row[2] for row in rows if len(row) > 2}
-    found = digests.get(image if ":" in image else f"{image}:latest")
+    digests = {_short(row[0]): row[2] for row in rows if len(row) > 2}
+    found = digests.get(_short(image if ":" in image.rpartition("/")[2] else f"{image}:latest"))
     return found is not None and found in (image_id, digests.get(image_id))
+
+
+def _short(image: str) -> str:
+    return image.removeprefix("docker.io/").removeprefix("library/")

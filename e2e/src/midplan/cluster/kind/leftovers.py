@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from midplan.cluster.kind import NAME
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.spare import SPARE_NAME, find_spare
-from midplan.cluster.kind.tools import NAME
 from midplan.cluster.namespaces import remove_our_namespaces
+from midplan.cluster.placement import undo_placements
 from midplan.cluster.waiting import await_api_server, poll
 from midplan.kube import Client, Key, Node
 from midplan.kube.resources import NODES
@@ -31,4 +32,5 @@ async def clear_leftovers(
     await poll(all_ready, f"the nodes of the kind cluster {NAME} were not all Ready")
     if spare := await find_spare(by_name, kube):
         await spare.reset()
+    await undo_placements(kube)
     await remove_our_namespaces(kube, say)

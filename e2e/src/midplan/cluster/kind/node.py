@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from midplan.cluster.interface import ProcessState, Unsupported
-from midplan.cluster.kind.tools import ToolFailed, Tools
+from midplan.cluster.tools import ToolFailed, Tools
 
 # Each script is given a container's ID, which is part of the cgroup path of all its processes.
 # Checking it guards against a PID that has been reused.

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.kind.tools import Tools
+from midplan.cluster.tools import Tools
 
 INOTIFY = Path("/proc/sys/fs/inotify/max_user_instances")
 # Every node's systemd, kubelet and containerd take some, and under cgroup v2 so does each

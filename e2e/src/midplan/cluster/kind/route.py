@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.preflight import KindUnusable
-from midplan.cluster.kind.tools import ToolFailed
+from midplan.cluster.tools import ToolFailed
 
 _DESKTOP_NAME = "host.docker.internal"
 

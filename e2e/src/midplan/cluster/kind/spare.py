@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from midplan.cluster.interface import SPARE, SpareNode, Unsupported
+from midplan.cluster.kind import NAME
 from midplan.cluster.kind.locks import node_turn
 from midplan.cluster.kind.node import NodeContainer
-from midplan.cluster.kind.tools import NAME, ToolFailed
+from midplan.cluster.tools import ToolFailed
 from midplan.cluster.waiting import poll
 from midplan.kube import Client, Conflict, Json, Key, Node, Pod, Selection
 from midplan.kube.resources import LEASES, NODES, PODS

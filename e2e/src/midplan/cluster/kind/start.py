@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.kind import images
+from midplan.cluster.kind import NAME, images
 from midplan.cluster.kind.cluster import KindCluster
 from midplan.cluster.kind.context import project_file
 from midplan.cluster.kind.leftovers import clear_leftovers
@@ -16,7 +16,7 @@ from midplan.cluster.kind.locks import claim_cluster
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.preflight import KindUnusable, check_machine
 from midplan.cluster.kind.route import find_route
-from midplan.cluster.kind.tools import NAME, ToolFailed, Tools, open_tools
+from midplan.cluster.tools import ToolFailed, Tools, open_tools
 from midplan.kube import Client, connect
 
 OUR_MARK = "/etc/midplan-made"

@@ -13,7 +13,14 @@ import psutil
 from midplan.base.errors import MidplanError
 from midplan.cluster.agent.settings import Settings
 from midplan.cluster.exempt import exempt_connector
-from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported
+from midplan.cluster.interface import (
+    Cluster,
+    Image,
+    ProcessState,
+    SpareNode,
+    Unsupported,
+    address_of,
+)
 from midplan.cluster.local.control_plane import ControlPlane
 from midplan.cluster.local.directory import Layout
 from midplan.cluster.local.network import MAX_NODES, Network
@@ -37,6 +44,7 @@ class LocalCluster(Cluster):
         "etcd, the API server, the controller manager and the scheduler are real; "
         "midplan's node agent stands in for the kubelet, and each container is a plain process."
     )
+    spare_nodes = MAX_NODES - _NODES
     _etcd: psutil.Process
 
     def __init__(
@@ -83,6 +91,11 @@ class LocalCluster(Cluster):
         draft.write_text(json.dumps(self._images))
         draft.replace(self._layout.images)
 
+    async def provide(self, images: Sequence[Image]) -> None:
+        for image in images:
+            if image.command is not None:
+                self.add_image(image.name, image.command)
+
     def detach(self) -> None:
         """On leaving the context the cluster lives on, until `stop_cluster`."""
         self._supervisor.detach()
@@ -92,7 +105,7 @@ class LocalCluster(Cluster):
         return {file.stem: file.read_text(errors="replace") for file in files}
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
-        url = f"http://{_address(pod)}:{port}/{path.removeprefix('/')}"
+        url = f"http://{address_of(pod)}:{port}/{path.removeprefix('/')}"
         timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT)
         body = bytearray()
         try:
@@ -169,12 +182,6 @@ class LocalCluster(Cluster):
         return LocalNode(settings, self._supervisor, self.kube, layout.log(name))
 
 
-def _address(pod: Pod) -> str:
-    if not pod.status.pod_ip:
-        raise MidplanError(f"pod {pod.key} has no IP yet")
-    return pod.status.pod_ip
-
-
 def _container_id(pod: Pod) -> str:
     statuses = pod.status.container_statuses
     if not statuses or not statuses[0].container_id:
@@ -187,4 +194,4 @@ def _side(pod: Pod) -> Side:
     shims = [pair[1] for pair in found if pair]
     if not shims:
         raise MidplanError(f"cannot partition pod {pod.key}: it has no running container")
-    return Side(_address(pod), lambda: [each for shim in shims for each in descendants(shim)])
+    return Side(address_of(pod), lambda: [each for shim in shims for each in descendants(shim)])

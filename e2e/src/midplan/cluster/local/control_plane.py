@@ -114,6 +114,7 @@ class ControlPlane:
             tls_private_key_file=serving.key,
             client_ca_file=self.ca,
             authorization_mode="RBAC",
+            enable_admission_plugins="PodNodeSelector,PodTolerationRestriction",  # see placement.py
             admission_control_config_file=self._write("admission.yaml", _ADMISSION.encode()),
             allow_privileged="true",
             etcd_servers=f"https://{self._host}:{self._etcd_port}",

@@ -75,6 +75,11 @@ class Partitions:
                     ours.add(inode)
                     self._holds[inode] += 1
         except OSError as error:
+            if error.errno == errno.EOPNOTSUPP:
+                raise Unsupported(
+                    "a pod has a Multipath TCP socket, which cannot be made to drop packets. For "
+                    "a Go program, add multipathtcp=0 to its GODEBUG. Or use --cluster kind"
+                ) from error
             if error.errno not in (errno.ESRCH, errno.EBADF, errno.ENOTSOCK):  # Closed meanwhile.
                 raise Unsupported(
                     f"the kernel refused access to a pod's sockets: {error.strerror}. A partition "

@@ -1,4 +1,9 @@
-"""An operator that is not ours, described by a target file, as a Target."""
+"""An operator that is not ours, described by a target file, as a Target.
+
+`file/` reads the file. `install` puts the operator on the cluster, and `sandbox` gives it work.
+`operator` watches it, `evidence` turns what is seen into a timeline, and `probes` asks whether it
+is wedged.
+"""
 
 from midplan.testbed.external.target import load_target
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from midplan.kube import Json
-from midplan.testbed.external.objects import NAMESPACE
+from midplan.testbed.external.file.objects import NAMESPACE
 
 IMAGE = "midplan.dev/command"
 """It has no entry point: the pod brings its command."""
@@ -17,12 +17,16 @@ _POD_IP = "$(POD_IP)"
 
 def in_folder(command: Sequence[str], folder: Path) -> list[str]:
     """Starting there makes paths relative to it, with no guess at which words are paths."""
+    return ["/bin/sh", "-c", 'cd "$0" && exec "$@"', str(folder), *with_program_found(command)]
+
+
+def with_program_found(command: Sequence[str]) -> list[str]:
     program, *arguments = command
     if program == "python":
         program = sys.executable
     elif "/" not in program:  # a pod does not inherit our PATH
         program = shutil.which(program) or program
-    return ["/bin/sh", "-c", 'cd "$0" && exec "$@"', str(folder), program, *arguments]
+    return [program, *arguments]
 
 
 def operator_objects(command: Sequence[str], folder: Path, *, confined: bool) -> list[Json]:

@@ -7,15 +7,13 @@ to another worker, or counts an error. What fits two verdicts is noted as "uncle
 import math
 from dataclasses import dataclass
 
-from midplan.chaos.faults import Fault, NoFault
-from midplan.kube import Json, Pod
+from midplan.chaos.faults import Fault, Hang, NoFault, Partition
+from midplan.kube import Pod
 from midplan.runtime import Change
-from midplan.runtime.conditions import REQUESTED_AT
-from midplan.testbed.external.signs import Busy, Sign
-from midplan.testbed.observer import note_pod
-from midplan.testbed.pods import restarts
-from midplan.testbed.timeline import Timeline
-from midplan.testbed.verdict import MAY_HAVE_FINISHED
+from midplan.testbed.stage.pods import is_running, note_pod, restarts
+from midplan.testbed.verdict.entries import Unworked
+from midplan.testbed.verdict.judge import MAY_HAVE_FINISHED
+from midplan.testbed.verdict.timeline import Timeline
 
 _KEEPERS = ("Job", "ReplicaSet", "StatefulSet", "DaemonSet", "ReplicationController")
 _TOO_SHORT_FOR_WORK = 1.0
@@ -35,16 +33,26 @@ class Evidence:
     """Is told what changed, and writes the timeline. It does no I/O."""
 
     def __init__(
-        self, timeline: Timeline, fault: Fault, busy: Busy, done: Sign, resource_uid: str
+        self,
+        timeline: Timeline,
+        fault: Fault,
+        busy_log: str | None,
+        resource_uid: str,
+        *,
+        idle: bool = False,
+        restart_is_notice: bool = False,
     ) -> None:
+        """Version 1 of the target file counts work in a restarted container as a recovery."""
         self.bystanders: dict[str, Pod] = {}
         """Workers that the operator did not start in answer to the fault, until one gets busy."""
-        self._timeline, self._fault, self._busy, self._done = timeline, fault, busy, done
-        self._resource_uid = resource_uid
+        self._timeline, self._fault, self._busy_log = timeline, fault, busy_log
+        self._resource_uid, self._idle = resource_uid, idle
+        self._restart_is_notice = restart_is_notice
+        self._was_done = self._had_failed = False
         self._followed: dict[str, Pod] = {}
         self._seen: set[str] = set()
         self._keeper: str | None = None
-        self._replaced = self._restarted = self._wrote = False
+        self._replaced = self._restarted = False
         self._errors: float | None = None
         self._candidates: dict[str, _Candidate] = {}
         self._ruled_out: set[str] = set()
@@ -61,8 +69,8 @@ class Evidence:
         owner = victim.controller
         if owner and owner.kind in _KEEPERS and owner.uid != self._resource_uid:
             self._keeper = owner.uid
-        self._victim = _run(victim)
-        self._ruled_out = {self._victim} | {_run(pod) for pod in workers if _was_leaving(pod)}
+        self._victim = run_of(victim)
+        self._ruled_out = {self._victim} | {run_of(pod) for pod in workers if _was_leaving(pod)}
         self._follow(victim)
         for pod in workers:
             self.worker(Change(pod.key, None, pod))
@@ -71,7 +79,7 @@ class Evidence:
         pod = change.new or change.old
         if pod is None or not self._followed:
             return
-        run, new = _run(pod), pod.uid not in self._seen
+        run, new = run_of(pod), pod.uid not in self._seen
         self._seen.add(pod.uid)
         self.bystanders.pop(pod.uid, None)
         self._consider(pod, gone=change.new is None)
@@ -86,36 +94,45 @@ class Evidence:
         self._look_for_busy_sign()
 
     def logs_to_read(self) -> list[Pod]:
-        if not (self.struck and self._busy.log) or self._redone:
+        if not (self.struck and self._busy_log) or self._redone:
             return []
         unread = (each.pod for each in self._candidates.values() if each.read_at < math.inf)
         return [pod for pod in unread if pod.uid not in self._gone]
 
     def log_read(self, pod: Pod, log: str) -> None:
-        candidate = self._candidates[_run(pod)]
-        if self._busy.log and self._busy.log in log:
+        candidate = self._candidates[run_of(pod)]
+        if self._busy_log and self._busy_log in log:
             self._redone = True
-            if _run(pod) not in self._followed:
-                self.bystanders.pop(pod.uid, None)
-                self._take_over(candidate.pod, f"{pod.metadata.name} took up the work")
-        elif _is_running(pod):  # it may have written more, and ended, while the log was on its way
+            if run_of(pod) not in self._followed:
+                self._took_up_the_work(candidate.pod)
+        elif is_running(pod):  # it may have written more, and ended, while the log was on its way
             candidate.read_at = min(self._timeline.now(), candidate.ended_at or math.inf)
         else:
             candidate.read_at = math.inf
+
+    def victim_was_busy_again(self) -> None:
+        """A worker that lived through the fault can be given the work once more."""
+        self._redone = True
 
     def conclude(self, *, skipping_allowed: bool) -> None:
         """At the last look: if the resource was done, who did the work?"""
         if self._redone or isinstance(self._fault, NoFault) or not self._timeline.last("ready"):
             return
+        victim = self._followed[self._victim]
         if self._fault.spares_run:
+            if _succeeded(victim) or (self._could_finish and not self._replaced):
+                return
             if self._replaced:
                 self._unclear(
                     "The resource was done, and its new worker was never seen busy. The first one "
                     "lived on, so it may or may not have finished the work."
                 )
-            elif not self._could_finish:
+            elif isinstance(self._fault, Partition):
+                text = "the work was reported done while its worker could not be heard"
+                self._timeline.add(Unworked(text=text, allowed=skipping_allowed))
+            else:
                 self._unclear(MAY_HAVE_FINISHED)
-        elif _succeeded(self._followed[self._victim]):
+        elif _succeeded(victim):
             self._unclear(MAY_HAVE_FINISHED)
         elif unseen := self._may_have_worked_unseen():
             self._unclear(
@@ -124,7 +141,7 @@ class Evidence:
             )
         else:
             text = "the work was killed and then reported done, with no worker busy since"
-            self._timeline.note("conditions", "unworked", text, allowed=skipping_allowed)
+            self._timeline.add(Unworked(text=text, allowed=skipping_allowed))
 
     def operator_restarted(self) -> None:
         if self.struck:
@@ -138,47 +155,64 @@ class Evidence:
             again = count > before + 1 or self._timeline.last("failed") is not None
             self._noticed("the operator counted an error", requeued=again)
 
-    def resource(self, change: Change[Json]) -> None:
-        was, now = (bool(each and self._done.holds(each)) for each in (change.old, change.new))
-        if self.struck and _operators_part(change.old) != _operators_part(change.new):
-            self._wrote = True
-        self._shows_busy = not self._busy.log and self._busy.holds(change.new or {})
+    def signs(self, *, busy: bool, done: str, failed: str) -> None:
+        """`done` and `failed` describe the file's sign if it holds, and are otherwise empty."""
+        self._shows_busy = busy
         self._look_for_busy_sign()
-        if now and not was:
-            self._timeline.note("conditions", "ready", f"done: {self._done}")
+        if done and not self._was_done:
+            if self._idle and not self._busy_log:
+                self._credit_a_running_worker()
+            self._timeline.note("conditions", "ready", f"done: {done}")
             # Only a worker that lived, and could be heard, can have finished after the fault.
             self._could_finish = self._restarted or self._timeline.last("ended") is not None
-        elif was and not now:
+        elif self._was_done and not done:
             self._timeline.note("conditions", "not-ready", "no longer done")
-        if self._timeline.last("nudged"):
-            self.doubt_wedge()
+        if failed and not self._had_failed:
+            self._timeline.note("conditions", "gave-up", failed)
+        elif self._had_failed and not failed:
+            self._timeline.note("conditions", "tried-again", "no longer failed")
+        self._was_done, self._had_failed = bool(done), bool(failed)
 
-    def doubt_wedge(self) -> None:
-        if self._timeline.last("failed", "ready"):
-            return
-        if self._wrote:
+    def doubt_silence(self, *, may_have_given_up: bool) -> None:
+        """For a run in which no reaction was seen: whether one could have been missed."""
+        if may_have_given_up:
             self._unclear(
                 "The resource changed after the fault, but no other worker took up the work. The "
-                "operator may have given up, or be backing off. Raise bound, or give metrics."
+                "operator may have given up, or be backing off. Give a failed sign, or raise bound."
             )
-        elif self.bystanders and not self._busy.log:
+        elif self.bystanders and not self._busy_log and not self._idle:
             self._unclear(
                 "Another worker is there, and the resource cannot show whether it has the work. "
                 "Use a log line for busy."
             )
 
+    def _credit_a_running_worker(self) -> None:
+        """With no log line to go by, a triggered call is taken to have reached one that runs."""
+        for run, each in list(self._candidates.items()):
+            if self.struck and not self._redone and (each.ended_at is None or _succeeded(each.pod)):
+                self._redone = True
+                if run not in self._followed:
+                    self._took_up_the_work(each.pod)
+
+    def _took_up_the_work(self, pod: Pod) -> None:
+        self.bystanders.pop(pod.uid, None)
+        if pod.uid == self._followed[self._victim].uid and not self._restart_is_notice:
+            self._replaced = True
+            self._follow(pod)
+            self._timeline.note("pod", "resumed", f"{pod.key.name} was restarted, and went to work")
+        else:
+            self._take_over(pod, f"{pod.key.name} took up the work")
+
     def _consider(self, pod: Pod, *, gone: bool) -> None:
-        run, now = _run(pod), self._timeline.now()
+        run, now = run_of(pod), self._timeline.now()
         if gone:
             self._gone.add(pod.uid)
-        if run not in self._ruled_out and (_is_running(pod) or _succeeded(pod)):
+        if run not in self._ruled_out and (is_running(pod) or _succeeded(pod)):
             # One that is first seen when it has already succeeded may have run for any time.
-            self._candidates.setdefault(
-                run, _Candidate(pod, now if _is_running(pod) else -math.inf)
-            )
+            self._candidates.setdefault(run, _Candidate(pod, now if is_running(pod) else -math.inf))
         if candidate := self._candidates.get(run):
             candidate.pod = pod
-            if candidate.ended_at is None and (gone or not _is_running(pod)):
+            if candidate.ended_at is None and (gone or not is_running(pod)):
                 candidate.ended_at = now
 
     def _look_for_busy_sign(self) -> None:
@@ -188,8 +222,10 @@ class Evidence:
             self._redone = True
 
     def _may_have_worked_unseen(self) -> Pod | None:
+        if isinstance(self._fault, Hang) and not self._busy_log and not self._replaced:
+            return self._followed[self._victim]  # it may have been called again
         for run, each in self._candidates.items():
-            if self._busy.log:
+            if self._busy_log:
                 unread = (each.ended_at or self._timeline.now()) - each.read_at
                 if unread > _TOO_SHORT_FOR_WORK:
                     return each.pod
@@ -214,16 +250,12 @@ class Evidence:
 
     def _note(self, old: Pod | None, new: Pod | None) -> None:
         if pod := new or old:
-            self._followed[_run(pod)] = pod
+            self._followed[run_of(pod)] = pod
             note_pod(self._timeline, Change(pod.key, old and _as_run(old), new and _as_run(new)))
 
     def _unclear(self, why: str) -> None:
         if not self._timeline.last("unclear"):
             self._timeline.note("fault", "unclear", why)
-
-
-def _is_running(pod: Pod) -> bool:
-    return any(each.state.running for each in pod.status.container_statuses)
 
 
 def _succeeded(pod: Pod) -> bool:
@@ -235,16 +267,10 @@ def _was_leaving(pod: Pod) -> bool:
     return pod.deleting or pod.status.phase in ("Succeeded", "Failed")
 
 
-def _run(pod: Pod) -> str:
+def run_of(pod: Pod) -> str:
     """A restarted container is another worker, in the same pod."""
     return f"{pod.uid}/{restarts(pod)}" if restarts(pod) else pod.uid
 
 
 def _as_run(pod: Pod) -> Pod:
-    return pod.model_copy(update={"metadata": pod.metadata.model_copy(update={"uid": _run(pod)})})
-
-
-def _operators_part(resource: Json | None) -> object:
-    annotations = dict((resource or {}).get("metadata", {}).get("annotations") or {})
-    annotations.pop(REQUESTED_AT, None)
-    return (resource or {}).get("status"), annotations
+    return pod.model_copy(update={"metadata": pod.metadata.model_copy(update={"uid": run_of(pod)})})

@@ -6,18 +6,20 @@ from contextlib import asynccontextmanager
 from os import PathLike
 from pathlib import Path
 
-from midplan.chaos.faults import ControllerKill, Delete, Evict, Fault, NoFault, Partition
-from midplan.chaos.points import BUSY
+from midplan.chaos.faults import Fault, Hang
+from midplan.chaos.points import BUSY, IDLE, Point
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.interface import Cluster, Unsupported
 from midplan.cluster.local.cluster import LocalCluster
-from midplan.testbed.external.file import ALLOWANCES, TargetFile, read_target_file
-from midplan.testbed.external.site import open_site
-from midplan.testbed.external.subject import Operator
-from midplan.testbed.stage import running
-from midplan.testbed.target import Scene, Subject, Target
-from midplan.testbed.timers import Timers
-from midplan.testbed.untested import HIDDEN_BUGS
+from midplan.testbed.experiment.target import Operator, Target, Trial
+from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.external.file import TargetFile, read_target_file
+from midplan.testbed.external.file.keys import ALLOWANCES
+from midplan.testbed.external.operator import ExternalOperator
+from midplan.testbed.external.sandbox import open_sandbox
+from midplan.testbed.verdict.advice import LESSONS
+
+_TIME_TO_ANSWER = 10.0
 
 
 def load_target(path: str | PathLike[str]) -> Target:
@@ -26,52 +28,71 @@ def load_target(path: str | PathLike[str]) -> Target:
 
 
 class External(Target):
-    points = (BUSY,)
-    default_point = BUSY.name
     not_checked: tuple[str, ...] = (
         "the call and the queue: they are inferred from worker pods, the resource and any metrics",
         "that the worker was still inside its call: only the file's sign of busy shows it",
         "overlapping or repeated side effects, locks and lost state: they need midplan's witness",
         "the form of the resource's conditions",
-        f"{HIDDEN_BUGS['hang']}: hang cannot be aimed at another operator",
     )
 
     def __init__(self, file: TargetFile) -> None:
-        self._file = file
-        self.not_checked += tuple(
-            f"{ALLOWANCES[word]}: its file allows {word}" for word in file.keys.allow
+        self._file, keys = file, file.keys
+        self.points = tuple(
+            point for point, key in [(BUSY, keys.busy), (IDLE, keys.trigger)] if key
         )
+        self.default_point = self.points[0].name
+        self.one_at_a_time = not keys.concurrent
+        if not keys.hang:
+            self.not_checked += (f"{LESSONS['hang'].bug}: the file does not say how to hang",)
+        self.not_checked += tuple(
+            f"{ALLOWANCES[word]}: its file allows {word}" for word in keys.allow
+        )
+        self.also_passes = ("gave-up",) if "gave-up" in keys.allow else ()
         self.name = self.policy = file.path.stem
         self.command = f"midplan run --target {shlex.quote(str(file.path))}"
-        # No quiet before a silent fault, since nothing holds this worker meanwhile; and no
-        # allowance for a Lease, so that the file's bound is the whole bound.
+        # midplan cannot shorten this operator's timers, so the file's bound is the whole bound.
         self.timers = Timers(
-            bound=file.keys.bound, recovery=file.keys.wait, keepalive_time=0, lease_duration=0
+            bound=keys.bound,
+            recovery=keys.wait,
+            nudge=Timers.nudge if keys.version == 1 else _TIME_TO_ANSWER,
+            keepalive_time=0,
+            deadline=0,
+            lease_duration=0,
         )
+        if keys.version > 1:
+            self.default_fault, self.unharmed_first, self.needs_our_images = "vanish", True, False
+            if self.name == "target":
+                self.name = self.policy = file.folder.name
+
+    def unharmed_point(self, point: Point) -> str:
+        return point.name
 
     def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
         return {"wait": self._file.keys.wait * scale}
 
     def admit(self, fault: Fault, cluster: Cluster) -> None:
-        if self._file.keys.command and not isinstance(cluster, LocalCluster):
+        keys, name = self._file.keys, fault.name
+        if keys.command and not isinstance(cluster, LocalCluster):
             problem = "runs only on the local cluster. Start the operator with manifests instead"
             raise self._file.document.error(("command",), problem)
         if fault.needs_runner:
-            raise Unsupported(f"{fault.name} works only through midplan's own runner")
-        if fault.needs_node:
-            raise Unsupported(f"{fault.name} needs the worker placed on a node that can be lost")
-        if isinstance(cluster, ExistingCluster) and not isinstance(fault, Delete | Evict | NoFault):
-            raise Unsupported(
-                f"the API cannot inject {fault.name}. With --context, use --fault delete, "
-                "force-delete or evict"
-            )
-        if isinstance(fault, ControllerKill | Partition) and not self._file.starts_operator:
-            raise Unsupported(f"{fault.name} would touch an operator that midplan did not start")
+            raise Unsupported(f"{name} works only through midplan's own runner")
+        if isinstance(fault, Hang):
+            if not keys.hang:
+                raise Unsupported("hang needs the file's key hang, which says how to cause one")
+            if keys.hang.exec and isinstance(cluster, LocalCluster):
+                raise Unsupported("hang runs a command in the pod, which needs --cluster kind")
+        if isinstance(cluster, ExistingCluster):
+            if fault.needs_node:
+                raise Unsupported(f"{name} would take down a node of your cluster. Use kind")
+            if fault.reaches and not cluster.helper_image:
+                raise Unsupported(f"the API cannot inject {name}. Add --helper-pods, or use kind")
+        if fault.reaches in ("controller", "network") and not self._file.starts_operator:
+            raise Unsupported(f"{name} would touch an operator that midplan did not start")
 
     @asynccontextmanager
-    async def deploy(self, scene: Scene) -> AsyncIterator[Subject]:
-        async with open_site(scene.stage, self._file, f"midplan-{scene.fault.name}") as site:
-            operator = Operator(site, scene)
-            await operator.start()
-            async with running(operator.resources.run()):
+    async def deploy(self, trial: Trial) -> AsyncIterator[Operator]:
+        async with open_sandbox(trial.stage, self._file, trial.fault) as sandbox:
+            operator = ExternalOperator(sandbox, trial, self.timers)
+            async with operator.at_work():
                 yield operator

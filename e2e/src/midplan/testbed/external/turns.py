@@ -13,13 +13,15 @@ from midplan.cluster.interface import Cluster
 class Claim:
     alone: bool
     meanings: Mapping[str, object]
-    """What each cluster-wide name, of an image or a CRD, must stand for meanwhile."""
+    """What each cluster-wide name, such as an image's or a CRD's, must stand for meanwhile."""
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     def clashes(self, other: "Claim") -> bool:
-        shared = self.meanings.keys() & other.meanings.keys()
-        differ = any(self.meanings[name] != other.meanings[name] for name in shared)
-        return self.alone or other.alone or differ
+        return self.alone or other.alone or disagree(self.meanings, other.meanings)
+
+
+def disagree(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
+    return any(one[name] != other[name] for name in one.keys() & other.keys())
 
 
 _held: WeakKeyDictionary[Cluster, list[Claim]] = WeakKeyDictionary()

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from midplan.testbed.report.moments import origin
-from midplan.testbed.timeline import Recording
+from midplan.testbed.verdict.moments import origin
+from midplan.testbed.verdict.timeline import Recording
 
 _MOST_TICKS = 8
 

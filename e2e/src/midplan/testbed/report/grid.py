@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from midplan.testbed.verdict import Outcome
+from midplan.testbed.verdict.outcome import Outcome
 
 
 @dataclass(frozen=True)

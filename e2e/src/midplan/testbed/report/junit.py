@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from midplan.testbed.report.moments import moments, origin
 from midplan.testbed.report.words import gaps, notice, printable, title
-from midplan.testbed.verdict import Outcome
+from midplan.testbed.verdict.moments import moments, origin
+from midplan.testbed.verdict.outcome import Outcome
 
 
 def to_junit(
@@ -38,8 +38,9 @@ def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
         SubElement(case, "skipped", message=message)
     elif not passed:
         kind = "over-budget" if outcome.over_budget else outcome.verdict
+        advice = [f"{heading}: {text}" for heading, text in outcome.advice.items()]
         failure = SubElement(case, "failure", type=kind, message=message)
-        failure.text = "\n".join([*outcome.why, f"Replay: {run.replay}"])
+        failure.text = "\n".join([*outcome.why, *advice, f"Replay: {run.replay}"])
     steps = [f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in moments(run)]
     if own := notice(outcome):
         notes = [f"Time to notice under its own timers: {own}", *notes]

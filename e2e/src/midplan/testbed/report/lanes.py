@@ -3,13 +3,25 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Literal
+from typing import Literal, TypeVar
 
-from midplan.testbed.timeline import Entry, Kind, Recording
+from midplan.testbed.verdict.entries import (
+    CallSampled,
+    Entry,
+    Kind,
+    LockChanged,
+    MetricsSampled,
+    PodChanged,
+    StatusChanged,
+    WitnessVisited,
+    select,
+)
+from midplan.testbed.verdict.timeline import Recording
 
 Tone = Literal["plain", "busy", "good", "bad"]
 State = tuple[str, Tone] | None
 Entries = Sequence[Entry]
+E = TypeVar("E", bound=Entry)
 
 
 @dataclass(frozen=True)
@@ -50,11 +62,12 @@ def lanes(run: Recording) -> dict[str, list[Row]]:
             _marks(entries, "nudge-handled", "nudge acted on", "good"),
             _marks(entries, "exited", "controller exited", "bad"),
         ],
-        "Lock": [Row("state lock", _bars(_of(entries, "lock"), _lock, merge=False))],
+        "Lock": [Row("state lock", _bars(select(entries, LockChanged), _lock, merge=False))],
         "Conditions": [
-            Row("Ready", _bars(_of(entries, "status"), _ready)),
+            Row("Ready", _bars(select(entries, StatusChanged), _ready)),
             _marks(entries, "ready", "Ready", "good"),
             _marks(entries, "not-ready", "no longer Ready", "bad"),
+            _marks(entries, "gave-up", "gave up", "bad"),
         ],
         "Witness": [*_visits(entries)],
     }
@@ -69,14 +82,14 @@ def _of(entries: Entries, kind: Kind) -> list[Entry]:
     return [entry for entry in entries if entry.kind == kind]
 
 
-def _by(entries: Entries, key: str) -> Iterable[list[Entry]]:
-    groups: dict[object, list[Entry]] = {}
+def _by(entries: Sequence[E], key: Callable[[E], object]) -> Iterable[list[E]]:
+    groups: dict[object, list[E]] = {}
     for entry in entries:
-        groups.setdefault(entry.data[key], []).append(entry)
+        groups.setdefault(key(entry), []).append(entry)
     return groups.values()
 
 
-def _bars(changes: Entries, state_of: Callable[[Entry], State], merge: bool = True) -> list[Bar]:
+def _bars(changes: Sequence[E], state_of: Callable[[E], State], merge: bool = True) -> list[Bar]:
     """Each state lasts until the next change. A state of None leaves a gap."""
     bars: list[Bar] = []
     previous: State = None
@@ -90,14 +103,14 @@ def _bars(changes: Entries, state_of: Callable[[Entry], State], merge: bool = Tr
     return bars
 
 
-def _sampled(entries: Entries, state_of: Callable[[Entry], State]) -> list[Bar]:
+def _sampled(entries: Entries, state_of: Callable[[CallSampled], State]) -> list[Bar]:
     """Calls are polled, so a failure tells when one ended better than the next sample does."""
     failures = [entry.t for entry in _of(entries, "failed")]
     return [
         replace(bar, end=next((t for t in failures if bar.start < t < bar.end), bar.end))
         if bar.end is not None
         else bar
-        for bar in _bars(_of(entries, "call"), state_of)
+        for bar in _bars(select(entries, CallSampled), state_of)
     ]
 
 
@@ -115,17 +128,18 @@ def _fault(entries: Entries) -> Iterator[Row]:
     for entry in _of(entries, "injected")[:1]:
         yield _marks(entries, "injected", entry.text, "bad")
     yield _marks(entries, "missed", "the fault missed", "bad")
+    yield _marks(entries, "triggered", "triggered")
     yield _marks(entries, "nudged", "nudged")
     yield _marks(entries, "ended", "fault ended")
 
 
 def _pods(entries: Entries) -> Iterator[Row]:
-    for number, changes in enumerate(_by(_of(entries, "pod"), "uid"), 1):
+    for number, changes in enumerate(_by(select(entries, PodChanged), lambda pod: pod.uid), 1):
         yield Row(f"pod {number}", _bars(changes, _pod))
 
 
-def _pod(entry: Entry) -> State:
-    state = entry.data["state"]
+def _pod(entry: PodChanged) -> State:
+    state = entry.state
     if state == "gone":
         return None
     if state == "running":
@@ -133,33 +147,31 @@ def _pod(entry: Entry) -> State:
     return state, "plain" if state in ("pending", "terminating", "succeeded", "exited 0") else "bad"
 
 
-def _call(entry: Entry) -> State:
-    return (entry.data["call"], "busy") if entry.data["call"] else None
+def _call(entry: CallSampled) -> State:
+    return (entry.call, "busy") if entry.call else None
 
 
-def _channel(entry: Entry) -> State:
+def _channel(entry: CallSampled) -> State:
     tones: dict[str, Tone] = {"READY": "good", "TRANSIENT_FAILURE": "bad"}
-    channel = entry.data.get("channel")
+    channel = entry.channel
     return (channel, tones.get(channel, "plain")) if channel else None
 
 
-def _lock(entry: Entry) -> State:
-    return (entry.text, "busy") if entry.data["id"] else None
+def _lock(entry: LockChanged) -> State:
+    return (entry.text, "busy") if entry.id else None
 
 
-def _ready(entry: Entry) -> State:
+def _ready(entry: StatusChanged) -> State:
     tones: dict[str, Tone] = {"True": "good", "False": "bad"}
-    for condition in entry.data["conditions"]:
-        if condition["type"] == "Ready":
-            status = condition["status"]
-            return f"{status} {condition.get('reason', '')}".strip(), tones.get(status, "plain")
+    if ready := entry.condition("Ready"):
+        return f"{ready.status} {ready.reason}".strip(), tones.get(ready.status, "plain")
     return None
 
 
 def _longest_running(entries: Entries) -> Row:
     curve: list[tuple[float, float]] = []
-    for entry in _of(entries, "metrics"):
-        value = float(entry.data["longest"])
+    for entry in select(entries, MetricsSampled):
+        value = entry.longest
         if curve and value < curve[-1][1]:  # the gauge drops as a reconcile ends, and never slopes
             drop = max(curve[-1][0], entry.t - value)
             curve += [(drop, curve[-1][1]), (drop, 0.0)]
@@ -172,13 +184,13 @@ def _longest_running(entries: Entries) -> Row:
 
 
 def _visits(entries: Entries) -> Iterator[Row]:
-    for at_gate in _by(_of(entries, "visit"), "gate"):
+    for at_gate in _by(select(entries, WitnessVisited), lambda visit: visit.gate):
         bars = []
-        for visit in _by(at_gate, "number"):
+        for visit in _by(at_gate, lambda visit: visit.number):
             first, last = visit[0], visit[-1]
-            if (outcome := last.data["outcome"]) == "open":
+            if (outcome := last.outcome) == "open":
                 bars.append(Bar(first.t, None, first.text, "busy"))
             else:
                 tone: Tone = "good" if outcome == "answered" else "plain"
                 bars.append(Bar(first.t, last.t, f"{first.text}, then {outcome}", tone))
-        yield Row(at_gate[0].data["gate"], bars)
+        yield Row(at_gate[0].gate, bars)

@@ -11,8 +11,8 @@ from midplan.testbed.report import words
 from midplan.testbed.report.axis import Axis
 from midplan.testbed.report.grid import grids
 from midplan.testbed.report.lanes import lanes
-from midplan.testbed.report.moments import moments
-from midplan.testbed.verdict import Outcome
+from midplan.testbed.verdict.moments import moments
+from midplan.testbed.verdict.outcome import Outcome
 
 
 def to_html(outcomes: Sequence[Outcome]) -> str:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from midplan.base.documents import KeyPath, dotted
 from midplan.base.errors import UsageError
-from midplan.testbed.report.shapes import SHAPES, Shape
 from midplan.testbed.report.words import printable
-from midplan.testbed.timeline import LONGEST_RUN, Recording
-from midplan.testbed.verdict import Outcome, judge
+from midplan.testbed.verdict.entries import LONGEST_RUN, Entry, Kind, Lane, class_of
+from midplan.testbed.verdict.judge import judge
+from midplan.testbed.verdict.outcome import Outcome
+from midplan.testbed.verdict.timeline import Recording
 
 VERSION = 1
 MAX_BYTES = 64 << 20
@@ -24,6 +25,18 @@ M = TypeVar("M", bound=BaseModel)
 class _Unfit(Exception):
     def __init__(self, where: KeyPath, problem: str, fix: str = _FIX) -> None:
         super().__init__(f"{dotted(where)}{': ' if where else ''}{problem}. {fix}")
+
+
+class _SavedEntry(BaseModel):
+    t: float = Field(allow_inf_nan=False)
+    lane: Lane
+    kind: Kind
+    text: str
+    data: dict[str, Any] = Field(default_factory=dict)
+
+
+class _SavedTimeline(BaseModel):
+    timeline: list[_SavedEntry]
 
 
 def to_json(outcomes: Sequence[Outcome]) -> str:
@@ -80,17 +93,18 @@ def _check_version(document: Any, where: KeyPath) -> None:
 
 def _recording(cell: Any, where: KeyPath) -> Recording:
     _check_version(cell, where)
-    run = _validate(Recording, cell, where)
+    in_memory_only: dict[str, Any] = {"timeline": (), "logs": {}, "resource": None, "pods": ()}
+    run = _validate(Recording, cell | in_memory_only, where)
     if not 0 <= run.bound <= LONGEST_RUN:
         raise _Unfit((*where, "bound"), f"{run.bound:g} is not a plausible number of seconds")
-    previous = 0.0
-    for index, entry in enumerate(run.timeline):
+    entries: list[Entry] = []
+    for index, saved in enumerate(_validate(_SavedTimeline, cell, where).timeline):
         here = (*where, "timeline", index)
-        if not previous <= entry.t <= LONGEST_RUN:
-            raise _Unfit((*here, "t"), f"{entry.t:g} is out of order or out of range")
-        _validate(SHAPES.get(entry.kind, Shape), entry.data, (*here, "data"))
-        previous = entry.t
-    return run
+        if not (entries[-1].t if entries else 0) <= saved.t <= LONGEST_RUN:
+            raise _Unfit((*here, "t"), f"{saved.t:g} is out of order or out of range")
+        fields = saved.data | saved.model_dump(exclude={"data"})
+        entries.append(_validate(class_of(saved.kind), fields, (*here, "data")))
+    return run.model_copy(update={"timeline": tuple(entries)})
 
 
 def _validate(model: type[M], value: Any, where: KeyPath) -> M:

@@ -9,16 +9,19 @@ from rich.text import Text
 
 from midplan.testbed.report import words
 from midplan.testbed.report.grid import Grid, grids
-from midplan.testbed.report.moments import moments, origin
-from midplan.testbed.verdict import Outcome
+from midplan.testbed.verdict.moments import moments, origin
+from midplan.testbed.verdict.outcome import Outcome
 
 
 def table(outcomes: Sequence[Outcome]) -> RenderableType:
     if not outcomes:
         return Text("No runs.")
-    key = "Under a verdict: time to detect / time to recover."
+    key = (
+        "Under a verdict: time to detect / time to recover. Both run from the injection:\n"
+        "until the operator first reacted, and until the resource was Ready."
+    )
     if any(map(words.notice, outcomes)):
-        key += "\nown: the time to notice under the subject's own timers."
+        key += "\nown: the time to notice under the operator's own timers."
     tables = (_table(grid, outcomes) for grid in grids(outcomes))
     return Group(*tables, Text(key, "dim"))
 
@@ -29,13 +32,13 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
     failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
     reasons: dict[str, list[str]] = {}
     for each in failed:
-        reason = f"{each.verdict}. {' '.join(each.why)}"
+        reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *_advice(each)])
         reasons.setdefault(reason, []).append(words.title(each.recording))
     count = (
         f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
         f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
     )
-    told = (_text(f"{', '.join(titles)}: {reason}") for reason, titles in reasons.items())
+    told = (_text(f"{', '.join(titles)}: {reason}\n") for reason, titles in reasons.items())
     return Group(*map(_text, words.gaps(outcomes)), *told, Text(count))
 
 
@@ -57,13 +60,17 @@ def story(outcome: Outcome) -> RenderableType:
         steps,
         Text(),
         _verdict(outcome).append(_times(outcome), "not bold default"),
-        *(_text(sentence) for sentence in outcome.why),
+        *(_text(sentence) for sentence in [*outcome.why, *_advice(outcome)]),
         Text(),
         *([_text(f"Time to notice under its own timers: {own}")] if own else []),
         _text(f"Timers: {timers}", "dim"),
         *(_text(f"Not checked: {check}") for check in run.not_checked),
         _text(f"Replay: {run.replay}"),
     )
+
+
+def _advice(outcome: Outcome) -> list[str]:
+    return [f"{heading}: {text}" for heading, text in outcome.advice.items()]
 
 
 def _table(grid: Grid, outcomes: Sequence[Outcome]) -> Table:

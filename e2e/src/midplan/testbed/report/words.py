@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from midplan.base.durations import format_duration
-from midplan.testbed.timeline import Recording
-from midplan.testbed.untested import HIDDEN_BUGS
-from midplan.testbed.verdict import Outcome, Verdict
+from midplan.testbed.verdict.advice import LESSONS
+from midplan.testbed.verdict.outcome import Outcome, Verdict
+from midplan.testbed.verdict.timeline import Recording
 
 # Terminal escapes, what XML forbids, what UTF-8 cannot encode, and what reorders a line.
 _UNPRINTABLE = re.compile(
@@ -26,8 +26,10 @@ class Look:
 LOOKS: dict[Verdict, Look] = {
     "survived": Look("✓", "green", "The same run finished."),
     "recovered": Look("↻", "green", "The call failed in time, and a new pod reached Ready."),
+    "late": Look("…", "red", "It is not wedged, but it reacted only after the bound."),
+    "gave-up": Look("↓", "red", "It did not try again, and the resource says so."),
     "wedged": Look("✗", "red", "The call is still pending after the bound, and a nudge is lost."),
-    "stuck": Look("■", "red", "The call failed, but Ready never came."),
+    "stuck": Look("■", "red", "No call is seen to be pending, but Ready never came."),
     "unsafe": Look("!", "red", "An invariant broke."),
     "inconclusive": Look("?", "yellow", "The run proves nothing. It is never a pass."),
     "skipped": Look("-", "default", "The fault cannot be made on this cluster or target."),
@@ -50,14 +52,14 @@ def seconds(value: float | None) -> str:
 
 
 def notice(outcome: Outcome) -> str:
-    """The time to notice under the subject's own timers, or nothing if it is not known."""
+    """The time to notice under the operator's own timers, or nothing if it is not known."""
     if (value := outcome.recording.notice_seconds) is None:
         return ""
     return seconds(value) if value < 100 else format_duration(round(value))
 
 
 def gaps(outcomes: Sequence[Outcome]) -> list[str]:
-    """What these runs leave untested or unchecked, with the subjects that each is true of."""
+    """What these runs leave untested or unchecked, with the operators that each is true of."""
     rows: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         rows.setdefault(outcome.recording.policy, []).append(outcome)
@@ -70,7 +72,7 @@ def gaps(outcomes: Sequence[Outcome]) -> list[str]:
 
 def _gaps(row: Sequence[Outcome]) -> list[tuple[str, str]]:
     asked = {each.recording.fault for each in row}
-    left_out = ", ".join(fault for fault in HIDDEN_BUGS if fault not in asked)
+    left_out = ", ".join(fault for fault in LESSONS if fault not in asked)
     skipped = (" ".join(each.why) for each in row if each.verdict == "skipped")
     return [
         *(("Not tested", why.removeprefix("Not tested: ")) for why in skipped),

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from midplan.testbed.scenarios.act import Act
+from midplan.testbed.scenarios.result import ScenarioResult
 
 if TYPE_CHECKING:
     from midplan.testbed.stage import Stage
@@ -19,6 +19,6 @@ SCENARIOS = {
 }
 
 
-def script(name: str) -> Callable[["Stage"], Awaitable[list[Act]]]:
+def script(name: str) -> Callable[["Stage"], Awaitable[list[ScenarioResult]]]:
     """Any scenario but the experiment: it shows the failure first, and then the cure."""
     return import_module(f"{__name__}.{name.replace('-', '_')}").play  # type: ignore[no-any-return]

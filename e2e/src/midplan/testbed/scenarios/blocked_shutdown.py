@@ -7,9 +7,9 @@ import asyncio
 
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import stoppers
-from midplan.testbed.launch import launch
-from midplan.testbed.scenarios.act import Act
+from midplan.testbed.scenarios.result import ScenarioResult
 from midplan.testbed.stage import Stage, together
+from midplan.testbed.stage.launch import launch
 
 GRACE = 3.0
 
@@ -21,14 +21,14 @@ _ACTS = {
 }
 
 
-async def play(stage: Stage) -> list[Act]:
+async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.namespace("blocked-shutdown") as namespace:
         metadata = {"namespace": namespace, "name": "work", "labels": {"work": "yes"}}
         await stage.cluster.kube.create(CONFIG_MAPS, {"metadata": metadata})
         return await together(*(_terminate(stage, namespace, variant) for variant in _ACTS))
 
 
-async def _terminate(stage: Stage, namespace: str, variant: str) -> Act:
+async def _terminate(stage: Stage, namespace: str, variant: str) -> ScenarioResult:
     grace, clock = GRACE * stage.scale, asyncio.get_running_loop().time
     async with launch(stage, "-m", stoppers.__name__, variant, namespace, grace) as controller:
         await controller.until_logged("reconciling")
@@ -41,4 +41,4 @@ async def _terminate(stage: Stage, namespace: str, variant: str) -> Act:
     else:
         observed = "stops" if code == 0 else f"exits {code}"
     summary = f"exit code {code}, {took:.2f}s after SIGTERM, with a grace period of {grace:g}s"
-    return Act(*_ACTS[variant], observed, (summary, *controller.text))
+    return ScenarioResult(*_ACTS[variant], observed, (summary, *controller.text))

@@ -9,9 +9,9 @@ from datetime import datetime
 from midplan.kube import Json, Key
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import releases
-from midplan.testbed.launch import Launched, launch
-from midplan.testbed.scenarios.act import Act
+from midplan.testbed.scenarios.result import ScenarioResult
 from midplan.testbed.stage import Stage, together
+from midplan.testbed.stage.launch import Launched, launch
 
 INTERVAL = 6.0
 """The edit must reach the controller while this timer is still pending."""
@@ -24,7 +24,7 @@ _ACTS = {
 }
 
 
-async def play(stage: Stage) -> list[Act]:
+async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.namespace("lost-requeue") as namespace:
         keys = [Key(namespace, name) for name in _ACTS]
         for key in keys:
@@ -36,7 +36,7 @@ async def play(stage: Stage) -> list[Act]:
             return await together(*(_upgrade(stage, controllers, key) for key in keys))
 
 
-async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> Act:
+async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> ScenarioResult:
     kube, clock = stage.cluster.kube, asyncio.get_running_loop().time
     await controllers.until_logged("queue.add-after", key=str(key))
     await kube.patch(CONFIG_MAPS, key, {"data": {"wanted": "v2"}})
@@ -59,7 +59,7 @@ async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> Act:
     if observed == "stalls":
         state += f", and no reconcile for {1.5 * INTERVAL * stage.scale:g}s, well past the timer"
     lines = [_describe(line, trace()[0]) for line in trace() if line["event"] != "queue.ready"]
-    return Act(*_ACTS[key.name], observed, (*lines, state))
+    return ScenarioResult(*_ACTS[key.name], observed, (*lines, state))
 
 
 def _describe(line: Json, first: Json) -> str:

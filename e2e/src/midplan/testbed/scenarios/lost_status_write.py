@@ -8,60 +8,60 @@ from contextlib import asynccontextmanager
 from midplan.base.durations import format_duration
 from midplan.chaos.api_proxy import ApiFault, Injection, api_proxy
 from midplan.controller.terraform.api import Terraform
+from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.controllers import command
-from midplan.testbed.rig import Rig, Setup, open_rig
-from midplan.testbed.scenarios.act import Act
+from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
+from midplan.testbed.scenarios.result import ScenarioResult
 from midplan.testbed.stage import Stage, together
-from midplan.testbed.timers import Timers
 
 TIMEOUT = 3.0
 
 
-async def play(stage: Stage) -> list[Act]:
+async def play(stage: Stage) -> list[ScenarioResult]:
     failure, cures = await together(_known_bad(stage), _reference(stage))
     return failure + cures
 
 
-async def _known_bad(stage: Stage) -> list[Act]:
-    async with _after_the_lost_write(stage, command("forgetful")) as (rig, fault):
+async def _known_bad(stage: Stage) -> list[ScenarioResult]:
+    async with _after_the_lost_write(stage, command("forgetful")) as (sandbox, fault):
         # Set only now, or on a busy machine it could end the run before the write is lost.
-        await rig.edit("first", timeout=format_duration(TIMEOUT * stage.scale))
+        await sandbox.edit("first", timeout=format_duration(TIMEOUT * stage.scale))
         started = (
-            await rig.until("first", lambda tf: tf.status.run_started_at)
+            await sandbox.until("first", lambda tf: tf.status.run_started_at)
         ).status.run_started_at
         assert started
         await asyncio.sleep(started + TIMEOUT * stage.scale - time.time())
-        tf = await rig.handled("first")  # so that what we read was decided after the deadline
+        tf = await sandbox.handled("first")  # so that what we read was decided after the deadline
         postponed = tf.status.condition("Reconciling") and _reason(tf) == "Postponed"
-        act = Act(
+        result = ScenarioResult(
             "A controller that logs and drops a failed status write",
             "stays postponed",
             "stays postponed" if postponed else _reason(tf),
             (
-                *_facts(rig, fault),
+                *_facts(sandbox, fault),
                 f"{time.time() - started:.0f}s into a timeout of {tf.spec.timeout} it is still "
                 f"Reconciling: {_reason(tf)}",
             ),
         )
-        return [act]
+        return [result]
 
 
-async def _reference(stage: Stage) -> list[Act]:
-    async with _after_the_lost_write(stage, ()) as (rig, fault):
-        tf = await rig.until("first", lambda tf: _reason(tf) != "Progressing")
-        recorded = tf.ready and rig.witness.effects("first") == ["answered"]
-        await rig.create("third", timeout=format_duration(TIMEOUT * stage.scale))
-        third = await rig.until("third", lambda tf: _reason(tf) not in ("", "Postponed"))
-        slot_taken = bool(await rig.lock("second")) and not rig.runners("third")
+async def _reference(stage: Stage) -> list[ScenarioResult]:
+    async with _after_the_lost_write(stage, ()) as (sandbox, fault):
+        tf = await sandbox.until("first", lambda tf: _reason(tf) != "Progressing")
+        recorded = tf.ready and sandbox.witness.effects("first") == ["answered"]
+        await sandbox.create("third", timeout=format_duration(TIMEOUT * stage.scale))
+        third = await sandbox.until("third", lambda tf: _reason(tf) not in ("", "Postponed"))
+        slot_taken = bool(await sandbox.lock("second")) and not sandbox.runners("third")
         timed_out = _reason(third) == "TimedOut" and slot_taken
         return [
-            Act(
+            ScenarioResult(
                 "The reference treats it as an error, and asks the runner again",
                 "records the result",
                 "records the result" if recorded else _reason(tf),
-                (*_facts(rig, fault), f"Ready={tf.ready}, and the next object has the slot"),
+                (*_facts(sandbox, fault), f"Ready={tf.ready}, and the next object has the slot"),
             ),
-            Act(
+            ScenarioResult(
                 "The reference checks a deadline before it asks for a slot",
                 "times out",
                 "times out" if timed_out else _reason(third),
@@ -73,7 +73,7 @@ async def _reference(stage: Stage) -> list[Act]:
 @asynccontextmanager
 async def _after_the_lost_write(
     stage: Stage, program: Sequence[str]
-) -> AsyncIterator[tuple[Rig, Injection]]:
+) -> AsyncIterator[tuple[ReferenceSandbox, Injection]]:
     """`first` has applied but could not say so. `second` then takes the one slot, and keeps it."""
     api_timeout = format_duration(4 * stage.scale)
     variables = {"MIDPLAN_MAX_PARALLEL_RUNS": "1", "MIDPLAN_API_TIMEOUT": api_timeout}
@@ -84,16 +84,16 @@ async def _after_the_lost_write(
             command=program,
             kubeconfig=proxy.kubeconfig.read_text(),
         )
-        async with open_rig(stage, "lost-status-write", setup) as rig:
-            leader = await rig.leader()
+        async with open_reference(stage, "lost-status-write", setup) as sandbox:
+            leader = await sandbox.leader()
             applying, planning = (
-                rig.witness.hold("first", "apply"),
-                rig.witness.hold("second", "plan"),
+                sandbox.witness.hold("first", "apply"),
+                sandbox.witness.hold("second", "plan"),
             )
-            await rig.create("first")
-            await rig.reached(applying)
-            await rig.create("second")
-            await rig.reason("second", "Postponed")
+            await sandbox.create("first")
+            await sandbox.reached(applying)
+            await sandbox.create("second")
+            await sandbox.reason("second", "Postponed")
             fault = proxy.inject(
                 ApiFault.RPC_UNAVAILABLE,
                 lambda call: call.path.endswith("/first/status") and "AppliedSucceed" in call.body,
@@ -101,18 +101,20 @@ async def _after_the_lost_write(
             applying.release()
 
             async def given_up() -> object:
-                errors = (await rig.metrics(leader))["controller_runtime_reconcile_errors_total"]
+                errors = (await sandbox.metrics(leader))[
+                    "controller_runtime_reconcile_errors_total"
+                ]
                 return fault.hits and (errors or planning.reached.is_set())
 
             await stage.eventually("the status write to be given up", given_up)
             fault.clear()
-            await rig.reached(planning)
-            yield rig, fault
+            await sandbox.reached(planning)
+            yield sandbox, fault
 
 
-def _facts(rig: Rig, fault: Injection) -> list[str]:
+def _facts(sandbox: ReferenceSandbox, fault: Injection) -> list[str]:
     return [
-        f"the Apply's side effect was made {len(rig.witness.effects('first'))} time(s)",
+        f"the Apply's side effect was made {len(sandbox.witness.effects('first'))} time(s)",
         f"its last status write was refused {fault.hits} times: rpc error: code = Unavailable",
     ]
 

@@ -21,8 +21,9 @@ from midplan.kube import Json, Key, Node, Pod, Selection
 from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS, NODES, PODS
 from midplan.runtime import Manager
-from midplan.testbed.scenarios.act import Act
+from midplan.testbed.scenarios.result import ScenarioResult
 from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.stage.sandbox import Sandbox
 
 GRACE = 2.0
 PATIENCE = 20.0
@@ -30,36 +31,32 @@ _STORAGE = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
 _SIZE = {"storage": "1Mi"}
 
 
-async def play(stage: Stage) -> list[Act]:
+async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.cluster.spare_node() as node, stage.namespace("stale-pods") as namespace:
-        site = _Site(stage, namespace)
-        web, batch = await _run(site, *_restartable_workloads(namespace, node))
-        await _lose(site, node)
-        await site.set_phase(web, "Failed")  # what a kubelet reports as its machine shuts down
+        sandbox = _JanitorSandbox(stage, namespace)
+        web, batch = await _run(sandbox, *_restartable_workloads(namespace, node))
+        await _lose(sandbox, node)
+        await sandbox.set_phase(web, "Failed")  # what a kubelet reports as its machine shuts down
         await node.reboot()
-        await stage.eventually("the Job's pod to fail", lambda: site.is_now(batch, "Failed"))
-        await stage.eventually("the Deployment's new pod", lambda: site.ready_pod("web"))
+        await stage.eventually("the Job's pod to fail", lambda: sandbox.is_now(batch, "Failed"))
+        await stage.eventually("the Deployment's new pod", lambda: sandbox.ready_pod("web"))
 
-        acts = [await _without_a_janitor(site, web, batch)]
-        async with _janitor(site, dry_run=False) as janitor:
-            acts.append(await _stale_pods_go(janitor, web, batch))
+        results = [await _without_a_janitor(sandbox, web, batch)]
+        async with _janitor(sandbox, dry_run=False) as janitor:
+            results.append(await _stale_pods_go(janitor, web, batch))
             await stage.cluster.apply([await stage.owned_by(namespace, _volume(namespace))])
-            cache, db = await _run(site, *_stateful_workloads(namespace, node))
-            await _lose(site, node)
-            await site.set_phase(cache, "Unknown")
-            await site.set_phase(db, "Unknown")
-            acts.append(await _lost_node_is_left(janitor, node, cache, db))
+            cache, db = await _run(sandbox, *_stateful_workloads(namespace, node))
+            await _lose(sandbox, node)
+            await sandbox.set_phase(cache, "Unknown")
+            await sandbox.set_phase(db, "Unknown")
+            results.append(await _lost_node_is_left(janitor, node, cache, db))
             async with running(_send_heartbeats(stage, node)):
-                acts.append(await _claim_is_respected(janitor, cache, db))
-        return acts
+                results.append(await _claim_is_respected(janitor, cache, db))
+        return results
 
 
-@dataclass(frozen=True)
-class _Site:
+class _JanitorSandbox(Sandbox):
     """The namespace, as the API server has it now."""
-
-    stage: Stage
-    namespace: str
 
     async def ready_pod(self, app: str) -> Pod | None:
         listing = await self.stage.cluster.kube.list(PODS, Selection(self.namespace, f"app={app}"))
@@ -94,7 +91,7 @@ class _Site:
 
 @dataclass(frozen=True)
 class _Janitor:
-    site: _Site
+    sandbox: _JanitorSandbox
     name: str
     manager: Manager
 
@@ -102,14 +99,14 @@ class _Janitor:
         """Its events, once every pod has `each` of them and no work or timer is left."""
 
         async def events() -> list[list[str]]:
-            return [await self.site.events(pod, self.name) for pod in pods]
+            return [await self.sandbox.events(pod, self.name) for pod in pods]
 
         async def finished() -> bool:
             told = all(len(about_one) >= each for about_one in await events())
             queue = self.manager.metrics.queues["janitor"].statistics()
             return told and not (any(queue.depth.values()) or queue.waiting or queue.working)
 
-        await self.site.stage.eventually("the janitor to finish", finished, PATIENCE)
+        await self.sandbox.stage.eventually("the janitor to finish", finished, PATIENCE)
         return [event for about_one in await events() for event in about_one]
 
     def counts(self) -> list[str]:
@@ -121,67 +118,71 @@ class _Janitor:
         ]
 
 
-async def _without_a_janitor(site: _Site, web: Pod, batch: Pod) -> Act:
-    async with _janitor(site, dry_run=True) as janitor:
+async def _without_a_janitor(sandbox: _JanitorSandbox, web: Pod, batch: Pod) -> ScenarioResult:
+    async with _janitor(sandbox, dry_run=True) as janitor:
         events = await janitor.verdicts(web, batch, each=1)
-    return Act(
+    return ScenarioResult(
         "After a reboot, with the janitor only watching, stale pods linger",
         expected="web Failed, batch Failed",
-        observed=await site.states(web, batch),
+        observed=await sandbox.states(web, batch),
         evidence=tuple(events),
     )
 
 
-async def _stale_pods_go(janitor: _Janitor, web: Pod, batch: Pod) -> Act:
-    site = janitor.site
+async def _stale_pods_go(janitor: _Janitor, web: Pod, batch: Pod) -> ScenarioResult:
+    sandbox = janitor.sandbox
     events = await janitor.verdicts(web, batch, each=1)
     with suppress(GaveUp):  # a Job's finalizer holds its pod until the failure has been counted
-        await site.stage.eventually("batch to go", lambda: site.is_now(batch, "gone"), PATIENCE)
-    return Act(
+        await sandbox.stage.eventually(
+            "batch to go", lambda: sandbox.is_now(batch, "gone"), PATIENCE
+        )
+    return ScenarioResult(
         "The janitor deletes them",
         expected="web gone, batch gone",
-        observed=await site.states(web, batch),
+        observed=await sandbox.states(web, batch),
         evidence=(*events, *janitor.counts()),
     )
 
 
-async def _lost_node_is_left(janitor: _Janitor, node: SpareNode, cache: Pod, db: Pod) -> Act:
-    if not await janitor.site.node_is(node, ready=False):
+async def _lost_node_is_left(
+    janitor: _Janitor, node: SpareNode, cache: Pod, db: Pod
+) -> ScenarioResult:
+    if not await janitor.sandbox.node_is(node, ready=False):
         raise MidplanError(f"{node.name} came back too soon to show anything")
-    return Act(
+    return ScenarioResult(
         "It leaves alone the pods of a node that is still away",
         expected="cache Unknown, db Unknown",
-        observed=await janitor.site.states(cache, db),
+        observed=await janitor.sandbox.states(cache, db),
         evidence=(f"{node.name} is not Ready, and the janitor has no work or timer left",),
     )
 
 
-async def _claim_is_respected(janitor: _Janitor, cache: Pod, db: Pod) -> Act:
+async def _claim_is_respected(janitor: _Janitor, cache: Pod, db: Pod) -> ScenarioResult:
     events = await janitor.verdicts(cache, db, each=2)  # a delete, and what follows if it hangs
-    process = await janitor.site.stage.cluster.process_state(db)
-    return Act(
+    process = await janitor.sandbox.stage.cluster.process_state(db)
+    return ScenarioResult(
         "That node is Ready again but hung: only the pod with no claim is force-deleted",
         expected="cache gone, db Terminating",
-        observed=await janitor.site.states(cache, db),
+        observed=await janitor.sandbox.states(cache, db),
         evidence=(*events, f"db's process is {process}", *janitor.counts()),
     )
 
 
 @asynccontextmanager
-async def _janitor(site: _Site, *, dry_run: bool) -> AsyncIterator[_Janitor]:
+async def _janitor(sandbox: _JanitorSandbox, *, dry_run: bool) -> AsyncIterator[_Janitor]:
     name = "janitor-dry-run" if dry_run else "janitor"
-    manager = Manager(site.stage.cluster.kube, name)
-    pods = manager.informer(PODS, Pod.model_validate, Selection(site.namespace))
+    manager = Manager(sandbox.stage.cluster.kube, name)
+    pods = manager.informer(PODS, Pod.model_validate, Selection(sandbox.namespace))
     nodes = manager.informer(NODES, Node.model_validate)
-    add_janitor(manager, pods, nodes, JanitorOptions(GRACE * site.stage.scale, dry_run))
+    add_janitor(manager, pods, nodes, JanitorOptions(GRACE * sandbox.stage.scale, dry_run))
     async with running(manager.run(signals=False)):
-        yield _Janitor(site, name, manager)
+        yield _Janitor(sandbox, name, manager)
 
 
-async def _lose(site: _Site, node: SpareNode) -> None:
+async def _lose(sandbox: _JanitorSandbox, node: SpareNode) -> None:
     await node.silence()
-    lost = partial(site.node_is, node, ready=False)
-    await site.stage.eventually("the node controller to miss the node", lost, within=120)
+    lost = partial(sandbox.node_is, node, ready=False)
+    await sandbox.stage.eventually("the node controller to miss the node", lost, within=120)
 
 
 async def _send_heartbeats(stage: Stage, node: SpareNode) -> None:
@@ -192,11 +193,11 @@ async def _send_heartbeats(stage: Stage, node: SpareNode) -> None:
         await asyncio.sleep(1)
 
 
-async def _run(site: _Site, *workloads: Json) -> list[Pod]:
+async def _run(sandbox: _JanitorSandbox, *workloads: Json) -> list[Pod]:
     """Applies the workloads, and returns the pod of each once it is ready."""
-    await site.stage.cluster.apply(workloads)
+    await sandbox.stage.cluster.apply(workloads)
     return [
-        await site.stage.eventually(f"{app} to run", partial(site.ready_pod, app), within=120)
+        await sandbox.stage.eventually(f"{app} to run", partial(sandbox.ready_pod, app), within=120)
         for app in (workload["metadata"]["name"] for workload in workloads)
     ]
 

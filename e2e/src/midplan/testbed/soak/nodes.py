@@ -9,7 +9,7 @@ from midplan.chaos.witness import Gate
 from midplan.cluster.interface import SPARE, SpareNode
 from midplan.kube import Key
 from midplan.kube.resources import NODES
-from midplan.testbed.rig import Rig
+from midplan.testbed.reference.sandbox import ReferenceSandbox
 
 
 class NodeDeletion(Fault):
@@ -30,20 +30,22 @@ NODE_STRIKES = {fault.name: fault for fault in (NodeLoss(), NodeDeletion())}
 
 
 @asynccontextmanager
-async def held_on(rig: Rig, node: SpareNode, name: str, gate: Gate) -> AsyncIterator[None]:
+async def held_on(
+    sandbox: ReferenceSandbox, node: SpareNode, name: str, gate: Gate
+) -> AsyncIterator[None]:
     """Holds the object's next run at `gate` on the node. Its later runs go elsewhere."""
     there = {
         "nodeSelector": {SPARE: node.name},
         "tolerations": [{"key": SPARE, "operator": "Exists"}],
     }
-    hold = rig.witness.hold(name, gate)
+    hold = sandbox.witness.hold(name, gate)
     try:
         try:
-            rig.witness.drift(name)
-            await rig.edit(name, runnerPodTemplate={"spec": there})
-            await rig.reached(hold)
+            sandbox.witness.drift(name)
+            await sandbox.edit(name, runnerPodTemplate={"spec": there})
+            await sandbox.reached(hold)
         finally:
-            await rig.edit(name, runnerPodTemplate=None)
+            await sandbox.edit(name, runnerPodTemplate=None)
         if not hold.holding:
             raise Missed("another fault ended the run first")
         yield

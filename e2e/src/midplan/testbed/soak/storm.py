@@ -16,9 +16,8 @@ from midplan.chaos.victim import Missed, Victim
 from midplan.chaos.witness import Gate
 from midplan.cluster.interface import SpareNode
 from midplan.kube import Pod
-from midplan.testbed.invariants import controller_stays_up, violations
-from midplan.testbed.observer import Observer
-from midplan.testbed.rig import Rig, Setup, open_rig
+from midplan.testbed.reference.observer import Observer
+from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.soak.nodes import NODE_STRIKES, held_on
 from midplan.testbed.soak.result import SPARE_DESCRIPTORS, Footprint, SoakResult
 from midplan.testbed.soak.schedule import (
@@ -31,7 +30,8 @@ from midplan.testbed.soak.schedule import (
     schedule,
 )
 from midplan.testbed.stage import GaveUp, Stage, running
-from midplan.testbed.timeline import Timeline
+from midplan.testbed.verdict.invariants import controller_stays_up, violations
+from midplan.testbed.verdict.timeline import Timeline
 
 BUSY = 3
 """Runners that are kept busy at the usual rate, so that there is always one to hit."""
@@ -54,8 +54,8 @@ async def soak(
     async with api_proxy.api_proxy(stage.cluster) as proxy:
         timers = replace(setup.timers, lease_duration=LEADER_LEASE)
         setup = replace(setup, timers=timers, kubeconfig=proxy.kubeconfig.read_text())
-        async with open_rig(stage, "soak", setup) as rig:
-            storm = _Storm(rig, proxy, seed, objects, rate)
+        async with open_reference(stage, "soak", setup) as sandbox:
+            storm = _Storm(sandbox, proxy, seed, objects, rate)
             await storm.populate()
             before = await storm.footprint()
             try:
@@ -67,9 +67,14 @@ async def soak(
 
 class _Storm:
     def __init__(
-        self, rig: Rig, proxy: api_proxy.ApiProxy, seed: int, objects: int, rate: float
+        self,
+        sandbox: ReferenceSandbox,
+        proxy: api_proxy.ApiProxy,
+        seed: int,
+        objects: int,
+        rate: float,
     ) -> None:
-        self._rig, self._proxy, self._seed = rig, proxy, seed
+        self._sandbox, self._proxy, self._seed = sandbox, proxy, seed
         self._timelines = {f"object-{number}": Timeline() for number in range(objects)}
         self._landed: Counter[str] = Counter()
         self._missed = self._controller_kills = 0
@@ -78,24 +83,24 @@ class _Storm:
         self._node_turn = asyncio.Lock()
         self._on_spare_node: str | None = None
         """The object that a node fault has taken for itself."""
-        observers = {name: Observer(rig, name, line) for name, line in self._timelines.items()}
-        rig.witness.on_visit = lambda visit: observers[visit.name].visit(visit)
-        rig.witness.dwell = 0.5 * rig.stage.scale
+        observers = {name: Observer(sandbox, name, line) for name, line in self._timelines.items()}
+        sandbox.witness.on_visit = lambda visit: observers[visit.name].visit(visit)
+        sandbox.witness.dwell = 0.5 * sandbox.stage.scale
 
     async def populate(self) -> None:
         names = list(self._timelines)
         for index, name in enumerate(names):
-            await self._rig.create(name)
+            await self._sandbox.create(name)
             if index >= BUSY:
-                await self._rig.ready(names[index - BUSY])
+                await self._sandbox.ready(names[index - BUSY])
         for name in names:
-            await self._rig.ready(name)
-        await self._rig.leaks(*names)  # which waits until the last pods have gone
+            await self._sandbox.ready(name)
+        await self._sandbox.leaks(*names)  # which waits until the last pods have gone
 
     async def rage(
         self, steps: list[Step], duration: float, on_step: Callable[[Step], None]
     ) -> Footprint:
-        scale, clock = self._rig.stage.scale, asyncio.get_running_loop().time
+        scale, clock = self._sandbox.stage.scale, asyncio.get_running_loop().time
         began, midway = clock(), None
         async with running(self._keep_busy()), asyncio.TaskGroup() as tasks:
             for step in steps:
@@ -107,20 +112,20 @@ class _Storm:
                 if step.fault == CONTROLLER_FAULT:  # with no leader, faults would find nothing
                     self._controller_kills += 1
                     await strike
-                    await self._rig.leader()
+                    await self._sandbox.leader()
                     began = clock() - step.at * scale
         return midway.result() if midway else await self.footprint()
 
     async def aftermath(self, before: Footprint, midway: Footprint) -> SoakResult:
-        rig, names = self._rig, list(self._timelines)
+        sandbox, names = self._sandbox, list(self._timelines)
 
         async def calm() -> bool:
-            return not self._not_ready() and not await rig.workers(await rig.leader())
+            return not self._not_ready() and not await sandbox.workers(await sandbox.leader())
 
         with suppress(GaveUp):
-            await rig.stage.eventually("calm", calm, CALM_WITHIN)
-        await asyncio.sleep(STAY_READY * rig.stage.scale)
-        not_ready, workers = self._not_ready(), await rig.workers(await rig.leader())
+            await sandbox.stage.eventually("calm", calm, CALM_WITHIN)
+        await asyncio.sleep(STAY_READY * sandbox.stage.scale)
+        not_ready, workers = self._not_ready(), await sandbox.workers(await sandbox.leader())
         broken = [
             f"{name}: {violation}"
             for name, timeline in self._timelines.items()
@@ -129,51 +134,51 @@ class _Storm:
         # Every object's timeline shows the one controller.
         broken += controller_stays_up(self._timelines[names[0]].entries, self._controller_kills)
         if not not_ready:
-            broken += [f"leaked {leak}" for leak in await rig.leaks(*names)]
+            broken += [f"leaked {leak}" for leak in await sandbox.leaks(*names)]
         wedged = [
             f"{w['key']} in {w['call']} for {w['age_seconds']:.0f}s, channel {w['channel']}"
             for w in workers
-            if w["age_seconds"] > CALM_WITHIN * rig.stage.scale / 2
+            if w["age_seconds"] > CALM_WITHIN * sandbox.stage.scale / 2
         ]
-        applies = sum(len(rig.witness.effects(name)) for name in names)
+        applies = sum(len(sandbox.witness.effects(name)) for name in names)
         counts = self._seed, len(names), dict(self._landed), self._missed, applies
 
         async def pool_has_shrunk() -> bool:
             return (await self.footprint()).descriptors <= before.descriptors + SPARE_DESCRIPTORS
 
         with suppress(GaveUp):  # idle connections close after 15 s, and a leaked one never does
-            await rig.stage.eventually("idle connections to close", pool_has_shrunk, 30)
+            await sandbox.stage.eventually("idle connections to close", pool_has_shrunk, 30)
         return SoakResult(
             *counts, wedged, not_ready, broken, before, midway, await self.footprint()
         )
 
     async def footprint(self) -> Footprint:
-        metrics = await self._rig.metrics(await self._rig.leader())
+        metrics = await self._sandbox.metrics(await self._sandbox.leader())
         memory = round(metrics["process_resident_memory_bytes"] / 2**20, 1)
         return Footprint(memory, int(metrics["asyncio_tasks"]), int(metrics["process_open_fds"]))
 
     def _not_ready(self) -> list[str]:
         return [
             f"{tf.key.name}: {(ready := tf.status.condition('Ready')) and ready.message}"
-            for tf in self._rig.terraforms.values()
+            for tf in self._sandbox.terraforms.values()
             if not tf.ready or tf.requested_at != tf.status.last_handled_reconcile_at
         ]
 
     async def _keep_busy(self) -> None:
         """Only an object at rest is given work, so this never rescues one that is stuck."""
-        rig, rng = self._rig, random.Random(self._seed)
+        sandbox, rng = self._sandbox, random.Random(self._seed)
         while True:
             idle = self._idle()
             if idle and len(self._live_runners()) < math.ceil(BUSY * self._pace):
                 name = rng.choice(idle)
-                rig.witness.drift(name)
-                await rig.nudge(name)
-            await asyncio.sleep(0.4 * rig.stage.scale / self._pace)
+                sandbox.witness.drift(name)
+                await sandbox.nudge(name)
+            await asyncio.sleep(0.4 * sandbox.stage.scale / self._pace)
 
     def _idle(self) -> list[str]:
         return [
             tf.key.name
-            for tf in self._rig.terraforms.values()
+            for tf in self._sandbox.terraforms.values()
             if tf.ready
             and tf.requested_at == tf.status.last_handled_reconcile_at
             and tf.key.name != self._on_spare_node
@@ -181,7 +186,7 @@ class _Storm:
 
     def _live_runners(self) -> list[Pod]:
         names = (name for name in self._timelines if name != self._on_spare_node)
-        pods = (pod for name in names for pod in self._rig.runners(name))
+        pods = (pod for name in names for pod in self._sandbox.runners(name))
         return [
             pod for pod in pods if pod.ready and not pod.deleting and pod.uid not in self._struck
         ]
@@ -200,55 +205,59 @@ class _Storm:
             self._landed[step.fault] += 1
 
     async def _strike_pod(self, step: Step) -> None:
-        rig, fault = self._rig, FAULTS[step.fault]
+        sandbox, fault = self._sandbox, FAULTS[step.fault]
 
         async def find() -> list[Pod]:
-            return [await rig.leader()] if step.fault == CONTROLLER_FAULT else self._live_runners()
+            return (
+                [await sandbox.leader()] if step.fault == CONTROLLER_FAULT else self._live_runners()
+            )
 
-        pods = await rig.stage.eventually("a pod to hit", find, 20)
+        pods = await sandbox.stage.eventually("a pod to hit", find, 20)
         pod = pods[step.pick % len(pods)]
         await self._hit(fault, pod, None, self._seed)
 
     async def _strike_node(self, step: Step) -> None:
         """One at a time, since kind has one spare node. A fault that waits too long is dropped."""
-        rig = self._rig
+        sandbox = self._sandbox
         gate: Gate = "plan" if step.pick % 3 == 0 else "apply"
 
         async def idle() -> list[str]:
             return self._idle()
 
         try:
-            await asyncio.wait_for(self._node_turn.acquire(), NODE_GAP * rig.stage.scale)
+            await asyncio.wait_for(self._node_turn.acquire(), NODE_GAP * sandbox.stage.scale)
         except TimeoutError:
             raise Missed("the spare node was not free") from None
         try:
-            async with rig.cluster.spare_node() as node:
-                name = self._on_spare_node = (await rig.stage.eventually("an idle object", idle))[0]
-                async with held_on(rig, node, name, gate):
+            async with sandbox.cluster.spare_node() as node:
+                name = self._on_spare_node = (
+                    await sandbox.stage.eventually("an idle object", idle)
+                )[0]
+                async with held_on(sandbox, node, name, gate):
                     await self._hit(
-                        NODE_STRIKES[step.fault], await rig.runner(name), node, step.pick
+                        NODE_STRIKES[step.fault], await sandbox.runner(name), node, step.pick
                     )
-                await asyncio.sleep(rig.timers.lasts)  # a node that came back has its say
+                await asyncio.sleep(sandbox.timers.lasts)  # a node that came back has its say
         finally:
             self._on_spare_node = None
             self._node_turn.release()
 
     async def _hit(self, fault: Fault, pod: Pod, node: SpareNode | None, seed: int) -> None:
-        rig = self._rig
+        sandbox = self._sandbox
         self._struck.add(pod.uid)
         victim = Victim(
-            rig.cluster,
+            sandbox.cluster,
             POINTS["plan"],
             pod,
-            rig.leader,
+            sandbox.leader,
             lambda: None,
             node,
-            rig.timers.keepalive_time,
-            rig.stage.scale,
+            sandbox.timers.keepalive_time,
+            sandbox.stage.scale,
             seed,
         )
         async with asynccontextmanager(fault.strike)(victim):
-            await asyncio.sleep(2 * rig.timers.lasts * fault.lasting)
+            await asyncio.sleep(2 * sandbox.timers.lasts * fault.lasting)
 
     async def _strike_api(self, step: Step) -> None:
         fault = api_proxy.ApiFault(step.fault)
@@ -256,7 +265,7 @@ class _Storm:
         injection = self._proxy.inject(
             fault, lambda call: call.method != "GET" or not writes_only, 1 + step.pick % 3
         )
-        await asyncio.sleep(3 * self._rig.stage.scale)
+        await asyncio.sleep(3 * self._sandbox.stage.scale)
         injection.clear()
         await injection.commit()
         if not injection.hits:

@@ -1,0 +1,85 @@
+"""Reads the metrics and the goroutines that another operator serves over HTTP."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from operator import add
+
+from midplan.base.errors import MidplanError
+from midplan.kube.resources import PODS
+from midplan.testbed.external.goroutines import parked_goroutine
+from midplan.testbed.external.sandbox import ExternalSandbox
+from midplan.testbed.external.startup import OperatorPods
+from midplan.testbed.stage import together
+from midplan.testbed.stage.metrics import parse_metrics
+
+_LONGEST = "workqueue_longest_running_processor_seconds"
+_MOST_PORTS = 8
+
+
+class Endpoints:
+    def __init__(self, sandbox: ExternalSandbox, pods: OperatorPods) -> None:
+        self._sandbox, self._pods, self._keys = sandbox, pods, sandbox.file.keys
+
+    async def await_metrics(self) -> None:
+        """Raises Missed."""
+
+        async def why_not() -> str:
+            try:
+                await self.errors()
+            except MidplanError as error:
+                return f"the operator's metrics cannot be read: {error}"
+            return ""
+
+        async def answer() -> bool:
+            await self._pods.refuse_the_dead()
+            return not await why_not()
+
+        self._pods.the_one()
+        await self._pods.wait(answer, why_not)
+
+    async def errors(self) -> float:
+        metrics = self._keys.metrics
+        assert metrics
+        text = await self._sandbox.cluster.fetch(self._pods.the_one(), metrics.port, metrics.path)
+        # A labelled counter is absent until it is first used.
+        return _parsed(text, add).get(metrics.errors, 0.0)
+
+    async def longest_reconcile(self) -> float | None:
+        """In seconds. It is None if the operator does not serve that gauge."""
+        metrics = self._keys.metrics
+        port, path = (metrics.port, metrics.path) if metrics else (None, "/metrics")
+        found = []
+        for text in await self._fetch(port, path):
+            with suppress(MidplanError):
+                found += [v for name, v in _parsed(text, max).items() if name.endswith(_LONGEST)]
+        return max(found, default=None)
+
+    async def stack(self) -> str:
+        dumps = await self._fetch(self._keys.pprof, "/debug/pprof/goroutine?debug=2")
+        return next(filter(None, map(parked_goroutine, dumps)), "")
+
+    async def _fetch(self, port: int | None, path: str) -> list[str]:
+        """The answers from that port, or with none from each port that the pod declares."""
+        sandbox, pods = self._sandbox, self._pods.now()
+        if len(pods) != 1 or sandbox.file.shares_operator:
+            return []
+        spec = (await sandbox.kube.find(PODS, pods[0].key) or {}).get("spec", {})
+        declared = [
+            each["containerPort"]
+            for container in spec.get("containers", ())
+            for each in container.get("ports", ())
+        ]
+
+        async def one(port: int) -> str:
+            with suppress(MidplanError):  # the port may serve something else
+                return await sandbox.cluster.fetch(pods[0], port, path)
+            return ""
+
+        return await together(*map(one, [port] if port else declared[:_MOST_PORTS]))
+
+
+def _parsed(text: str, combine: Callable[[float, float], float]) -> dict[str, float]:
+    try:
+        return parse_metrics(text, combine=combine)
+    except (ValueError, IndexError):
+        raise MidplanError("the answer is not in Prometheus's text format") from None

@@ -1,0 +1,180 @@
+"""The keys of a target file. The descriptions become the JSON Schema that editors show."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from midplan.base.documents import FileModel, Seconds
+from midplan.base.errors import UsageError, choose
+from midplan.kube import Json
+from midplan.testbed.external.file.signs import BusySign, PodsOrLabels, SignOrText, Text
+
+ALLOWANCES = {
+    "skipped-work": "that killed work is done again",
+    "leftover-pods": "worker pods that are left behind",
+    "gave-up": "that work which is reported as failed is tried again",
+}
+"""What a file may allow, and what is then not checked."""
+SINCE_VERSION_2 = (
+    *("prepare", "install", "operator", "namespace", "setup", "failed", "trigger", "hang"),
+    *("nudge", "sibling", "pprof"),
+)
+
+
+def _words(value: object) -> object:
+    if not isinstance(value, list) or not value or not value[0]:
+        raise ValueError("must be a list of words, such as [python, main.py]. No shell reads it")
+    return value
+
+
+def _allowance(word: str) -> str:
+    try:
+        return choose("allowance", word, ALLOWANCES)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
+def _listed(one: object) -> object:
+    return [one] if isinstance(one, str | dict) else one
+
+
+Command = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str | float])]
+Paths = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+Sources = Annotated[
+    list[Any], BeforeValidator(_listed, json_schema_input_type=list[str | Json] | str | Json)
+]
+"""Each is a file's name, or what the file would hold."""
+Allowances = Annotated[
+    list[Annotated[str, AfterValidator(_allowance)]],
+    BeforeValidator(_listed, json_schema_input_type=list[str] | str),
+]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+def _exactly_one(model: FileModel, *keys: str) -> None:
+    if sum(getattr(model, key) is not None for key in keys) != 1:
+        raise ValueError(f"give exactly one of: {', '.join(keys)}")
+
+
+class Metrics(FileModel):
+    port: Port
+    path: Text = "/metrics"
+    errors: Text = "controller_runtime_reconcile_errors_total"
+
+
+class ImageKeys(FileModel):
+    build: Text | None = Field(None, description="A folder to build. Unset: Docker has the image.")
+    dockerfile: Text | None = None
+    target: Text | None = Field(None, description="A stage of the Dockerfile.")
+    command: Command | None = Field(None, description="Its entry point on the local cluster.")
+
+    @model_validator(mode="after")
+    def _builds(self) -> Self:
+        if (self.dockerfile or self.target) and not self.build:
+            raise ValueError("dockerfile and target go with build. Add it, such as build: .")
+        return self
+
+
+def _image(value: object) -> object:
+    if value is None or isinstance(value, dict):
+        return value or {}
+    return {"command": _words(value)}
+
+
+def _image_names(value: object) -> object:
+    return dict.fromkeys(map(str, value)) if isinstance(value, list) else value
+
+
+ImageOrCommand = Annotated[
+    ImageKeys, BeforeValidator(_image, json_schema_input_type=ImageKeys | Command | None)
+]
+Images = Annotated[
+    dict[str, ImageOrCommand],
+    BeforeValidator(_image_names, json_schema_input_type=dict[str, ImageOrCommand] | list[str]),
+]
+
+
+class InstallStep(FileModel):
+    manifests: Text | None = Field(None, description="A file, a folder or a URL.")
+    kustomize: Text | None = Field(None, description="A folder or a URL.")
+    helm: Text | None = Field(None, description="A chart: a path, REPO/NAME or an oci:// URL.")
+    namespace: Text = Field("default", description="For objects that name none.")
+    release: Text | None = None
+    version: Text | None = Field(None, description="The chart's.")
+    values: Sources = Field(default_factory=list, description="Helm values, or files of them.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        _exactly_one(self, "manifests", "kustomize", "helm")
+        if not self.helm and (self.release or self.version or self.values):
+            raise ValueError("release, version and values go with helm. Remove them")
+        return self
+
+
+def _manifests(value: object) -> object:
+    return {"manifests": value} if isinstance(value, str) else value
+
+
+StepOrFile = Annotated[
+    InstallStep, BeforeValidator(_manifests, json_schema_input_type=InstallStep | str)
+]
+Install = Annotated[
+    list[StepOrFile], BeforeValidator(_listed, json_schema_input_type=list[StepOrFile] | StepOrFile)
+]
+
+
+class Trigger(FileModel):
+    after: SignOrText = Field(description="The operator is at rest, and its worker is idle.")
+    patch: Json | None = Field(None, description="A merge patch of the resource.")
+    create: Any = Field(None, description="A new object, or a file that holds it.")
+    done: SignOrText | None = Field(None, description="Unset: the file's own `done`.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        _exactly_one(self, "patch", "create")
+        return self
+
+
+class Hang(FileModel):
+    patch: Json | None = Field(None, description="A merge patch of the resource.")
+    exec: Command | None = Field(None, description="A command to run in the worker's container.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        _exactly_one(self, "patch", "exec")
+        return self
+
+
+class Keys(FileModel, title="midplan target file"):
+    version: Literal[1, 2]
+    prepare: Command | None = Field(None, description="Runs once on this machine, first of all.")
+    images: Images = Field(default_factory=dict, description="Images to build or load.")
+    install: Install = Field(default_factory=list, description="Installs the operator, once.")
+    command: Command | None = Field(None, description="Starts the operator on the local cluster.")
+    manifests: Paths = Field(default_factory=list, description="Applied for each experiment.")
+    operator: PodsOrLabels | None = Field(None, description="Which pod is the operator.")
+    namespace: Text | None = Field(None, description="The only one that the operator watches.")
+    setup: Sources = Field(default_factory=list, description="Objects to create first.")
+    resource: Any = Field(description="The object to create, or a file that holds it.")
+    workers: PodsOrLabels = Field(description="The pods that do the work.")
+    busy: BusySign | None = Field(None, description="A worker is at work.")
+    done: SignOrText = Field(description="The work is finished.")
+    failed: SignOrText | None = Field(None, description="The operator has given up.")
+    trigger: Trigger | None = Field(None, description="Makes the operator call an idle worker.")
+    hang: Hang | None = Field(None, description="Makes the work never end.")
+    nudge: Json | None = Field(None, description="A merge patch that the operator answers.")
+    sibling: bool = Field(True, description="Whether a copy of the resource may be created.")
+    metrics: Metrics | None = Field(None, description="The operator's Prometheus endpoint.")
+    pprof: Port | None = Field(None, description="The port of the operator's /debug/pprof.")
+    bound: Seconds = Field(30.0, description="How long the operator may take to react.")
+    wait: Seconds = Field(120.0, description="The limit on starting, getting busy and finishing.")
+    concurrent: bool = Field(False, description="Whether experiments may overlap.")
+    allow: Allowances = Field(default_factory=list, description=f"Of: {', '.join(ALLOWANCES)}.")
+
+
+def json_schema() -> Json:
+    schema = Keys.model_json_schema()
+    for duration in ("bound", "wait"):  # Python holds seconds, and a file has a unit
+        described = schema["properties"][duration]
+        described |= {"type": "string", "default": f"{described['default']:g}s"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema

@@ -1,0 +1,111 @@
+"""The Kubernetes objects that a target file names, and moving them to an experiment's namespace."""
+
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from midplan.base.documents import read_text
+from midplan.base.errors import UsageError
+from midplan.kube import Json
+
+CRD = "CustomResourceDefinition"
+NAMESPACE = "$(NAMESPACE)"
+WORKLOADS = ("Deployment", "StatefulSet", "ReplicaSet", "DaemonSet")
+_MOST_MIB = 16
+
+
+class _Loader(yaml.SafeLoader):
+    """Not `documents.parse`, which takes one document, and less depth than real CRDs have."""
+
+
+for _tag in ("timestamp", "value"):  # to Kubernetes, a date and a bare = are strings
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+def read_objects(path: Path) -> list[Json]:
+    """Raises UsageError."""
+    return parse_objects(read_text(path, _MOST_MIB), str(path))
+
+
+def parse_objects(text: str, path: str) -> list[Json]:
+    found = []
+    try:
+        for line, value in _documents(text):
+            listed = isinstance(value, dict) and value.get("kind") == "List"
+            for each in value.get("items") or [] if listed else [value]:
+                if problem := flaw(each):
+                    raise UsageError(f"{path}, line {line}: {problem}")
+                found.append(each)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise UsageError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    return found
+
+
+def flaw(value: Any) -> str | None:
+    """Why this cannot be sent to the API server, if it cannot."""
+    if not isinstance(value, dict) or not isinstance(value.get("metadata"), dict):
+        return "must be a Kubernetes object, with apiVersion, kind and metadata.name"
+    names = {key: value.get(key) for key in ("apiVersion", "kind")}
+    for key, name in (names | {"metadata.name": value["metadata"].get("name")}).items():
+        if not name or not isinstance(name, str):
+            return f"{key} is missing, or is not text. Add it, in quotes if need be"
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return "has a value that JSON cannot hold. Put it in quotes"
+    return None
+
+
+def runs_pods(manifest: Json) -> bool:
+    return manifest["kind"] in (*WORKLOADS, "Pod")
+
+
+def title(manifest: Json) -> str:
+    return f"{manifest['kind']} {manifest['metadata']['name']}"
+
+
+def filled_in(value: Json, namespace: str) -> Json:
+    """A copy with the experiment's namespace in the place of $(NAMESPACE)."""
+    copy: Json = json.loads(json.dumps(value).replace(NAMESPACE, namespace))
+    return copy
+
+
+def patched(value: Any, patch: Any) -> Any:
+    """The result of a JSON merge patch."""
+    if not isinstance(patch, dict):
+        return patch
+    old = value if isinstance(value, dict) else {}
+    new = old | {key: patched(old.get(key), part) for key, part in patch.items()}
+    return {key: part for key, part in new.items() if key not in patch or patch[key] is not None}
+
+
+def undoing(value: Any, patch: Any) -> Any:
+    """The merge patch that takes `patched(value, patch)` back to `value`."""
+    if isinstance(patch, dict) and isinstance(value, dict):
+        return {key: undoing(value.get(key), part) for key, part in patch.items()}
+    return value
+
+
+def moved(manifest: Json, namespace: str, accounts: Collection[str] = ()) -> Json:
+    """A copy in `namespace`. Bindings follow the ServiceAccounts named, which move there too."""
+    copy = filled_in(manifest, namespace)
+    copy["metadata"]["namespace"] = namespace
+    if copy["kind"] in ("RoleBinding", "ClusterRoleBinding"):
+        for subject in copy.get("subjects") or ():
+            match subject:
+                case {"kind": "ServiceAccount", "name": str(name)} if name in accounts:
+                    subject["namespace"] = namespace
+    return copy
+
+
+def _documents(text: str) -> Iterator[tuple[int, Any]]:
+    loader = _Loader(text)
+    while loader.check_node():
+        node = loader.get_node()
+        if node and (value := loader.construct_document(node)) is not None:
+            yield node.start_mark.line + 1, value

@@ -1,0 +1,247 @@
+"""Installs an operator as it ships, with the real `kubectl` and `helm`, and takes it away again."""
+
+import asyncio
+import json
+import secrets
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from midplan.base.errors import MidplanError, UsageError
+from midplan.cluster.discovery import Served, find_kind
+from midplan.cluster.existing import ExistingCluster
+from midplan.cluster.manifests import await_served
+from midplan.cluster.namespaces import OURS, remove_namespaces
+from midplan.cluster.tools import ToolFailed
+from midplan.cluster.waiting import poll
+from midplan.kube import Json, Key, NotFound, Object, Pod, Resource, Selection
+from midplan.kube.resources import NAMESPACES, PODS
+from midplan.testbed.external.file import TargetFile
+from midplan.testbed.external.file.objects import CRD, WORKLOADS, title
+from midplan.testbed.external.render import TIMEOUT, Rendered, helm_arguments, render
+from midplan.testbed.stage import GaveUp, Stage
+from midplan.testbed.stage.pods import describe, restarts
+
+_CRASH_LOOP = 3
+"""Restarts. Some operators exit once on purpose, when they have made their certificates."""
+
+
+class Installation:
+    """Made by `load`. It may be installed and uninstalled several times."""
+
+    def __init__(self, stage: Stage, file: TargetFile, steps: list[Rendered]) -> None:
+        self.namespaces_used: set[str] = set()
+        self._stage, self._file, self._steps = stage, file, steps
+        self._cluster = cluster = stage.cluster
+        self._kube = cluster.unfenced if isinstance(cluster, ExistingCluster) else cluster.kube
+        self._used = False
+        self._users = 0
+        self._restarting = asyncio.Lock()
+        self._undo: AsyncExitStack | None = None
+        self._kinds: dict[tuple[str, str], Served | None] = {}
+
+    @classmethod
+    async def load(cls, stage: Stage, file: TargetFile) -> "Installation":
+        return cls(stage, file, await render(stage, file))
+
+    @property
+    def objects(self) -> list[Json]:
+        return [each for step in self._steps for each in step.objects]
+
+    @property
+    def workloads(self) -> list[Json]:
+        return [each for each in self.objects if each["kind"] in WORKLOADS]
+
+    @property
+    def meanings(self) -> dict[str, object]:
+        """Two operators cannot be installed together if they share an object, or a CRD."""
+        objects = (each for each in self.objects if each["kind"] != "Namespace")
+        return {_claimed_name(each): self for each in objects}
+
+    def owns(self, pod: Pod) -> bool:
+        for each in self.objects:
+            if each["kind"] == "Pod" and Key.of(each) == pod.key:
+                return True
+            if each["kind"] in WORKLOADS and Key.of(each).namespace == pod.key.namespace:
+                labels = each["spec"]["template"].get("metadata", {}).get("labels") or {}
+                if labels and labels.items() <= pod.metadata.labels.items():
+                    return True
+        return False
+
+    async def install(self) -> None:
+        """Does nothing if it is installed already."""
+        if self._undo:
+            return
+        self._stage.say(f"Installing the operator of {self._file.path}")
+        self._kinds.clear()
+        async with AsyncExitStack() as undo:
+            new = [each for each in self.objects if await self._is_new(each)]
+            made: list[str] = []
+            undo.push_async_callback(remove_namespaces, self._cluster.kube, made)
+            owner = await self._make_namespaces(made)
+            undo.push_async_callback(self._delete, new)
+            for index, step in enumerate(self._steps):
+                try:
+                    await self._apply(step, undo)
+                except ToolFailed as error:
+                    raise self._file.document.error(("install", index), str(error)) from None
+            self._kinds.clear()
+            await self._hand_over(new, made, owner)
+            self._undo, self._used = undo.pop_all(), False
+
+    async def uninstall(self) -> None:
+        if not (undo := self._undo):
+            return
+        self._stage.say(f"Removing the operator of {self._file.path}")
+        self._undo = None
+        try:
+            async with undo:  # what it was given goes first, while it can still finalize that
+                await remove_namespaces(self._cluster.kube, self.namespaces_used)
+        except MidplanError as error:  # the verdicts matter more
+            self._stage.say(f"Some of it may be left: {error}")
+
+    @asynccontextmanager
+    async def in_use(self, restart: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """Restarts the operator first if it has been used and is free, so no wedge is inherited."""
+        async with self._restarting:
+            if self._used and not self._users:
+                await restart()
+            self._used = True
+            await self.await_ready()
+            self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+
+    async def await_ready(self) -> None:
+        """Raises GaveUp, with the logs of the pods that are not ready."""
+
+        async def ready() -> bool:
+            if any(restarts(pod) >= _CRASH_LOOP for pod in await self._unready_pods()):
+                raise GaveUp("it keeps exiting")
+            return all([await self._is_rolled_out(each) for each in self.workloads])
+
+        try:
+            await self._stage.eventually("it", ready, self._file.keys.wait, every=0.5)
+        except GaveUp as error:
+            seen = await describe(self._cluster, await self._unready_pods())
+            raise GaveUp(f"the installed operator is not ready: {error}. {seen}") from None
+
+    async def _unready_pods(self) -> list[Pod]:
+        namespaces = {Key.of(each).namespace for each in self.workloads}
+        listings = [await self._kube.list(PODS, Selection(name)) for name in namespaces]
+        pods = (Pod.model_validate(raw) for listing in listings for raw in listing.items)
+        return [pod for pod in pods if self.owns(pod) and not pod.ready and not pod.deleting]
+
+    async def _is_rolled_out(self, workload: Json) -> bool:
+        found = await self._locate(workload)
+        if not (now := found and await self._kube.find(*found)):
+            return False
+        status = now.get("status", {})
+        wanted = status.get("desiredNumberScheduled", now["spec"].get("replicas", 1))
+        return bool(status.get("numberReady", status.get("readyReplicas", 0)) >= wanted)
+
+    async def _locate(self, manifest: Json) -> tuple[Resource, Key] | None:
+        kind = manifest["apiVersion"], manifest["kind"]
+        if kind not in self._kinds:
+            self._kinds[kind] = await find_kind(self._kube, *kind)
+        if not (served := self._kinds[kind]):
+            return None
+        key = Key.of(manifest)
+        return served.resource, key if served.namespaced else Key("", key.name)
+
+    async def _is_new(self, manifest: Json) -> bool:
+        """Refuses to replace anything but a CRD, and on --context even that."""
+        found = await self._locate(manifest)
+        if not (found and await self._kube.find(*found)):
+            return bool(manifest["kind"] != "Namespace")  # those are made and removed apart
+        if manifest["kind"] == CRD and not isinstance(self._cluster, ExistingCluster):
+            return False
+        raise self._is_there(title(manifest))
+
+    def _is_there(self, what: str) -> UsageError:
+        return self._file.document.error(
+            ("install",),
+            f"the cluster has {what} already, and midplan will not replace it. "
+            "Uninstall that operator, or remove this key to test it as it is",
+        )
+
+    async def _make_namespaces(self, made: list[str]) -> Json:
+        """Returns a reference to a further one, which is to own all that lies outside them."""
+        names = {Key.of(each).name for each in self.objects if each["kind"] == "Namespace"}
+        names |= {Key.of(each).namespace for each in self.objects} - {""}
+        kube = self._cluster.kube
+        for name in [*sorted(names), f"midplan-install-{secrets.token_hex(3)}"]:
+            if not await kube.find(NAMESPACES, Key("", name)):
+                made.append(name)
+                last = await kube.create(NAMESPACES, {"metadata": {"name": name, "labels": OURS}})
+        return Object.model_validate(last).as_owner(NAMESPACES) | {"controller": False}
+
+    async def _apply(self, step: Rendered, undo: AsyncExitStack) -> None:
+        if step.keys.helm:
+            await self._install_chart(step, undo)
+            return
+        crds = [each for each in step.objects if each["kind"] == CRD]
+        await self._kubectl_apply(crds)
+        for crd in crds:
+            await await_served(self._kube, Key.of(crd).name)
+        await self._kubectl_apply([each for each in step.objects if each["kind"] != CRD])
+
+    async def _kubectl_apply(self, objects: list[Json]) -> None:
+        if not objects:
+            return
+        with tempfile.TemporaryDirectory(prefix="midplan-install-") as folder:
+            path = Path(folder, "objects.json")
+            path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+            flags = "--server-side", "--force-conflicts", "--filename"
+            await self._run(self._cluster.kubectl_command, "apply", *flags, path)
+
+    async def _install_chart(self, step: Rendered, undo: AsyncExitStack) -> None:
+        helm = self._cluster.helm_command
+        where = f"--namespace={step.keys.namespace}"
+        with suppress(ToolFailed):
+            await self._run(helm, "status", step.release, where)
+            raise self._is_there(f"the Helm release {step.release}")
+        undo.push_async_callback(
+            self._run, helm, "uninstall", step.release, where, "--ignore-not-found"
+        )
+        # midplan has made the namespaces already, so a chart that lists one must adopt it.
+        adopts = any(each["kind"] == "Namespace" for each in step.objects)
+        with helm_arguments(self._file, step.keys, step.release) as arguments:
+            await self._run(helm, "install", *arguments, *(["--take-ownership"] if adopts else []))
+
+    async def _run(
+        self, command: Callable[..., Awaitable[list[str | Path]]], *arguments: str | Path
+    ) -> None:
+        words = await command(*arguments)
+        await self._cluster.tools().run(*words, timeout=TIMEOUT, folder=self._file.folder)
+
+    async def _hand_over(self, new: list[Json], made: list[str], owner: Json) -> None:
+        """If midplan is killed, deleting its namespaces then deletes these too."""
+        places = [await self._locate(each) for each in new]
+        places += [(NAMESPACES, Key("", name)) for name in made if name != owner["name"]]
+        for resource, key in filter(None, places):
+            if key.namespace not in made:
+                with suppress(NotFound):
+                    await self._kube.patch(
+                        resource, key, {"metadata": {"ownerReferences": [owner]}}
+                    )
+
+    async def _delete(self, objects: list[Json]) -> None:
+        self._kinds.clear()
+        places = [place for each in reversed(objects) if (place := await self._locate(each))]
+
+        async def gone() -> bool:
+            places[:] = [place for place in places if await self._kube.delete(*place)]
+            return not places
+
+        await poll(gone, "the operator's objects were not gone", every=0.5)
+
+
+def _claimed_name(manifest: Json) -> str:
+    if manifest["kind"] == CRD:
+        return f"CRD {Key.of(manifest).name}"
+    wide = manifest["kind"].startswith("Cluster")
+    return title(manifest) if wide else f"{manifest['kind']} {Key.of(manifest)}"

@@ -1,0 +1,289 @@
+"""The sandbox of another operator: what is put in it, whose pods are whose, and clearing it."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from midplan.base.errors import MidplanError, UsageError
+from midplan.chaos.faults import Fault
+from midplan.cluster.discovery import find_kind
+from midplan.cluster.existing import ExistingCluster
+from midplan.cluster.namespaces import OURS
+from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
+from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
+from midplan.runtime import Change, Informer
+from midplan.testbed.external import commands
+from midplan.testbed.external.file import TargetFile
+from midplan.testbed.external.file.objects import CRD, NAMESPACE, filled_in, moved, title
+from midplan.testbed.external.file.signs import Pods, selects
+from midplan.testbed.external.install import Installation
+from midplan.testbed.external.shared import share_of_cluster
+from midplan.testbed.stage import Stage, running
+from midplan.testbed.stage.sandbox import Sandbox
+
+_TIDY_TIMEOUT = 10.0
+
+
+class ExternalSandbox(Sandbox):
+    """Made by `open_sandbox`. Its pods may be in the workers' and the operator's namespaces too."""
+
+    def __init__(
+        self, stage: Stage, file: TargetFile, namespace: str, installation: Installation | None
+    ) -> None:
+        super().__init__(stage, namespace)
+        self.file, self.installation = file, installation
+        self.patience_with_finalizers = file.keys.bound
+        self.workers_namespace = self._filled(file.keys.workers.namespace) or namespace
+        others = {
+            self.workers_namespace,
+            self._filled(getattr(file.keys.operator, "namespace", "")),
+        }
+        others |= (
+            {Key.of(each).namespace for each in installation.objects} if installation else set()
+        )
+        self.informers = [self.pods] + [
+            Informer(self.kube, PODS, self.decode_pod, Selection(name))
+            for name in others - {"", namespace}
+        ]
+        self._borrowed = isinstance(self.cluster, ExistingCluster)
+        self._made: list[tuple[Resource, Key]] = []
+        self._resources: list[tuple[Resource, Key]] = []
+
+    def decode_pod(self, raw: Json) -> Pod:
+        """A cluster's methods mean a pod's first container, so the named one is put first."""
+        pod = Pod.model_validate(raw)
+        named = self.file.keys.workers if self.is_worker(pod) else self.file.keys.operator
+        wanted = named and named.container
+        statuses = sorted(pod.status.container_statuses, key=lambda each: each.name != wanted)
+        status = pod.status.model_copy(update={"container_statuses": tuple(statuses)})
+        return pod.model_copy(update={"status": status})
+
+    def all_pods(self) -> list[Pod]:
+        pods = (pod for informer in self.informers for pod in informer.values())
+        return [
+            pod for pod in pods if self._is_ours(pod) or self.is_worker(pod) or self._is_named(pod)
+        ]
+
+    def pod(self, key: Key) -> Pod | None:
+        return next((pod for each in self.informers if (pod := each.get(key))), None)
+
+    def on_pod_change(self, handler: Callable[[Change[Pod]], None]) -> None:
+        for informer in self.informers:
+            informer.on_change(handler)
+
+    def workers(self) -> list[Pod]:
+        return [pod for pod in self.all_pods() if self.is_worker(pod)]
+
+    def is_worker(self, pod: Pod) -> bool:
+        there = pod.key.namespace == self.workers_namespace and pod.key.name != commands.NAME
+        return there and self._selects(self.file.keys.workers, pod)
+
+    def operator_pods(self) -> list[Pod]:
+        """Before the resource is created, nothing but the operator has started any."""
+        pods = [pod for pod in self.all_pods() if not self.is_worker(pod) and not pod.deleting]
+        if self.file.starts_operator:  # the selector may also match someone else's
+            pods = [pod for pod in pods if self._is_ours(pod)]
+        return [pod for pod in pods if self._is_named(pod)] if self.file.keys.operator else pods
+
+    async def apply_manifests(self) -> None:
+        file, keys = self.file, self.file.keys
+        await self._await_account(self.namespace)
+        objects = [each for each in file.manifests if each["kind"] not in (CRD, "Namespace")]
+        if keys.command:
+            objects += commands.operator_objects(
+                keys.command, file.folder, confined=keys.concurrent
+            )
+        accounts = [o["metadata"]["name"] for o in objects if o["kind"] == "ServiceAccount"]
+        objects = [moved(each, self.namespace, ["default", *accounts]) for each in objects]
+        for each in [*file.crds, *sorted(objects, key=lambda o: o["kind"] != "ServiceAccount")]:
+            await self._put("manifests", each)
+
+    async def make_namespaces(self) -> None:
+        """Those among the file's `setup`."""
+        for each in (each for each in self.file.setup if each["kind"] == "Namespace"):
+            metadata = filled_in(each, self.namespace)["metadata"]
+            if not await self.kube.find(NAMESPACES, key := Key("", metadata["name"])):
+                self._made.append((NAMESPACES, key))
+                labels = (metadata.get("labels") or {}) | OURS
+                await self.kube.create(NAMESPACES, {"metadata": metadata | {"labels": labels}})
+                await self._await_account(key.name)
+        self._check_reach()
+
+    async def set_up(self) -> None:
+        """An object follows the resource, unless it names another namespace than that does."""
+        home = Key.of(self.file.resource).namespace
+        for each in (each for each in self.file.setup if each["kind"] != "Namespace"):
+            stays = Key.of(each).namespace not in ("", home)
+            await self._put("setup", (filled_in if stays else moved)(each, self.namespace))
+
+    async def create(self, key: str, resource: Resource, manifest: Json) -> Json:
+        """An object for the operator to work on. `key` is the file's key that it came from."""
+        manifest = moved(manifest, self.namespace)
+        try:
+            created = await self.kube.create(resource, manifest)
+        except ApiError as error:
+            raise self._refusal(key, manifest, error) from None
+        self._resources.append((resource, Key.of(manifest)))
+        return created
+
+    async def replace_pods(self, pods: list[Pod], within: float) -> None:
+        """Deletes them with a second's grace, and waits until they are gone."""
+
+        async def gone() -> bool:
+            return not {pod.uid for pod in pods} & {pod.uid for pod in self.all_pods()}
+
+        for pod in pods:
+            self.admit(pod)
+            await self.kube.delete(PODS, pod.key, grace=1)
+        await self.stage.eventually("the pods to go", gone, within)
+
+    def admit(self, pod: Pod) -> None:
+        """Lets this pod be deleted on --context, whatever its namespace."""
+        if isinstance(self.cluster, ExistingCluster):
+            self.cluster.admit_pod(pod)
+
+    async def dismantle(self) -> None:
+        """The next experiment may need the ports, or the cluster, to itself."""
+        for step in (self._remove_resources, self._remove_made, self._remove_pods):
+            with suppress(MidplanError):  # the error that ended the experiment matters more
+                await step()
+
+    def _filled(self, text: str | None) -> str:
+        return (text or "").replace(NAMESPACE, self.namespace)
+
+    def _selects(self, pods: Pods, pod: Pod) -> bool:
+        return selects(self._filled(pods.selector), pod)
+
+    def _is_ours(self, pod: Pod) -> bool:
+        if self.installation and self.installation.owns(pod):
+            return True
+        return pod.key.namespace == self.namespace and not self.file.keys.namespace
+
+    def _is_named(self, pod: Pod) -> bool:
+        if not (named := self.file.keys.operator):
+            return False
+        there = self._filled(named.namespace) in ("", pod.key.namespace)
+        return there and self._selects(named, pod)
+
+    def _may_strike_workers(self) -> bool:
+        """On --context, pods in someone else's namespace may be someone else's workers."""
+        if not isinstance(self.cluster, ExistingCluster):
+            return True
+        told_apart = NAMESPACE in self.file.keys.workers.selector and not self.file.keys.namespace
+        return told_apart or self.cluster.made(self.workers_namespace)
+
+    def _check_reach(self) -> None:
+        if not self._may_strike_workers():
+            raise self.file.document.error(
+                ("workers",),
+                f"midplan did not make the namespace {self.workers_namespace}, so on --context "
+                "the selector must hold $(NAMESPACE), which keeps it to this experiment's pods",
+            )
+
+    async def _await_account(self, namespace: str) -> None:
+        await self.stage.eventually(  # until it exists, pods are refused
+            f"the default ServiceAccount of {namespace}",
+            lambda: self.kube.find(SERVICE_ACCOUNTS, Key(namespace, "default")),
+        )
+
+    async def _put(self, key: str, manifest: Json) -> None:
+        try:
+            await (self._define if manifest["kind"] == CRD else self._apply)(key, manifest)
+        except ApiError as error:
+            raise self._refusal(key, manifest, error) from None
+
+    async def _define(self, key: str, crd: Json) -> None:
+        if not self._borrowed:
+            await self.cluster.apply([crd])
+        elif not await self.kube.find(CRDS, Key("", crd["metadata"]["name"])):
+            problem = "is not installed, and midplan will not on --context. Apply it"
+            raise self._mistake(key, crd, problem)
+
+    async def _apply(self, key: str, manifest: Json) -> None:
+        if not (served := await find_kind(self.kube, manifest["apiVersion"], manifest["kind"])):
+            problem = "is of a kind that the cluster lacks. Is a CRD missing?"
+            raise self._mistake(key, manifest, problem)
+        if not served.namespaced:
+            del manifest["metadata"]["namespace"]
+            if self._borrowed:
+                why = "is cluster-scoped, and --context allows none. Apply it, and list it no more"
+                raise self._mistake(key, manifest, why)
+        if not await self.kube.find(served.resource, Key.of(manifest)):
+            self._made.append((served.resource, Key.of(manifest)))
+            if not served.namespaced:
+                manifest = await self.stage.owned_by(self.namespace, manifest)
+        await self.kube.apply(served.resource, manifest)
+
+    async def _remove_resources(self) -> None:
+        """The operator gets time to finalize them, but a wedged one never would."""
+
+        async def gone() -> bool:
+            return not any([await self.kube.find(*place) for place in self._resources])
+
+        for place in self._resources:
+            await self.kube.delete(*place)
+        with suppress(MidplanError):
+            await self.stage.eventually("its finalizers", gone, self.patience_with_finalizers)
+            return
+        for place in self._resources:
+            with suppress(NotFound):
+                await self.kube.patch(*place, {"metadata": {"finalizers": None}})
+
+    async def _remove_made(self) -> None:
+        for resource, key in reversed(self._made):
+            await self.kube.delete(resource, key)
+
+    async def _remove_pods(self) -> None:
+        """A long-lived worker goes too, since it may be frozen. Its owner makes a new one."""
+        if not self._may_strike_workers():
+            return
+        pods = self.workers()
+        if not self._borrowed and not self.file.keys.namespace:
+            pods += [pod for pod in self.pods.values() if not self.is_worker(pod)]
+        await self.replace_pods(pods, _TIDY_TIMEOUT)
+
+    def _mistake(self, key: str, manifest: Json, problem: str) -> UsageError:
+        return self.file.document.error((key,), f"{title(manifest)} {problem}")
+
+    def _refusal(self, key: str, manifest: Json, error: ApiError) -> MidplanError:
+        if not error.status:
+            return error
+        return self.file.document.error((key,), f"the cluster refused {title(manifest)}: {error}")
+
+
+@asynccontextmanager
+async def open_sandbox(
+    stage: Stage, file: TargetFile, fault: Fault
+) -> AsyncIterator[ExternalSandbox]:
+    async with AsyncExitStack() as stack:
+        installation = await stack.enter_async_context(share_of_cluster(stage, file, fault))
+        namespace = file.keys.namespace
+        cluster = stage.cluster
+        if not namespace:
+            # Whether another operator's pods are hardened is not what is being tested.
+            level = None if isinstance(cluster, ExistingCluster) else "privileged"
+            namespace = await stack.enter_async_context(
+                stage.namespace(f"midplan-{fault.name}", level)
+            )
+            if installation:
+                installation.namespaces_used.add(namespace)
+        elif isinstance(cluster, ExistingCluster) and not cluster.made(namespace):
+            problem = "on --context it must be one that install makes. Install into a new one"
+            raise file.document.error(("namespace",), problem)
+        sandbox = ExternalSandbox(stage, file, namespace, installation)
+        await stack.enter_async_context(running(*(each.run() for each in sandbox.informers)))
+        stack.push_async_callback(sandbox.dismantle)
+
+        async def synced() -> bool:
+            return all(informer.synced.is_set() for informer in sandbox.informers)
+
+        await stage.eventually("the list of pods", synced)
+        if installation:
+            await stack.enter_async_context(installation.in_use(lambda: _restart(sandbox)))
+        await sandbox.apply_manifests()
+        yield sandbox
+
+
+async def _restart(sandbox: ExternalSandbox) -> None:
+    """A bare pod is left as it is, since nothing would make it again."""
+    pods = [pod for pod in sandbox.operator_pods() if pod.controller]
+    await sandbox.replace_pods(pods, sandbox.file.keys.wait)

@@ -1,0 +1,76 @@
+"""Follows the objects that a target file's signs are about."""
+
+from collections.abc import Callable
+
+from midplan.base.errors import suggest
+from midplan.cluster.discovery import all_served
+from midplan.kube import Json, Resource, Selection
+from midplan.runtime import Change, Informer
+from midplan.testbed.external.file.kubectl_wait import Objects
+from midplan.testbed.external.file.objects import NAMESPACE
+from midplan.testbed.external.file.signs import Sign
+from midplan.testbed.external.sandbox import ExternalSandbox
+
+
+class Watch:
+    """One sign, and the objects that it is about."""
+
+    def __init__(self, sign: Sign, informer: Informer[Json]) -> None:
+        self.sign, self.informer = sign, informer
+        self._ever_there = self._stale = False
+        informer.on_change(self._seen)
+
+    def holds(self) -> bool:
+        """An object that was never there has not been deleted."""
+        return self._ever_there and not self._stale and self.sign.holds(self.informer.values())
+
+    def ignore_until_it_lapses(self) -> None:
+        self._stale = self.holds()
+
+    def _seen(self, change: Change[Json]) -> None:
+        self._ever_there = True
+        self._stale = self._stale and self.sign.holds(self.informer.values())
+
+
+class Watches:
+    """Add every watch first, and then keep all of `informers` running."""
+
+    def __init__(self, sandbox: ExternalSandbox) -> None:
+        self._sandbox = sandbox
+        self._informers: dict[tuple[Resource, Selection], Informer[Json]] = {}
+
+    @property
+    def informers(self) -> list[Informer[Json]]:
+        return list(self._informers.values())
+
+    def of_one(self, resource: Resource, name: str) -> Informer[Json]:
+        return self._of(
+            resource, Selection(self._sandbox.namespace, fields=f"metadata.name={name}")
+        )
+
+    async def add(self, key: str, sign: Sign, by_default: Informer[Json]) -> Watch:
+        """`key` is the sign's in the file. Raises UsageError if the cluster lacks its kind."""
+        return Watch(sign, await self._find(key, sign.objects) if sign.objects.kind else by_default)
+
+    def on_change(self, handler: Callable[[], None]) -> None:
+        for informer in self.informers:
+            informer.on_change(lambda change: handler())
+
+    async def _find(self, key: str, objects: Objects) -> Informer[Json]:
+        sandbox = self._sandbox
+        every = await all_served(sandbox.kube)
+        if not (served := next((each for each in every if each.is_called(objects.kind)), None)):
+            hint = suggest(objects.kind, sorted({each.resource.kind.lower() for each in every}))
+            raise sandbox.file.document.error((key,), f"the cluster has no {objects.kind}. {hint}")
+        namespace, labels, name = (
+            text.replace(NAMESPACE, sandbox.namespace)
+            for text in (objects.namespace or NAMESPACE, objects.labels, objects.name)
+        )
+        fields = name and f"metadata.name={name}"
+        return self._of(
+            served.resource, Selection(namespace if served.namespaced else "", labels, fields)
+        )
+
+    def _of(self, resource: Resource, selection: Selection) -> Informer[Json]:
+        new: Informer[Json] = Informer(self._sandbox.kube, resource, dict, selection)
+        return self._informers.setdefault((resource, selection), new)

@@ -1,0 +1,65 @@
+"""Another operator's worker pods: which one is at the point, what they log, and what is left."""
+
+from contextlib import AsyncExitStack
+
+from midplan.chaos.victim import Missed
+from midplan.cluster.interface import SpareNode, Unsupported
+from midplan.cluster.placement import new_pods_go_to
+from midplan.kube import Key, Pod
+from midplan.kube.resources import NAMESPACES
+from midplan.testbed.external.evidence import run_of
+from midplan.testbed.external.sandbox import ExternalSandbox
+from midplan.testbed.stage.pods import is_running, read_log
+
+
+class Workers:
+    def __init__(self, sandbox: ExternalSandbox) -> None:
+        self.placement = AsyncExitStack()
+        """While it is open, new workers go to the spare node."""
+        self._sandbox = sandbox
+        self._already_read: dict[str, int] = {}
+
+    def live(self) -> list[Pod]:
+        return [pod for pod in self._sandbox.workers() if is_running(pod) and not pod.deleting]
+
+    async def send_to(self, node: SpareNode) -> None:
+        """A long-lived worker is deleted, so that its owner makes it again there."""
+        sandbox, namespace = self._sandbox, self._sandbox.workers_namespace
+        if not await sandbox.kube.find(NAMESPACES, Key("", namespace)):
+            raise Unsupported(f"node-loss needs the namespace {namespace} first. List it in setup")
+        await self.placement.enter_async_context(new_pods_go_to(sandbox.kube, namespace, node.name))
+        if pods := [pod for pod in self.live() if pod.controller]:
+            await sandbox.replace_pods(pods, sandbox.file.keys.wait)
+            if sandbox.installation:
+                await sandbox.installation.await_ready()
+
+    async def skip_logs_so_far(self, pods: list[Pod]) -> None:
+        """What a long-lived worker logged about earlier work says nothing of this work."""
+        for pod in pods:
+            if (log := await read_log(self._sandbox.cluster, pod)) is not None:
+                self._already_read[run_of(pod)] = len(log)
+
+    async def new_log(self, pod: Pod) -> str | None:
+        log = await read_log(self._sandbox.cluster, pod)
+        return None if log is None else log[self._already_read.get(run_of(pod), 0) :]
+
+    async def has_logged(self, pod: Pod, text: str) -> bool:
+        return text in (await self.new_log(pod) or "")
+
+
+def the_only(pods: list[Pod], state: str) -> Pod | None:
+    if len(pods) > 1:
+        raise Missed(f"{len(pods)} workers are {state}, and it takes one. Narrow the selector")
+    return pods[0] if pods else None
+
+
+def left_behind(workers: list[Pod]) -> list[Pod]:
+    """Leaves out the finished pods of a Job that succeeded, which Kubernetes keeps on purpose."""
+    owners = (pod.controller for pod in workers if pod.status.phase == "Succeeded")
+    jobs = [owner for owner in owners if owner and owner.kind == "Job"]
+    return [
+        pod
+        for pod in workers
+        if not pod.deleting
+        and not (pod.controller in jobs and pod.status.phase in ("Succeeded", "Failed"))
+    ]

@@ -1,0 +1,5 @@
+"""midplan's own controller and runner, as a Target."""
+
+from midplan.testbed.reference.target import Reference
+
+__all__ = ["Reference"]

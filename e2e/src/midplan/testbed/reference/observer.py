@@ -1,0 +1,149 @@
+"""Turns what the API server, the witness and the metrics show into one object's timeline."""
+
+from contextlib import suppress
+from typing import Any
+
+from midplan.base.errors import MidplanError
+from midplan.chaos.witness import Visit
+from midplan.controller.manifests import LABELS, NAME
+from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
+from midplan.controller.terraform.backend import lock_in
+from midplan.kube import Json, Pod
+from midplan.runtime import Change
+from midplan.testbed.reference.sandbox import ReferenceSandbox
+from midplan.testbed.stage.pods import Exits, note_pod
+from midplan.testbed.verdict.entries import (
+    CallFailed,
+    CallSampled,
+    Condition,
+    Entry,
+    EventSeen,
+    Kind,
+    LockChanged,
+    MetricsSampled,
+    StatusChanged,
+    WitnessVisited,
+)
+from midplan.testbed.verdict.timeline import Timeline
+
+_METRICS = {
+    "longest": "workqueue_longest_running_processor_seconds",
+    "depth": "workqueue_depth",
+    "errors": "controller_runtime_reconcile_errors_total",
+    "retries": "workqueue_retries_total",
+    "started": "process_start_time_seconds",
+}
+
+
+class Observer:
+    def __init__(self, sandbox: ReferenceSandbox, name: str, timeline: Timeline) -> None:
+        self.nudge: str | None = None
+        self._sandbox = sandbox
+        self._name = name
+        self._timeline = timeline
+        self._exits = Exits(timeline)
+        self._previous: dict[Kind, dict[str, Any]] = {
+            "lock": {"id": "", "owner": "", "operation": ""}
+        }
+        sandbox.terraforms.on_change(self._terraform)
+        sandbox.pods.on_change(self._pod)
+        sandbox.leases.on_change(self._lease)
+        sandbox.events.on_change(self._event)
+
+    def visit(self, visit: Visit) -> None:
+        doing = "side effect" if visit.gate == "apply" else visit.gate
+        state = {"open": "held" if visit.held else "begun"}.get(visit.outcome, visit.outcome)
+        self._timeline.add(
+            WitnessVisited(
+                text=f"{doing} {state}",
+                number=visit.number,
+                gate=visit.gate,
+                outcome=visit.outcome,
+                world=visit.world,
+            )
+        )
+
+    async def sample(self, controller: Pod) -> dict[str, float]:
+        """Returns the controller's metrics, or none if it did not answer."""
+        with suppress(MidplanError):  # a controller that was killed answers nothing for a while
+            workers = await self._sandbox.workers(controller)
+            self._worker(
+                next((w for w in workers if w["key"] == str(self._sandbox.key(self._name))), {})
+            )
+            metrics = await self._sandbox.metrics(controller)
+            self._metrics({short: metrics.get(name, 0) for short, name in _METRICS.items()})
+            return metrics
+        return {}
+
+    def _worker(self, worker: Json) -> None:
+        call, channel = worker.get("call"), worker.get("channel")
+        text = f"{call}, channel {channel}" if channel else call or "no call"
+        stack = worker.get("stack", []) if call else []
+        self._add_if_new(CallSampled(text=text, call=call, channel=channel, stack=stack))
+
+    def _metrics(self, now: dict[str, float]) -> None:
+        before = self._previous.get("metrics", {"errors": 0, "retries": 0})
+        if now["errors"] > before["errors"] and now["retries"] > before["retries"]:
+            self._timeline.note(
+                "queue", "requeued", "the reconcile failed, and its key was requeued"
+            )
+        text = f"longest running {now['longest']:.0f}s, depth {now['depth']:.0f}"
+        self._add_if_new(MetricsSampled.model_validate({"text": text, **now}))
+
+    def _terraform(self, change: Change[Terraform]) -> None:
+        old, tf = change.old, change.new
+        if tf is None or change.key.name != self._name or (old and old.status == tf.status):
+            return
+        ready, status = tf.status.condition("Ready"), tf.status
+        text = (
+            f"Ready={ready.status} {ready.reason}: {ready.message}"
+            if ready
+            else "no conditions yet"
+        )
+        self._add_if_new(
+            StatusChanged(
+                text=text,
+                generation=tf.metadata.generation,
+                observed_generation=status.observed_generation,
+                conditions=[Condition(**condition.wire()) for condition in status.conditions],
+                lock_owners=[call.lock_owner for call in status.calls],
+            )
+        )
+        failures = old.status.reconciliation_failures if old else 0
+        if ready and status.reconciliation_failures > failures:
+            self._timeline.add(CallFailed(text=ready.message, reason=ready.reason))
+        if self.nudge and status.last_handled_reconcile_at == self.nudge:
+            self._timeline.note("queue", "nudge-handled", "the nudge was acted on")
+            self.nudge = None
+        if tf.ready != bool(old and old.ready):
+            kind: Kind = "ready" if tf.ready else "not-ready"
+            self._timeline.note("conditions", kind, "Ready" if tf.ready else "no longer Ready")
+
+    def _pod(self, change: Change[Pod]) -> None:
+        labels = pod.metadata.labels if (pod := change.new or change.old) else {}
+        if labels.get(RUNNER_LABEL) == self._name:
+            note_pod(self._timeline, change)
+        elif LABELS.items() <= labels.items():
+            self._exits.changed(change)
+
+    def _lease(self, change: Change[Json]) -> None:
+        if change.key == self._sandbox.lease(self._name):
+            lock = lock_in(change.new)
+            text = f"held for {lock.operation.removeprefix('OperationType')}" if lock else "free"
+            fields = {name: getattr(lock, name, "") for name in ("id", "owner", "operation")}
+            self._add_if_new(LockChanged.model_validate({"text": text, **fields}))
+        elif change.key.name.startswith(NAME) and change.old and change.new:
+            old, new = (lease["spec"].get("holderIdentity") for lease in (change.old, change.new))
+            if new and new != old:  # the old leader's calls died with it, and a new one lists all
+                self._timeline.add(CallFailed(text="a new leader took over", reason="NewLeader"))
+                self._timeline.note("queue", "requeued", "the new leader queued every object")
+
+    def _event(self, change: Change[Json]) -> None:
+        if (event := change.new) and event["involvedObject"].get("name") == self._name:
+            text = f"event {event['reason']}: {event['message']}"
+            self._timeline.add(EventSeen(text=text, reason=event["reason"]))
+
+    def _add_if_new(self, entry: Entry) -> None:
+        if self._previous.get(entry.kind) != (data := entry.data):
+            self._previous[entry.kind] = data
+            self._timeline.add(entry)

@@ -1,0 +1,296 @@
+"""A controller of one's own, in a namespace of its own, with a witness and ways to look at both."""
+
+import asyncio
+import hashlib
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from json import loads
+from typing import Any
+
+from midplan.base.durations import format_duration
+from midplan.base.errors import MidplanError
+from midplan.chaos.witness import Hold, Witness, archive, serve_witness
+from midplan.controller import policies
+from midplan.controller.manifests import HTTP_PORT, LABELS, NAME, Install, controller_objects
+from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
+from midplan.controller.terraform.backend import ClusterState, lock_in
+from midplan.controller.terraform.crd import crd
+from midplan.controller.terraform.locks import Lock
+from midplan.controller.terraform.sources import FLUX_SOURCES
+from midplan.kube import Json, Key, Object, Pod, Resource, Selection
+from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS, EVENTS, LEASES, SECRETS
+from midplan.link import Policy
+from midplan.runtime import Informer
+from midplan.runtime.conditions import REQUESTED_AT
+from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.stage.metrics import parse_metrics
+from midplan.testbed.stage.pods import describe, is_running
+from midplan.testbed.stage.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a sandbox's controller differs from the usual one."""
+
+    policy: Policy = field(default_factory=lambda: policies.resolve("hardened"))
+    timers: Timers = field(default_factory=Timers)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    command: Sequence[str] = ()
+    replicas: int = 1
+    kubeconfig: str | None = None
+    """The text of a kubeconfig that the controller is to use, such as a fault proxy's."""
+    runner_lease: float = 15.0
+    """How long a runner's Lease lasts, before MIDPLAN_TIME_SCALE."""
+
+
+class ReferenceSandbox(Sandbox):
+    """Made by `open_reference`. Objects are named within its namespace."""
+
+    def __init__(self, stage: Stage, namespace: str, witness: Witness, setup: Setup) -> None:
+        super().__init__(stage, namespace)
+        self.witness = witness
+        self.timers = setup.timers.scaled(stage.scale)
+        self.policy = self.timers.shorten(setup.policy)
+        self.runner_lease = max(setup.runner_lease * stage.scale, 5.0)
+        self.terraforms = Informer(self.kube, TERRAFORMS, Terraform.model_validate, self.here)
+        self.leases = Informer(self.kube, LEASES, dict, self.here)
+        self.events = Informer(self.kube, EVENTS, dict, self.here)
+
+    async def put(self, resource: Resource, name: str, **body: Any) -> Json:
+        return await self.kube.apply(resource, {"metadata": self.key(name)._asdict(), **body})
+
+    async def create(self, name: str, files: Mapping[str, str] | None = None, **spec: Any) -> None:
+        """A Terraform object. Its source is a ConfigMap of `files`: by default, the witness's."""
+        if "sourceRef" not in spec:
+            await self.put(CONFIG_MAPS, name, data=files or self.witness.module(name))
+        defaults = {
+            "sourceRef": {"kind": "ConfigMap", "name": name},
+            "interval": "1h",
+            "retryInterval": format_duration(self.timers.retry_interval),
+            "approvePlan": "auto",
+            "runnerTerminationGracePeriodSeconds": math.ceil(self.timers.grace_period),
+        }
+        body = {"metadata": self.key(name)._asdict(), "spec": defaults | spec}
+        await self.kube.create(TERRAFORMS, body)
+
+    async def publish(
+        self, name: str, files: Mapping[str, str | bytes], kind: str = "GitRepository"
+    ) -> Json:
+        """Plays Flux's source-controller, with the witness as its server. Gives a sourceRef."""
+        resource = FLUX_SOURCES[kind]
+        await self.stage.stand_in_for(resource)
+        body = self.witness.artifacts[name] = archive(files)
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        url, revision = f"{self.witness.url}/{name}/upload", f"main@{digest[:19]}"
+        artifact = {"url": url, "revision": revision, "digest": digest, "size": len(body)}
+        await self.put(resource, name)
+        await self.kube.patch(
+            resource, self.key(name), {"status": {"artifact": artifact}}, "status"
+        )
+        return {"kind": kind, "name": name}
+
+    async def edit(self, name: str, **spec: Any) -> None:
+        await self.kube.patch(TERRAFORMS, self.key(name), {"spec": spec})
+
+    async def nudge(self, name: str, token: str = "") -> str:
+        token = token or secrets.token_hex(4)
+        patch = {"metadata": {"annotations": {REQUESTED_AT: token}}}
+        await self.kube.patch(TERRAFORMS, self.key(name), patch)
+        return token
+
+    async def handled(self, name: str) -> Terraform:
+        """Nudges the object, and waits until a reconcile that saw the nudge has concluded."""
+        token = await self.nudge(name)
+        return await self.until(name, lambda tf: tf.status.last_handled_reconcile_at == token)
+
+    async def until(
+        self, name: str, holds: Callable[[Terraform], object], within: float = 90.0
+    ) -> Terraform:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within * self.stage.scale):
+                if found := await self.terraforms.until(self.key(name), lambda t: t and holds(t)):
+                    return found
+        last = self.terraforms.get(self.key(name))
+        raise GaveUp(f"gave up on {self.key(name)}, whose status is {last and last.status.wire()}")
+
+    async def reached(self, hold: Hold) -> None:
+        try:
+            await asyncio.wait_for(hold.reached.wait(), 90 * self.stage.scale)
+        except TimeoutError:
+            states = {tf.key.name: tf.status.condition("Ready") for tf in self.terraforms.values()}
+            raise GaveUp(f"tofu never reached the witness: {states}") from None
+
+    async def reason(self, name: str, reason: str, within: float = 90.0) -> str:
+        """Waits for Ready to give this reason, and returns its message."""
+        tf = await self.until(
+            name, lambda t: (c := t.status.condition("Ready")) and c.reason == reason, within
+        )
+        return next(c.message for c in tf.status.conditions if c.type == "Ready")
+
+    async def ready(self, name: str, within: float = 90.0) -> Terraform:
+        return await self.until(name, lambda tf: tf.ready, within)
+
+    def runners(self, name: str) -> list[Pod]:
+        return [pod for pod in self.pods.values() if pod.metadata.labels.get(RUNNER_LABEL) == name]
+
+    async def runner(self, name: str) -> Pod:
+        """The one runner pod that is running and is not on its way out."""
+
+        async def find() -> Pod | None:
+            live = [p for p in self.runners(name) if is_running(p) and not p.deleting]
+            return live[0] if len(live) == 1 else None
+
+        return await self.stage.eventually(f"a runner for {name}", find)
+
+    async def controllers(self, count: int = 1) -> list[Pod]:
+        async def find() -> list[Pod] | None:
+            ready = [pod for pod in self._controller_pods() if pod.ready and not pod.deleting]
+            return ready if len(ready) >= count else None
+
+        return await self.stage.eventually(f"the controller in {self.namespace}", find, 90)
+
+    async def leader(self) -> Pod:
+        async def find() -> Pod | None:
+            for pod in await self.controllers():
+                with suppress(MidplanError):  # it may have just died
+                    if (await self.metrics(pod)).get("leader_election_master_status"):
+                        return pod
+            return None
+
+        try:
+            return await self.stage.eventually("a leader", find, 90)
+        except GaveUp as error:
+            seen = await describe(self.cluster, self._controller_pods())
+            raise GaveUp(f"{error}\n{seen}") from None
+
+    async def metrics(self, pod: Pod) -> dict[str, float]:
+        return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
+
+    async def workers(self, pod: Pod) -> list[Json]:
+        return list(loads(await self.cluster.fetch(pod, HTTP_PORT, "/debug/workers"))["workers"])
+
+    async def lock(self, name: str) -> Lock | None:
+        return lock_in(await self.kube.find(LEASES, self.lease(name)))
+
+    def lease(self, name: str) -> Key:
+        """The Lease that locks the object's state."""
+        if tf := self.terraforms.get(self.key(name)):
+            return ClusterState(self.kube, tf).lease
+        return self.key(f"lock-tfstate-default-{name}")
+
+    async def event(self, name: str, reason: str) -> Json:
+        async def find() -> Json | None:
+            about = (e for e in self.events.values() if e["involvedObject"]["name"] == name)
+            return next((event for event in about if event["reason"] == reason), None)
+
+        return await self.stage.eventually(f"the event {reason} on {name}", find)
+
+    async def leaks(self, *names: str) -> list[str]:
+        """What these objects have left behind, once they have had time to tidy up."""
+        # No timeout scope: a look that was cut short would pass for one that found nothing.
+        # Each call in a look has a deadline of its own.
+        deadline = time.monotonic() + self.timers.tidy
+        while True:
+            last_look = time.monotonic() >= deadline
+            found = [leak for name in names for leak in await self._leaks(name)]
+            if (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
+                found.append("a slot")
+            if last_look or not found:
+                return found
+            await asyncio.sleep(0.1 * self.stage.scale)
+
+    def _controller_pods(self) -> list[Pod]:
+        return [pod for pod in self.pods.values() if LABELS.items() <= pod.metadata.labels.items()]
+
+    async def _leaks(self, name: str) -> list[str]:
+        # A pod that a lost node cannot confirm the end of is not the controller's leak.
+        pods = self.runners(name)
+        leaks = [f"the pod {pod.metadata.name}" for pod in pods if not pod.deleting]
+        for resource in SECRETS, LEASES:
+            listing = await self.kube.list(resource, Selection(self.namespace, metadata_only=True))
+            for item in map(Object.model_validate, listing.items):
+                owned = item.controller and item.controller.uid in {pod.uid for pod in pods}
+                if item.metadata.name.startswith(f"{name}-runner-") and not owned:
+                    leaks.append(f"the {resource.kind} {item.metadata.name}")
+        if lock := await self.lock(name):
+            leaks.append(f"the lock {lock}")
+        return leaks
+
+
+@asynccontextmanager
+async def open_reference(
+    stage: Stage, prefix: str, setup: Setup | None = None
+) -> AsyncIterator[ReferenceSandbox]:
+    setup = setup or Setup()
+    await stage.cluster.apply([crd()])
+    async with AsyncExitStack() as stack:
+        namespace = await stack.enter_async_context(stage.namespace(prefix))
+        addresses = stage.cluster.host_address, stage.cluster.advertised_address
+        witness = await stack.enter_async_context(serve_witness(*addresses))
+        sandbox = ReferenceSandbox(stage, namespace, witness, setup)
+        stack.push_async_callback(_dismantle, sandbox)
+        informers: list[Informer[Any]] = [
+            sandbox.terraforms,
+            sandbox.pods,
+            sandbox.leases,
+            sandbox.events,
+        ]
+        await stack.enter_async_context(running(*(informer.run() for informer in informers)))
+        objects = [
+            each if "namespace" in each["metadata"] else await stage.owned_by(namespace, each)
+            for each in _objects(sandbox, setup)
+        ]
+        await stage.cluster.apply(objects)
+        try:
+            await sandbox.controllers(setup.replicas)
+        except GaveUp as error:
+            raise GaveUp(
+                f"{error}\n{await describe(stage.cluster, sandbox.pods.values())}"
+            ) from None
+        yield sandbox
+
+
+def _objects(sandbox: ReferenceSandbox, setup: Setup) -> list[Json]:
+    scale = sandbox.stage.scale
+    variables = {
+        "MIDPLAN_ALLOW_CHAOS": "true",
+        "MIDPLAN_FENCING_DELAY": format_duration(sandbox.timers.fencing_delay),
+        "MIDPLAN_LEASE_DURATION": format_duration(sandbox.timers.lease_duration),
+        "MIDPLAN_RUNNER_LEASE_DURATION": format_duration(sandbox.runner_lease),
+        "MIDPLAN_RUNNER_START_TIMEOUT": format_duration(60 * scale),
+        "MIDPLAN_API_TIMEOUT": format_duration(30 * scale),
+        **setup.variables,
+    }
+    if setup.kubeconfig:
+        variables["KUBECONFIG"] = "/midplan/policy/kubeconfig"
+    variables["MIDPLAN_NAMESPACE"] = sandbox.namespace
+    homes = sandbox.namespace, [sandbox.namespace]
+    install = Install(
+        sandbox.policy, *homes, variables, command=setup.command, replicas=setup.replicas
+    )
+    objects = controller_objects(install)
+    if setup.kubeconfig:
+        ours, theirs = (
+            f"//{sandbox.cluster.host_address}:",
+            f"//{sandbox.cluster.advertised_address}:",
+        )
+        files = next(o for o in objects if o["kind"] == "ConfigMap")["data"]
+        files["kubeconfig"] = setup.kubeconfig.replace(ours, theirs)
+    return objects
+
+
+async def _dismantle(sandbox: ReferenceSandbox) -> None:
+    """The controller goes with the namespace, so nobody would be left to remove its finalizers."""
+    kube = sandbox.kube
+    with suppress(MidplanError):  # the error that ended the block matters more
+        await kube.delete(DEPLOYMENTS, sandbox.key(NAME))
+        # Deleted first: a finalizer cannot be added back to an object that is being deleted.
+        await kube.delete_collection(TERRAFORMS, sandbox.here)
+        for raw in (await kube.list(TERRAFORMS, sandbox.here)).items:
+            with suppress(MidplanError):
+                await kube.patch(TERRAFORMS, Key.of(raw), {"metadata": {"finalizers": None}})

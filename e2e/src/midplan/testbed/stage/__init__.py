@@ -1,0 +1,112 @@
+"""The stage is the cluster in use. Each experiment or scenario has a sandbox on it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.interface import Cluster, Unsupported
+from midplan.cluster.namespaces import OURS, new_namespace
+from midplan.kube import Json, Key, Object, Resource
+from midplan.kube.resources import CRDS, NAMESPACES
+from midplan.testbed.stage.diagnostics import Diagnostics
+
+T = TypeVar("T")
+
+
+class GaveUp(MidplanError):
+    """What the testbed was waiting for did not happen in time."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    cluster: Cluster
+    scale: float = 1.0
+    """MIDPLAN_TIME_SCALE: every timer of the testbed is multiplied by it."""
+    diagnostics: Diagnostics | None = None
+    say: Callable[[str], None] = lambda line: None
+    """Is told of slow steps, such as installing an operator."""
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """For what outlives an experiment. Whoever opens the stage closes this before the cluster."""
+
+    @asynccontextmanager
+    async def namespace(
+        self, prefix: str, pod_security: str | None = "restricted"
+    ) -> AsyncIterator[str]:
+        """A new namespace, as `new_namespace` makes it, whose logs a failing test can save."""
+        async with (
+            new_namespace(self.cluster.kube, prefix, pod_security) as name,
+            self.diagnostics.recording(name) if self.diagnostics else nullcontext(),
+        ):
+            yield name
+
+    async def owned_by(self, namespace: str, manifest: Json) -> Json:
+        """A copy of a cluster-scoped object's manifest that is deleted with the namespace."""
+        owner = Object.model_validate(await self.cluster.kube.get(NAMESPACES, Key("", namespace)))
+        metadata = manifest["metadata"] | {"ownerReferences": [owner.as_owner(NAMESPACES)]}
+        return manifest | {"metadata": metadata}
+
+    async def stand_in_for(self, resource: Resource) -> None:
+        """Defines a kind that takes any spec and status, but never over the real thing."""
+        crd = _loose_crd(resource)
+        found = await self.cluster.kube.find(CRDS, Key.of(crd))
+        if found and not OURS.items() <= found["metadata"].get("labels", {}).items():
+            raise Unsupported(f"the cluster has a real {resource.kind}, which we would overwrite")
+        await self.cluster.apply([crd])
+
+    async def eventually(
+        self,
+        what: str,
+        probe: Callable[[], Awaitable[T | None]],
+        within: float = 60.0,
+        *,
+        every: float = 0.1,
+    ) -> T:
+        """The first true answer of `probe`, for what cannot be watched. Raises GaveUp."""
+        try:
+            async with asyncio.timeout(within * self.scale):
+                while not (answer := await probe()):
+                    await asyncio.sleep(every * self.scale)
+                return answer
+        except TimeoutError:
+            raise GaveUp(f"waited {within * self.scale:g}s in vain for {what}") from None
+
+
+@asynccontextmanager
+async def running(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs `jobs` as long as the block does. Unlike a TaskGroup, it leaves errors unwrapped."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        for result in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(result, Exception):
+                raise result
+
+
+async def together(*jobs: Coroutine[Any, Any, T]) -> list[T]:
+    """Their results. The first to fail ends the others, and its error is raised unwrapped."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _loose_crd(resource: Resource) -> Json:
+    group, version = resource.api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": resource.kind, "plural": resource.plural},
+        "versions": [served | {"schema": schema}],
+    }
+    metadata = {"name": f"{resource.plural}.{group}", "labels": OURS}
+    return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}

@@ -1,0 +1,97 @@
+"""`midplan up` and `midplan down`: a cluster with the controller ready, which outlives them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from midplan.base.errors import UsageError
+from midplan.cluster.binaries import ensure_binaries, supported
+from midplan.cluster.kind import NAME
+from midplan.cluster.kind.locks import claim_cluster
+from midplan.cluster.kind.start import delete_cluster, find_nodes, kind_cluster
+from midplan.cluster.local.directory import Layout, claim, link_tools, stop_cluster
+from midplan.cluster.local.start import local_cluster
+from midplan.cluster.namespaces import POD_SECURITY_LABEL
+from midplan.cluster.tools import Tools, open_tools
+from midplan.controller.manifests import SYSTEM_NAMESPACE, Install
+from midplan.kube import Client, Key, connect
+from midplan.kube.resources import NAMESPACES
+from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.stage import Stage
+from midplan.testbed.stage.opening import DOCKERFILES, install_controller, local_images
+
+Say = Callable[[str], None]
+
+
+async def up(directory: Path, install: Install, settings: TestbedSettings, say: Say) -> None:
+    layout = Layout(directory.resolve())
+    if layout.kind_record.exists():
+        raise UsageError(
+            f"a kind cluster is already up in {layout.root}. "
+            f"Stop it with: midplan down --dir {layout.root}"
+        )
+    if settings.cluster == "kind":
+        await _up_on_kind(layout, install, settings.time_scale, say)
+        return
+    async with local_cluster(directory, images=local_images()) as cluster:
+        await install_controller(Stage(cluster, settings.time_scale), install)
+        cluster.detach()
+
+
+async def down(directory: Path, say: Say) -> str:
+    """Returns a sentence that says what it did."""
+    layout = Layout(directory.resolve())
+    if layout.kind_record.exists():
+        return await _down_on_kind(layout, say)
+    if stop_cluster(directory):
+        return f"Stopped. Its logs stay in {directory}."
+    return f"No cluster runs in {directory}."
+
+
+async def _up_on_kind(layout: Layout, install: Install, scale: float, say: Say) -> None:
+    with claim(layout):
+        opened = kind_cluster(DOCKERFILES, keep=True, scale=scale, check=_refuse_installed, say=say)
+        async with opened as cluster:
+            control_plane = next(iter(cluster.nodes.values()))
+            origin = "created" if cluster.created else "reused"
+            layout.kind_record.write_text(f"{origin} {await control_plane.id()}\n")
+            layout.kubeconfig.unlink(missing_ok=True)
+            layout.kubeconfig.touch(mode=0o600)
+            layout.kubeconfig.write_text(cluster.kubeconfig.read_text())
+            if supported():
+                link_tools(layout, ensure_binaries())
+            # The namespaces of a cluster that someone else made may hold pods of their own.
+            restricted = {"metadata": {"labels": {POD_SECURITY_LABEL: "restricted"}}}
+            for name in install.runner_namespaces if cluster.created else ():
+                await cluster.kube.patch(NAMESPACES, Key("", name), restricted)
+            await install_controller(Stage(cluster, scale), install)
+
+
+async def _refuse_installed(kube: Client) -> None:
+    """`down` deletes that namespace, so it has to be one that `up` made."""
+    if await kube.find(NAMESPACES, Key("", SYSTEM_NAMESPACE)):
+        raise UsageError(
+            f"the kind cluster already has the namespace {SYSTEM_NAMESPACE}. Use the controller "
+            "that is there, or delete that namespace and wait for it to go"
+        )
+
+
+async def _down_on_kind(layout: Layout, say: Say) -> str:
+    origin, _, recorded = layout.kind_record.read_text().strip().partition(" ")
+    with claim_cluster(NAME), open_tools(1.0, say) as tools:
+        if recorded != await _control_plane_id(tools):
+            done = f"The kind cluster that was up in {layout.root} has gone already."
+        elif origin == "created":
+            await delete_cluster(tools)
+            done = "Deleted the kind cluster."
+        else:
+            async with connect(layout.kubeconfig) as kube:
+                await kube.delete(NAMESPACES, Key("", SYSTEM_NAMESPACE))
+            done = "Removed the controller. The kind cluster was there before, so it stays."
+    layout.kind_record.unlink()
+    layout.kubeconfig.unlink(missing_ok=True)
+    return done
+
+
+async def _control_plane_id(tools: Tools) -> str | None:
+    nodes = await find_nodes(tools)
+    return await nodes[0].id() if nodes else None

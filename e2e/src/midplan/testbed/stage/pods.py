@@ -1,0 +1,123 @@
+"""What an operator's pods show: changes for the timeline, and their state for a person to read."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from midplan.base.errors import MidplanError
+from midplan.cluster.interface import Cluster
+from midplan.kube import Pod, Selection
+from midplan.kube.resources import PODS
+from midplan.runtime import Change
+from midplan.testbed.stage.last_error import last_error
+from midplan.testbed.verdict.entries import PodChanged
+from midplan.testbed.verdict.timeline import Timeline
+
+_LOG_LINES, _LONGEST_LINE = 15, 2000
+_LOG_TIMEOUT = 10.0
+_MOST_PODS = 4
+_NO_LOG = "unable to retrieve container logs"
+"""What a kubelet answers, with 200 OK, once it has removed the container."""
+
+
+class Exits:
+    """Notes each time that a controller's process ends, once, however many updates show it."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._known: dict[str, int] = {}
+
+    def changed(self, change: Change[Pod]) -> None:
+        if not (old := change.old):
+            return
+        known = self._known.setdefault(old.uid, _exits(old))
+        now = _exits(change.new) if change.new else restarts(old) + 1
+        for _ in range(known, now):
+            how = state(change.new) if change.new else "gone"
+            self._timeline.note("queue", "exited", f"the controller {old.metadata.name} is {how}")
+        self._known[old.uid] = max(known, now)
+
+
+def restarts(pod: Pod) -> int:
+    return sum(status.restart_count for status in pod.status.container_statuses)
+
+
+def is_running(pod: Pod) -> bool:
+    return any(status.state.running for status in pod.status.container_statuses)
+
+
+def note_pod(timeline: Timeline, change: Change[Pod]) -> None:
+    pod = change.new or change.old
+    if pod and (now := _short_state(change.new)) != (change.old and _short_state(change.old)):
+        name = pod.metadata.name
+        timeline.add(PodChanged(text=f"{name} {now}", uid=pod.uid, name=name, state=now))
+
+
+def state(pod: Pod) -> str:
+    words: list[str] = ["Terminating" if pod.deleting else pod.status.phase]
+    for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        if waiting := each.state.waiting:
+            words.append(": ".join(filter(None, [waiting.reason, waiting.message])))
+        elif (ended := each.state.terminated) and ended.exit_code:
+            words.append(f"exit code {ended.exit_code}")
+    if count := restarts(pod):
+        words.append(f"restart count {count}")
+    return ", ".join(words)
+
+
+async def read_log(
+    cluster: Cluster, pod: Pod, *, previous: bool = False, within: float = _LOG_TIMEOUT
+) -> str | None:
+    """None if it cannot be read: the pod may not have started, or have just gone."""
+    with suppress(MidplanError, TimeoutError):
+        async with asyncio.timeout(within):
+            if previous:
+                name = max(pod.status.container_statuses, key=lambda each: each.restart_count).name
+                path = PODS.path(*pod.key, "log")
+                log = await cluster.kube.read_text(path, container=name, previous="true")
+            else:
+                log = await cluster.logs(pod)
+            return None if log.startswith(_NO_LOG) else log
+    return None
+
+
+async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
+    """The state and last log lines of the first few. After a restart, the log is of the crash."""
+    lines = []
+    for pod in list(pods)[:_MOST_PODS]:
+        log = await read_log(cluster, pod, previous=True) if restarts(pod) else None
+        log = log or await read_log(cluster, pod) or ""
+        tail = [line[:_LONGEST_LINE] for line in log.strip().splitlines()[-_LOG_LINES:]]
+        ending = "\n".join([". Its log ends:", *tail]) if tail else ", with an empty log"
+        lines.append(f"{pod.metadata.name} is {state(pod)}{ending}")
+        if (error := last_error(log)) not in ending:
+            lines.append(f"Its last error is:\n{error}")
+    return "\n".join(lines)
+
+
+async def describe_crash_loops(cluster: Cluster) -> str:
+    """In any namespace. On a cluster that is not ours, other people's logs are left unread."""
+    pods = []
+    with suppress(MidplanError):  # we may not be allowed to list them
+        pods = list(map(Pod.model_validate, (await cluster.kube.list(PODS, Selection())).items))
+    looping = [pod for pod in pods if restarts(pod) and not pod.ready and not pod.deleting]
+    if cluster.name != "existing":
+        return await describe(cluster, looping)
+    return "\n".join(f"{pod.key} is {state(pod)}" for pod in looping[:_MOST_PODS])
+
+
+def _short_state(pod: Pod | None) -> str:
+    if pod is None:
+        return "gone"
+    if ended := next((c.state.terminated for c in pod.status.container_statuses), None):
+        return f"exited {ended.exit_code}"
+    return "terminating" if pod.deleting else pod.status.phase.lower()
+
+
+def _exits(pod: Pod) -> int:
+    down = pod.deleting or any(
+        each.state.terminated
+        or (each.state.waiting and each.state.waiting.reason == "CrashLoopBackOff")
+        for each in pod.status.container_statuses
+    )
+    return restarts(pod) + (1 if down else 0)

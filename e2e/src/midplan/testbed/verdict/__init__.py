@@ -1,0 +1,1 @@
+"""What an experiment records, and how that is judged. None of it needs a cluster."""

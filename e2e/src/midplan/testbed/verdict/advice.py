@@ -1,0 +1,90 @@
+"""What each fault looks for, and what to fix when an operator fails it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Lesson:
+    bug: str
+    """The bug that the fault looks for, which can therefore hide where the fault is not run."""
+    guard: str
+
+
+_FAIL_FAST = "turn waitForReady off, so that a call to a dead worker fails, and requeue on failure"
+_KEEPALIVE = "turn on keepalive, and give the call or the worker pod a deadline"
+_POD_GONE = "fail the call when the worker's pod is gone, and requeue with a new worker"
+
+LESSONS = {
+    "kill": Lesson(
+        "a retry that waits for ever for a dead worker, or killed work that is called done",
+        _FAIL_FAST,
+    ),
+    "vanish": Lesson("a retry that waits for ever for an address that is gone", _FAIL_FAST),
+    "delete": Lesson(
+        "a call that is never failed once its worker has shut down in good order", _POD_GONE
+    ),
+    "force-delete": Lesson(
+        "a second worker that starts while the first one's process still runs", _POD_GONE
+    ),
+    "evict": Lesson("work that is never taken up again after a node is drained", _POD_GONE),
+    "node-loss": Lesson(
+        "a wait for a pod that stays Terminating, since no kubelet confirms its end",
+        f"treat a pod that is being deleted as lost, {_KEEPALIVE}",
+    ),
+    "freeze": Lesson(
+        "a call with no keepalive or deadline, which waits for ever on a silent worker", _KEEPALIVE
+    ),
+    "partition": Lesson(
+        "a call that waits for ever on dropped packets, or work that is done twice", _KEEPALIVE
+    ),
+    "hang": Lesson(
+        "a call with no deadline, which waits for ever on a stuck handler that answers pings",
+        "give the call or the worker pod a deadline, since keepalive cannot see a stuck handler",
+    ),
+    "controller-kill": Lesson(
+        "work that is forgotten or repeated when the operator restarts",
+        "keep what is under way in the resource's status, and look for its worker after a restart",
+    ),
+    "blip": Lesson("a run that is thrown away over one passing error", "retry UNAVAILABLE"),
+    "slow-start": Lesson(
+        "a call that fails because it raced its worker's start",
+        "wait, with a deadline, until the worker is healthy before the first call",
+    ),
+    "slow-plan": Lesson(
+        "a keepalive or a deadline that ends a healthy, quiet call",
+        "let the worker accept the client's pings, and keep the deadline above the longest run",
+    ),
+}
+
+_FIX_FOR_VERDICT = {
+    "late": "Shorten the operator's back-off or deadline. If it is meant, raise the file's bound.",
+    "gave-up": "Retry on a new worker. If giving up is meant, add `allow: gave-up` to the file.",
+    "unsafe": "Keep the invariant that broke: report only finished work as done, delete the "
+    "workers that were given up on, and handle the error without exiting.",
+}
+_FIX_FOR_FRAME = {
+    "grpc.(*pickerWrapper).pick": "The call is waiting in gRPC's picker for a connection that "
+    "will not come. Turn waitForReady off, and give the context a deadline.",
+    "waitOnHeader": "The call was sent, and no deadline has ended the wait for its reply. Give "
+    "the context a deadline, and the connection keepalive.",
+    "transport.(*recvBufferReader).read": "The call is waiting for a message, and no deadline has "
+    "ended it. Give the context a deadline, and the connection keepalive.",
+    "http.(*persistConn).roundTrip": "An HTTP request is waiting for its reply. Give the client a "
+    "Timeout, or the request's context a deadline.",
+}
+
+
+def could_hide(fault: str) -> str:
+    """A sentence, or nothing for a fault that is not one of ours."""
+    return f"This bug could hide there: {LESSONS[fault].bug}." if fault in LESSONS else ""
+
+
+def what_to_fix(verdict: str, fault: str, stack: str) -> str:
+    lesson = LESSONS.get(fault)
+    read = next((fix for frame, fix in _FIX_FOR_FRAME.items() if frame in stack), "")
+    sentences = [
+        _FIX_FOR_VERDICT.get(verdict, ""),
+        f"The guard that {fault} tests: {lesson.guard}." if lesson else "",
+        read,
+    ]
+    return " ".join(filter(None, sentences))

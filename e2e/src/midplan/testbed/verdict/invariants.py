@@ -1,0 +1,134 @@
+"""What must hold whatever the fault. Each is a pure function that yields its violations."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from midplan.testbed.verdict.entries import (
+    CallFailed,
+    Entry,
+    Finished,
+    LockChanged,
+    MetricsSampled,
+    StatusChanged,
+    WitnessVisited,
+    select,
+)
+
+_SKEW = 1.0
+"""The witness and the API server report by different routes, so their order is good to this."""
+
+Entries = Sequence[Entry]
+
+
+def applies_never_overlap(entries: Entries) -> Iterator[str]:
+    for (_, end), (start, _) in pairwise(_effects(entries)):
+        if start < end:
+            yield f"at {start:.1f}s an Apply began its side effect while another was still at it"
+
+
+def live_apply_keeps_its_lock(entries: Entries) -> Iterator[str]:
+    for held, released in _lock_releases(entries):
+        live = any(start < released < end - _SKEW for start, end in _effects(entries))
+        if live and held.operation == "OperationTypeApply":
+            yield f"at {released:.1f}s the lock was taken from an Apply that was still running"
+
+
+def foreign_lock_is_left_alone(entries: Entries) -> Iterator[str]:
+    ours = {owner for status in select(entries, StatusChanged) for owner in status.lock_owners}
+    for held, released in _lock_releases(entries):
+        if held.owner not in ours:
+            yield f"at {released:.1f}s the lock of {held.owner} was released"
+
+
+def lost_state_is_reported(entries: Entries) -> Iterator[str]:
+    """Unless the world drifted, a side effect is made again only because state lacks the first."""
+    reports = [
+        status.t
+        for status in select(entries, StatusChanged)
+        if (apply := status.condition("Apply")) and apply.status == "False"
+    ]
+    visits = (visit for visit in select(entries, WitnessVisited) if visit.outcome == "open")
+    for first, again in pairwise(visit for visit in visits if visit.gate == "apply"):
+        if first.world == again.world and not any(first.t < t < again.t + _SKEW for t in reports):
+            yield f"at {again.t:.1f}s a side effect was repeated, with no word of the earlier Apply"
+
+
+def nothing_leaks(entries: Entries) -> Iterator[str]:
+    for finished in select(entries, Finished):
+        yield from (f"leaked {leak}" for leak in finished.leaks)
+
+
+def conditions_follow_flux(entries: Entries) -> Iterator[str]:
+    for status in select(entries, StatusChanged):
+        if not status.conditions:
+            continue
+        ready, stalled = status.condition("Ready"), status.condition("Stalled")
+        abnormal = [each for each in (status.condition("Reconciling"), stalled) if each]
+        is_ready, observed = ready and ready.status == "True", status.observed_generation
+        rules = {
+            "Ready is missing": not ready,
+            "Reconciling and Stalled are both present": len(abnormal) == 2,
+            "Reconciling or Stalled is present but not True": any(
+                condition.status != "True" for condition in abnormal
+            ),
+            "Ready is True beside Reconciling or Stalled": abnormal and is_ready,
+            "a condition has no generation": any(
+                not condition.observed_generation for condition in status.conditions
+            ),
+            "observedGeneration is ahead of the generation": observed > status.generation,
+            "observedGeneration is not that of Ready": (is_ready or stalled)
+            and observed != (ready and ready.observed_generation),
+        }
+        yield from (f"at {status.t:.1f}s {rule}" for rule, broken in rules.items() if broken)
+
+
+INVARIANTS = (
+    applies_never_overlap,
+    live_apply_keeps_its_lock,
+    foreign_lock_is_left_alone,
+    lost_state_is_reported,
+    nothing_leaks,
+    conditions_follow_flux,
+)
+
+
+def violations(entries: Entries) -> list[str]:
+    return [f"{check.__name__}: {found}" for check in INVARIANTS for found in check(entries)]
+
+
+def controller_stays_up(entries: Entries, kills: int) -> list[str]:
+    """The controller exits or loses its lead no more often than the `kills` aimed at it.
+
+    A restart would cure any wedge, so it must not pass for a recovery.
+    """
+    failures, samples = select(entries, CallFailed), select(entries, MetricsSampled)
+    # One death may show in each of these ways, so they are not added up.
+    signs: list[Entries] = [
+        [entry for entry in entries if entry.kind == "exited"],
+        [entry for entry in failures if entry.reason == "NewLeader"],
+        [entry for entry in failures if entry.text == "the operator was restarted"],
+        [new for old, new in pairwise(samples) if old.started != new.started],
+    ]
+    return [
+        f"controller_stays_up: at {entry.t:.1f}s the controller exited or lost its lead, "
+        f"with no fault aimed at it ({entry.text})"
+        for entry in max(signs, key=len)[kills:]
+    ]
+
+
+def _effects(entries: Entries) -> list[tuple[float, float]]:
+    """When each side effect started and ended."""
+    spans: dict[int, tuple[float, float]] = {}
+    for visit in select(entries, WitnessVisited):
+        if visit.gate == "apply":
+            number = visit.number
+            spans[number] = (spans[number][0], visit.t) if number in spans else (visit.t, math.inf)
+    return list(spans.values())
+
+
+def _lock_releases(entries: Entries) -> Iterator[tuple[LockChanged, float]]:
+    """Each lock that was let go, and when. A Lease that passes straight to another counts."""
+    for held, after in pairwise(select(entries, LockChanged)):
+        if held.id:
+            yield held, after.t

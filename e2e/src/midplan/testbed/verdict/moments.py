@@ -1,0 +1,69 @@
+"""Picks the few entries that tell a run's story from the many that were recorded."""
+
+from collections.abc import Sequence
+
+from midplan.testbed.verdict.entries import (
+    CallSampled,
+    Entry,
+    Kind,
+    LockChanged,
+    PodChanged,
+    select,
+)
+from midplan.testbed.verdict.timeline import Recording, since_fault
+
+_ONCE: tuple[Kind, ...] = ("landed", "failed", "requeued", "overdue", "nudged", "nudge-handled")
+_ALWAYS: tuple[Kind, ...] = (
+    *("injected", "missed", "aborted", "ended", "ready", "not-ready", "lock", "exited", "unworked"),
+    *("triggered", "resumed", "gave-up", "tried-again", "probed", "sibling"),
+)
+MOST = 20
+
+
+def origin(run: Recording) -> float:
+    """The time that reports count from: the injection, if there was one."""
+    return next((entry.t for entry in run.timeline if entry.kind == "injected"), 0.0)
+
+
+def moments(run: Recording) -> list[Entry]:
+    entries = run.timeline
+    after = since_fault(entries)
+    before = entries[: len(entries) - len(after)]
+    chosen = [
+        *_last(before, "aimed"),
+        *_last(before, "missed"),
+        *(entry for entry in select(before, LockChanged)[-1:] if entry.id),
+        *(entry for entry in select(before, CallSampled)[-1:] if entry.call),
+        *(entry for entry in after if entry.kind in _ALWAYS),
+        *{entry.kind: entry for entry in reversed(after) if entry.kind in _ONCE}.values(),
+    ]
+    kinds = {entry.kind for entry in after}
+    if "ready" in kinds:
+        chosen = _without_routine_locks(chosen)
+    else:
+        chosen += [*_last(after, "call"), *_last(after, "status")]
+        chosen += [] if "failed" in kinds else _last(after, "metrics")
+    wanted = {id(entry) for entry in [*chosen, *_pod_news(before, after)]}
+    found = [entry for entry in entries if id(entry) in wanted]
+    return found if len(found) <= MOST else found[: MOST - 5] + found[-5:]
+
+
+def _last(entries: Sequence[Entry], kind: Kind) -> list[Entry]:
+    return [entry for entry in entries if entry.kind == kind][-1:]
+
+
+def _without_routine_locks(entries: list[Entry]) -> list[Entry]:
+    """The lock that the fault found and its release matter. The next run's locks do not."""
+    routine = [entry for entry in entries if entry.kind == "lock"][2:]
+    return [entry for entry in entries if entry not in routine]
+
+
+def _pod_news(before: Sequence[Entry], after: Sequence[Entry]) -> list[Entry]:
+    """The first change to each pod that was there, and the start of each that was not."""
+    old = {pod.uid for pod in select(before, PodChanged)}
+    news = {
+        pod.uid: pod
+        for pod in reversed(select(after, PodChanged))
+        if pod.uid in old or pod.state == "running"
+    }
+    return list(news.values())

@@ -1,0 +1,142 @@
+"""The zoo: `operators.py NAME HABITS` runs one. Each differs from `correct` as its habits say."""
+
+import json
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+
+import grpc
+from runtime import Controller, api
+
+
+@dataclass
+class Habits:
+    worker: str = "pod"
+    deadline: bool = True
+    wait_for_ready: bool = False
+    back_off: float = 1
+    on_error: str = "retry"
+    deletes_failed_workers: bool = True
+    threads: int = 16
+
+
+ZOO = {
+    "correct": Habits(),
+    "no-deadline": Habits(deadline=False),
+    "wait-for-ready": Habits(deadline=False, wait_for_ready=True),
+    "long-back-off": Habits(back_off=600),
+    "gives-up": Habits(on_error="Failed"),
+    "swallows": Habits(on_error="Done"),
+    "leaks": Habits(deletes_failed_workers=False),
+    "job": Habits(worker="job"),
+    "service": Habits(worker="service"),
+    "service-no-deadline": Habits(worker="service", deadline=False),
+    "one-thread": Habits(deadline=False, threads=1),
+}
+NAME = sys.argv[1]
+HABITS, GROUP = ZOO[sys.argv[2]], f"/apis/{NAME}.zoo.midplan.dev/v1"
+RETRY = {
+    "maxAttempts": 4,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.01s",
+    "backoffMultiplier": 1,
+    "retryableStatusCodes": ["UNAVAILABLE"],
+}
+CONFIG = json.dumps({"methodConfig": [{"name": [{"service": "Worker"}], "retryPolicy": RETRY}]})
+
+
+def reconcile(namespace, name):
+    path = f"{GROUP}/namespaces/{namespace}/tasks/{name}"
+    if not (task := api("GET", path)):
+        return None
+    metadata, status = task["metadata"], task.get("status", {})
+    current = status.get("observedGeneration") == metadata["generation"]
+    phase = status["phase"] if current else "Working"
+    seen = {"observedGeneration": metadata["generation"], "nudges": metadata.get("annotations")}
+    api("PATCH", f"{path}/status", {"status": seen | {"phase": phase}})
+    if phase != "Working":
+        return None
+    try:
+        if not {"pod": in_a_pod, "job": in_a_job, "service": at_the_service}[HABITS.worker](task):
+            return 1
+        outcome = {"phase": "Done"}
+    except grpc.RpcError as error:
+        if HABITS.on_error == "retry":
+            raise
+        outcome = {"phase": HABITS.on_error, "message": error.code().name}
+    api("PATCH", f"{path}/status", {"status": outcome})
+    return None
+
+
+def call(address, task):
+    options = [("grpc.service_config", CONFIG), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(f"{address}:50051", options) as channel:
+        # Starting the worker is not part of the call, and has a deadline of its own.
+        if HABITS.worker == "pod":
+            grpc.channel_ready_future(channel).result(30)
+        return channel.unary_unary("/Worker/Work")(
+            b"%d" % task["spec"]["seconds"],
+            timeout=2 * task["spec"]["seconds"] if HABITS.deadline else None,
+            wait_for_ready=HABITS.wait_for_ready,
+        )
+
+
+def at_the_service(task):
+    return call(f"worker.zoo-{NAME}-workers.svc.cluster.local", task)
+
+
+def in_a_pod(task):
+    pods = f"/api/v1/namespaces/{task['metadata']['namespace']}/pods"
+    own = f"{pods}?labelSelector=task%3D{task['metadata']['name']}&gracePeriodSeconds=1"
+    if HABITS.deletes_failed_workers:
+        api("DELETE", own)
+    restarts = "Always" if HABITS.wait_for_ready else "Never"
+    pod = template(task, ["serve"], restarts)
+    pod["metadata"]["generateName"] = "worker-"
+    path = f"{pods}/{api('POST', pods, pod)['metadata']['name']}"
+    for _ in range(120):
+        if address := api("GET", path)["status"].get("podIP"):
+            break
+        time.sleep(0.5)
+    try:
+        reply = call(address, task)
+    except grpc.RpcError:
+        if HABITS.deletes_failed_workers:
+            api("DELETE", own)
+        raise
+    api("DELETE", path)
+    return reply
+
+
+def in_a_job(task):
+    name = task["metadata"]["name"]
+    jobs = f"/apis/batch/v1/namespaces/{task['metadata']['namespace']}/jobs"
+    if job := api("GET", f"{jobs}/{name}"):
+        return job["status"].get("succeeded")
+    pod = template(task, ["batch", str(task["spec"]["seconds"])], "Never")
+    api("POST", jobs, {"metadata": {"name": name}, "spec": {"template": pod}})
+    return False
+
+
+def template(task, arguments, restarts):
+    container = {
+        "name": "worker",
+        "image": "midplan-zoo:dev",
+        "command": ["python3", "/zoo/worker.py", *arguments],
+    }
+    return {
+        "metadata": {"labels": {"app": "worker", "task": task["metadata"]["name"]}},
+        "spec": {
+            "containers": [container],
+            "restartPolicy": restarts,
+            "automountServiceAccountToken": False,
+        },
+    }
+
+
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+controller = Controller(reconcile, HABITS.threads, HABITS.back_off)
+controller.serve_metrics()
+controller.run(f"{GROUP}/tasks")

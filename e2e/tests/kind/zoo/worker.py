@@ -1,0 +1,42 @@
+"""The zoo's worker: `serve` answers one slow gRPC call, and `batch SECONDS` works and exits.
+
+SIGUSR1 makes the present work, or else the next, never end.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+hang = threading.Event()
+
+
+def work(seconds, context=None):
+    print("working")
+    time.sleep(int(seconds))
+    if hang.is_set():
+        hang.clear()
+        threading.Event().wait()
+    return b"done"
+
+
+def serve():
+    import grpc
+
+    server = grpc.server(ThreadPoolExecutor(8))
+    for service, method, handler in [
+        ("Worker", "Work", work),
+        ("grpc.health.v1.Health", "Check", lambda request, context: b"\x08\x01"),  # SERVING
+    ]:
+        methods = {method: grpc.unary_unary_rpc_method_handler(handler)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
+    server.add_insecure_port("0.0.0.0:50051")
+    server.start()
+    server.wait_for_termination()
+
+
+signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
+signal.signal(signal.SIGUSR1, lambda *_: hang.set())
+serve() if sys.argv[1] == "serve" else work(sys.argv[2])
