@@ -1,0 +1,1 @@
+image: {name: dask-kubernetes, tag: 2026.3.0}
