@@ -33,7 +33,8 @@ def zoo_file(tmp_path_factory):
             "bound": f"{3 * seconds}s",  # an operator's deadline is twice its work
         }
         if name.startswith("service"):
-            install.append({"kustomize": str(ZOO / "service"), "namespace": f"zoo-{name}-workers"})
+            worker = ZOO / ("service" if name == "service" else "stateful")
+            install.append({"kustomize": str(worker), "namespace": f"zoo-{name}-workers"})
             usual["workers"] = {"selector": "app=worker", "namespace": f"zoo-{name}-workers"}
         (path := folder / f"{name}.yaml").write_text(json.dumps(usual | keys))
         return path

@@ -101,7 +101,8 @@ def _verdict(outcome: Outcome) -> Text:
 
 def _times(outcome: Outcome) -> str:
     times = {"detected": outcome.detect_seconds, "Ready": outcome.recover_seconds}
-    return "".join(f", {what} in {words.seconds(t)}" for what, t in times.items() if t is not None)
+    told = "".join(f", {what} in {words.seconds(t)}" for what, t in times.items() if t is not None)
+    return told and f"{told}, counted from the fault"
 
 
 def _text(text: str, style: str = "") -> Text:
