@@ -95,3 +95,14 @@ def worker(word):
 def test_what_counts_as_left_behind(pods, left):
     found = left_behind([worker(word) for word in pods.split()])
     assert [pod.metadata.name for pod in found] == left.split()
+
+
+@pytest.mark.parametrize("after", ["", "\nINFO later" * 30])
+async def test_a_logs_tail_never_cuts_its_last_error(after):
+    error = "Traceback (most recent call last):" + "\n  a frame" * 30 + "\nKeyError: " + "x" * 3000
+
+    async def logs(pod):
+        return f"INFO start\n{error}{after}"
+
+    text = await describe(SimpleNamespace(logs=logs), [controller("up/0")])
+    assert text.count("KeyError") == text.count(error) == 1

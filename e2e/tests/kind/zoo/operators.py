@@ -84,7 +84,8 @@ def call(address, task):
 
 
 def at_the_service(task):
-    return call(f"worker.zoo-{NAME}-workers.svc.cluster.local", task)
+    service = api("GET", f"/api/v1/namespaces/zoo-{NAME}-workers/services/worker")
+    return call(service["spec"]["clusterIP"], task)
 
 
 def in_a_pod(task):

@@ -1,6 +1,7 @@
 """Just enough of controller-runtime for the zoo: a client, a watch, a queue and two metrics."""
 
 import json
+import os
 import ssl
 import threading
 import time
@@ -11,6 +12,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+SERVER = os.environ["KUBERNETES_SERVICE_HOST"]
 TLS = ssl.create_default_context(cafile=ACCOUNT / "ca.crt")
 
 
@@ -19,7 +21,7 @@ def send(method, path, body=None, timeout=30):
     token = (ACCOUNT / "token").read_text()
     headers = {"Authorization": f"Bearer {token}", "Content-Type": f"application/{kind}"}
     data = body and json.dumps(body).encode()
-    request = Request(f"https://kubernetes.default.svc{path}", data, headers, method=method)
+    request = Request(f"https://{SERVER}{path}", data, headers, method=method)
     return urlopen(request, context=TLS, timeout=timeout)
 
 
@@ -46,7 +48,12 @@ class Controller:
             threading.Thread(target=self.work, daemon=True).start()
         known = {}
         while True:
-            for line in send("GET", f"{path}?watch=1", timeout=None):
+            try:
+                events = send("GET", f"{path}?watch=1", timeout=None)
+            except HTTPError:  # a new CRD is answered with 404, and then with 429
+                time.sleep(0.5)
+                continue
+            for line in events:
                 metadata = json.loads(line)["object"]["metadata"]
                 key = metadata["namespace"], metadata["name"]
                 now = metadata["uid"], metadata["generation"], metadata.get("annotations")

@@ -8,6 +8,7 @@ from midplan.cluster.kind import NAME
 from midplan.cluster.kind.context import assemble_context, project_file
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.tools import ToolFailed, Tools
+from midplan.cluster.waiting import poll
 
 _BUILD_TIMEOUT, _LOAD_TIMEOUT = 1200.0, 600.0
 
@@ -41,6 +42,12 @@ async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[st
     # The control plane runs none of our pods, unless there is no worker.
     nodes = [node for node in nodes if "control-plane" not in node.name] or nodes
     ids = (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", *images)).split()
+
+    async def all_running() -> bool:
+        return all([await node.status() == "running" for node in nodes])
+
+    # Another experiment may have silenced the spare node for a while.
+    await poll(all_running, "the nodes were not all running", every=0.5, within=_LOAD_TIMEOUT)
     listings = [await node.run("ctr", "--namespace", "k8s.io", "images", "list") for node in nodes]
     missing = [
         image

@@ -87,11 +87,12 @@ async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
     for pod in list(pods)[:_MOST_PODS]:
         log = await read_log(cluster, pod, previous=True) if restarts(pod) else None
         log = log or await read_log(cluster, pod) or ""
-        tail = [line[:_LONGEST_LINE] for line in log.strip().splitlines()[-_LOG_LINES:]]
-        ending = "\n".join([". Its log ends:", *tail]) if tail else ", with an empty log"
+        tail = log.strip().splitlines()[-_LOG_LINES:]
+        text, error = "\n".join(line[:_LONGEST_LINE] for line in tail), last_error(log)
+        if error not in text:  # an error is shown whole, in place of the tail or after it
+            text = error if error.endswith(tail[-1]) else f"{text}\nIts last error is:\n{error}"
+        ending = f". Its log ends:\n{text}" if text else ", with an empty log"
         lines.append(f"{pod.metadata.name} is {state(pod)}{ending}")
-        if (error := last_error(log)) not in ending:
-            lines.append(f"Its last error is:\n{error}")
     return "\n".join(lines)
 
 

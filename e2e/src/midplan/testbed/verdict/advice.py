@@ -10,7 +10,7 @@ class Lesson:
     guard: str
 
 
-_FAIL_FAST = "turn waitForReady off, so that a call to a dead worker fails, and requeue on failure"
+_FAIL_FAST = "requeue when a worker dies, and turn waitForReady off so that a call to it fails"
 _KEEPALIVE = "turn on keepalive, and give the call or the worker pod a deadline"
 _POD_GONE = "fail the call when the worker's pod is gone, and requeue with a new worker"
 
@@ -58,6 +58,8 @@ LESSONS = {
 
 _FIX_FOR_VERDICT = {
     "late": "Shorten the operator's back-off or deadline. If it is meant, raise the file's bound.",
+    "stuck": "Make every end of a worker lead to another try or to a reported failure. Watch the "
+    "worker pods, and act when one is deleted as well as when one fails.",
     "gave-up": "Retry on a new worker. If giving up is meant, add `allow: gave-up` to the file.",
     "unsafe": "Keep the invariant that broke: report only finished work as done, delete the "
     "workers that were given up on, and handle the error without exiting.",
