@@ -18,7 +18,7 @@ from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, NotFound, Object, Pod, Resource, Selection
 from midplan.kube.resources import NAMESPACES, PODS
 from midplan.testbed.external.file import TargetFile
-from midplan.testbed.external.file.objects import CRD, WORKLOADS, title
+from midplan.testbed.external.file.objects import CRD, WORKLOADS, is_rolled_out, title
 from midplan.testbed.external.render import TIMEOUT, Rendered, helm_arguments, render
 from midplan.testbed.stage import GaveUp, Stage
 from midplan.testbed.stage.pods import describe, restarts
@@ -137,11 +137,7 @@ class Installation:
 
     async def _is_rolled_out(self, workload: Json) -> bool:
         found = await self._locate(workload)
-        if not (now := found and await self._kube.find(*found)):
-            return False
-        status = now.get("status", {})
-        wanted = status.get("desiredNumberScheduled", now["spec"].get("replicas", 1))
-        return bool(status.get("numberReady", status.get("readyReplicas", 0)) >= wanted)
+        return is_rolled_out(await self._kube.find(*found) if found else None)
 
     async def _locate(self, manifest: Json) -> tuple[Resource, Key] | None:
         kind = manifest["apiVersion"], manifest["kind"]

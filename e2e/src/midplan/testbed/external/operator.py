@@ -17,14 +17,13 @@ from midplan.testbed.external.evidence import Evidence
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.external.work import Work
-from midplan.testbed.external.workers import Workers, left_behind, the_only
+from midplan.testbed.external.workers import Logs, Workers, left_behind, the_only
 from midplan.testbed.stage import GaveUp, running
 from midplan.testbed.stage.last_error import last_error
 from midplan.testbed.stage.pods import (
     Exits,
     describe,
     describe_crash_loops,
-    read_log,
     restarts,
     state,
 )
@@ -33,6 +32,8 @@ from midplan.testbed.verdict.timeline import REACTIONS
 from midplan.testbed.verdict.wedge import signs_of_a_wedge
 
 _LOG_PERIOD = 0.3
+_AT_REST = 2.0
+"""How long the sign of idle must hold. An operator may take it back during its first reconciles."""
 
 
 class ExternalOperator(Operator):
@@ -45,6 +46,7 @@ class ExternalOperator(Operator):
         self._sandbox, self._trial, self._timers = sandbox, trial, timers
         self._keys, self._timeline = sandbox.file.keys, trial.timeline
         self._own, self._workers = OperatorPods(sandbox), Workers(sandbox)
+        self._logs = Logs(sandbox.cluster)
         self._endpoints = Endpoints(sandbox, self._own)
         self._exits = Exits(trial.timeline)
         self._idle = trial.point == IDLE
@@ -64,7 +66,7 @@ class ExternalOperator(Operator):
         async with self._workers.placement:
             if trial.node:
                 await self._workers.send_to(trial.node)
-            await self._workers.skip_logs_so_far(self._workers.live())
+            await self._logs.skip_so_far(self._workers.live())
             await sandbox.set_up()
             work = self._work = await Work.prepare(
                 sandbox, self._own, trial.timeline, idle=self._idle
@@ -87,7 +89,7 @@ class ExternalOperator(Operator):
         self._evidence.aim(pod, self._sandbox.workers())
         self._sandbox.admit(pod)
         await self._workers.placement.aclose()
-        await self._workers.skip_logs_so_far([pod])
+        await self._logs.skip_so_far([pod, *self._own.now()])
         return pod
 
     async def controller(self) -> Pod:
@@ -136,12 +138,7 @@ class ExternalOperator(Operator):
         await self._read_logs()
         fault, victim = self._trial.fault, self._victim
         lived = fault.spares_run or isinstance(fault, Hang)
-        if (
-            victim
-            and lived
-            and self._busy_log
-            and await self._workers.has_logged(victim, self._busy_log)
-        ):
+        if victim and lived and self._busy_log and await self._logs.has(victim, self._busy_log):
             self._evidence.victim_was_busy_again()
         self._evidence.conclude(skipping_allowed="skipped-work" in self._keys.allow)
         if self._was_silent():
@@ -162,7 +159,7 @@ class ExternalOperator(Operator):
         return [f"{pod.metadata.name} ({state(pod)})" for pod in left_behind(sandbox.workers())]
 
     async def snapshot(self) -> Snapshot:
-        logs = [await read_log(self._sandbox.cluster, pod) or "" for pod in self._own.now()]
+        logs = [await self._logs.new(pod) or "" for pod in self._own.now()]
         error = next(filter(None, map(last_error, logs)), "")
         return Snapshot(self._work.subject_now(), await self._sandbox.whole_pods(), error)
 
@@ -240,7 +237,7 @@ class ExternalOperator(Operator):
 
     async def _read_logs(self) -> None:
         for pod in self._evidence.logs_to_read():
-            if (log := await self._workers.new_log(pod)) is not None:
+            if (log := await self._logs.new(pod)) is not None:
                 self._evidence.log_read(pod, log)
 
     async def _at_point(self) -> Pod | None:
@@ -252,11 +249,12 @@ class ExternalOperator(Operator):
             raise Missed(f"the resource was done, but {await self._why_not_at_point()}")
         if not work.at_point:
             text = str(self._busy_log)
-            return the_only([p for p in live if await self._workers.has_logged(p, text)], "busy")
+            return the_only([p for p in live if await self._logs.has(p, text)], "busy")
         if not work.at_point.holds():
             return None
         if self._idle:
-            return the_only([pod for pod in live if pod.ready], "idle")
+            steady = work.at_point.unchanged_for() > _AT_REST * self._sandbox.stage.scale
+            return the_only([pod for pod in live if pod.ready and steady], "idle")
         return the_only(live, "busy")
 
     async def _why_not_at_point(self) -> str:

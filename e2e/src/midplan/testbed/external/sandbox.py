@@ -13,7 +13,15 @@ from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
 from midplan.runtime import Change, Informer
 from midplan.testbed.external import commands
 from midplan.testbed.external.file import TargetFile
-from midplan.testbed.external.file.objects import CRD, NAMESPACE, filled_in, moved, title
+from midplan.testbed.external.file.objects import (
+    CRD,
+    NAMESPACE,
+    WORKLOADS,
+    filled_in,
+    is_rolled_out,
+    moved,
+    title,
+)
 from midplan.testbed.external.file.signs import Pods, selects
 from midplan.testbed.external.install import Installation
 from midplan.testbed.external.shared import share_of_cluster
@@ -110,10 +118,16 @@ class ExternalSandbox(Sandbox):
 
     async def set_up(self) -> None:
         """An object follows the resource, unless it names another namespace than that does."""
-        home = Key.of(self.file.resource).namespace
+        home, earlier = Key.of(self.file.resource).namespace, len(self._made)
         for each in (each for each in self.file.setup if each["kind"] != "Namespace"):
             stays = Key.of(each).namespace not in ("", home)
             await self._put("setup", (filled_in if stays else moved)(each, self.namespace))
+        workloads = [place for place in self._made[earlier:] if place[0].kind in WORKLOADS]
+
+        async def ready() -> bool:
+            return all([is_rolled_out(await self.kube.find(*place)) for place in workloads])
+
+        await self.stage.eventually("the workloads in setup", ready, self.file.keys.wait, every=0.3)
 
     async def create(self, key: str, resource: Resource, manifest: Json) -> Json:
         """An object for the operator to work on. `key` is the file's key that it came from."""

@@ -1,5 +1,6 @@
 """Follows the objects that a target file's signs are about."""
 
+import asyncio
 from collections.abc import Callable
 
 from midplan.base.errors import suggest
@@ -18,11 +19,17 @@ class Watch:
     def __init__(self, sign: Sign, informer: Informer[Json]) -> None:
         self.sign, self.informer = sign, informer
         self._ever_there = self._stale = False
+        self._clock = asyncio.get_running_loop().time
+        self._held, self._changed_at = False, self._clock()
         informer.on_change(self._seen)
 
     def holds(self) -> bool:
         """An object that was never there has not been deleted."""
         return self._ever_there and not self._stale and self.sign.holds(self.informer.values())
+
+    def unchanged_for(self) -> float:
+        """The seconds since the sign last began or ceased to hold."""
+        return self._clock() - self._changed_at
 
     def ignore_until_it_lapses(self) -> None:
         self._stale = self.holds()
@@ -30,6 +37,8 @@ class Watch:
     def _seen(self, change: Change[Json]) -> None:
         self._ever_there = True
         self._stale = self._stale and self.sign.holds(self.informer.values())
+        if self.holds() != self._held:
+            self._held, self._changed_at = not self._held, self._clock()
 
 
 class Watches:

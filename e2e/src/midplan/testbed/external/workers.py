@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from midplan.chaos.victim import Missed
-from midplan.cluster.interface import SpareNode, Unsupported
+from midplan.cluster.interface import Cluster, SpareNode, Unsupported
 from midplan.cluster.placement import new_pods_go_to
 from midplan.kube import Key, Pod
 from midplan.kube.resources import NAMESPACES
@@ -17,7 +17,6 @@ class Workers:
         self.placement = AsyncExitStack()
         """While it is open, new workers go to the spare node."""
         self._sandbox = sandbox
-        self._already_read: dict[str, int] = {}
 
     def live(self) -> list[Pod]:
         return [pod for pod in self._sandbox.workers() if is_running(pod) and not pod.deleting]
@@ -33,18 +32,25 @@ class Workers:
             if sandbox.installation:
                 await sandbox.installation.await_ready()
 
-    async def skip_logs_so_far(self, pods: list[Pod]) -> None:
-        """What a long-lived worker logged about earlier work says nothing of this work."""
+
+class Logs:
+    """What a long-lived pod logged about earlier work says nothing of this work, and is skipped."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._skipped: dict[str, int] = {}
+
+    async def skip_so_far(self, pods: list[Pod]) -> None:
         for pod in pods:
-            if (log := await read_log(self._sandbox.cluster, pod)) is not None:
-                self._already_read[run_of(pod)] = len(log)
+            if (log := await read_log(self._cluster, pod)) is not None:
+                self._skipped[run_of(pod)] = len(log)
 
-    async def new_log(self, pod: Pod) -> str | None:
-        log = await read_log(self._sandbox.cluster, pod)
-        return None if log is None else log[self._already_read.get(run_of(pod), 0) :]
+    async def new(self, pod: Pod) -> str | None:
+        log = await read_log(self._cluster, pod)
+        return None if log is None else log[self._skipped.get(run_of(pod), 0) :]
 
-    async def has_logged(self, pod: Pod, text: str) -> bool:
-        return text in (await self.new_log(pod) or "")
+    async def has(self, pod: Pod, text: str) -> bool:
+        return text in (await self.new(pod) or "")
 
 
 def the_only(pods: list[Pod], state: str) -> Pod | None:

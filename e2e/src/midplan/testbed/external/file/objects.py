@@ -65,6 +65,15 @@ def runs_pods(manifest: Json) -> bool:
     return manifest["kind"] in (*WORKLOADS, "Pod")
 
 
+def is_rolled_out(workload: Json | None) -> bool:
+    """Whether a workload, as the API server has it, has as many ready pods as it wants."""
+    if not workload:
+        return False
+    status = workload.get("status", {})
+    wanted = status.get("desiredNumberScheduled", workload["spec"].get("replicas", 1))
+    return bool(status.get("numberReady", status.get("readyReplicas", 0)) >= wanted)
+
+
 def title(manifest: Json) -> str:
     return f"{manifest['kind']} {manifest['metadata']['name']}"
 
