@@ -108,6 +108,7 @@ def concluded(fault, story, log="x", work=5, allowed=False, others=(), version=1
         ("kill", "writes", "inconclusive"),
         ("kill", "fails", "gave-up"),
         ("hang", "later done", "inconclusive"),
+        ("hang", "later calls-again done", "inconclusive"),
         ("hang", "later later later done", "unsafe"),
         ("hang", "later later later calls-again done", "survived"),
         ("partition", "later later later done ended", "unsafe"),

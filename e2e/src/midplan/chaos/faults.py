@@ -231,7 +231,7 @@ class SlowPlan(Harmless):
 
 
 class NoFault(Fault):
-    """Nothing is harmed. A subject must finish this run before its recovery can be judged."""
+    """Nothing is harmed. An operator must finish this run before it can be judged."""
 
     name = "none"
     harmless = spares_run = True

@@ -56,7 +56,8 @@ class Experiment:
             if not unharmed and self.target.unharmed_first and not isinstance(self.fault, NoFault):
                 unharmed = await self._run_unharmed(stage, timeline)
                 timeline = Timeline(on_entry)
-        if not timeline.entries and not (unharmed and unharmed.problem):
+        admitted = not timeline.last("missed", "aborted")
+        if admitted and not (unharmed and unharmed.problem):
             with _noting_errors(timeline):
                 snapshot, logs = await self._run_trial(stage, timeline, unharmed)
         entries = timeline.entries

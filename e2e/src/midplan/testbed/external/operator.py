@@ -136,9 +136,7 @@ class ExternalOperator(Operator):
 
     async def conclude(self) -> None:
         await self._read_logs()
-        fault, victim = self._trial.fault, self._victim
-        lived = fault.spares_run or isinstance(fault, Hang)
-        if victim and lived and self._busy_log and await self._logs.has(victim, self._busy_log):
+        if await self._victim_was_busy_again():
             self._evidence.victim_was_busy_again()
         self._evidence.conclude(skipping_allowed="skipped-work" in self._keys.allow)
         if self._was_silent():
@@ -201,6 +199,13 @@ class ExternalOperator(Operator):
     async def _hang(self) -> str:
         assert self._victim
         return await self._work.hang(self._victim)
+
+    async def _victim_was_busy_again(self) -> bool:
+        hung = isinstance(self._trial.fault, Hang)
+        if not (self._victim and self._busy_log and (hung or self._trial.fault.spares_run)):
+            return False
+        # At idle, the first line after the fault is from the very call that hangs.
+        return await self._logs.has(self._victim, self._busy_log, 2 if hung and self._idle else 1)
 
     def _was_silent(self) -> bool:
         return self._timeline.seen("overdue") and not self._timeline.seen(*REACTIONS)

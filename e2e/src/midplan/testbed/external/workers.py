@@ -49,8 +49,8 @@ class Logs:
         log = await read_log(self._cluster, pod)
         return None if log is None else log[self._skipped.get(run_of(pod), 0) :]
 
-    async def has(self, pod: Pod, text: str) -> bool:
-        return text in (await self.new(pod) or "")
+    async def has(self, pod: Pod, text: str, times: int = 1) -> bool:
+        return (await self.new(pod) or "").count(text) >= times
 
 
 def the_only(pods: list[Pod], state: str) -> Pod | None:

@@ -168,6 +168,9 @@ def _decide(recording: Recording, first: First) -> Decision:
         return "inconclusive", [first["unclear"].text]
     if "unworked" in first:
         return _decide_unworked(recording, first, ready)
+    unnoticed_hang = recording.fault == "hang" and ready and "failed" not in first
+    if unnoticed_hang and not _work_was_cut(recording, first):
+        return "inconclusive", ["The work ended in its usual time, so nothing shows that it hung."]
     if "probed" in first and (decision := _decide_overdue(recording, first, ready)):
         return decision
     if not ready and (gave_up := _giving_up(recording)):
