@@ -20,7 +20,7 @@ from midplan.controller.settings import RUNNER_IMAGE
 from midplan.kube import Json, Key, Node, Pod, Selection
 from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS, NODES, PODS
-from midplan.runtime import Manager
+from midplan.runtime import Informer, Manager
 from midplan.testbed.scenarios.result import ScenarioResult
 from midplan.testbed.stage import GaveUp, Stage, running
 from midplan.testbed.stage.sandbox import Sandbox
@@ -94,6 +94,12 @@ class _Janitor:
     sandbox: _JanitorSandbox
     name: str
     manager: Manager
+    pods: Informer[Pod]
+
+    async def has_seen_the_change_to(self, *pods: Pod) -> bool:
+        """Whether none of them is still Running in its cache. By then it has queued their keys."""
+        cached = {pod.uid: pod.status.phase for pod in self.pods.values()}
+        return all(cached.get(pod.uid) != "Running" for pod in pods)
 
     async def verdicts(self, *pods: Pod, each: int) -> list[str]:
         """Its events, once every pod has `each` of them and no work or timer is left."""
@@ -147,6 +153,9 @@ async def _stale_pods_go(janitor: _Janitor, web: Pod, batch: Pod) -> ScenarioRes
 async def _lost_node_is_left(
     janitor: _Janitor, node: SpareNode, cache: Pod, db: Pod
 ) -> ScenarioResult:
+    seen = partial(janitor.has_seen_the_change_to, cache, db)
+    await janitor.sandbox.stage.eventually("the janitor to see the pods", seen, PATIENCE)
+    await janitor.verdicts(cache, db, each=0)
     if not await janitor.sandbox.node_is(node, ready=False):
         raise MidplanError(f"{node.name} came back too soon to show anything")
     return ScenarioResult(
@@ -176,7 +185,7 @@ async def _janitor(sandbox: _JanitorSandbox, *, dry_run: bool) -> AsyncIterator[
     nodes = manager.informer(NODES, Node.model_validate)
     add_janitor(manager, pods, nodes, JanitorOptions(GRACE * sandbox.stage.scale, dry_run))
     async with running(manager.run(signals=False)):
-        yield _Janitor(sandbox, name, manager)
+        yield _Janitor(sandbox, name, manager, pods)
 
 
 async def _lose(sandbox: _JanitorSandbox, node: SpareNode) -> None:
