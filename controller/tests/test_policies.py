@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from midplan.base.errors import UsageError
 from midplan.controller.policies import PRESETS, RUNNER, resolve
 from midplan.link import Policy
-from midplan.link.service_config import entry_for
+from midplan.lint.service_config import entry_for
 
 CASES = Path(__file__).parent / "link" / "service-configs"
 

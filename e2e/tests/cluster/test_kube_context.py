@@ -68,7 +68,7 @@ def user(tmp_path_factory):
 
 
 def test_no_command_touches_it(user):
-    config = ROOT / "controller/tests/link/service-configs/bounded.json"
+    config = ROOT / "controller/tests/lint/service-configs/bounded.json"
     cheap = [["list"], ["manifests"], ["lint", config]]
     run = [["run", "--json", "run.json"], ["report", "run.json"]]
     try:

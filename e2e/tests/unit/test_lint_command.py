@@ -9,7 +9,7 @@ from midplan.base.errors import UsageError
 from midplan.cli.lint import lint
 from midplan.controller.policies import RUNNER, resolve
 
-CASES = Path(__file__).parents[3] / "controller/tests/link/service-configs"
+CASES = Path(__file__).parents[3] / "controller/tests/lint/service-configs"
 
 
 @pytest.fixture(autouse=True)

@@ -58,11 +58,10 @@ def test_links_lead_somewhere_and_code_links_to_the_name_in_their_text(page):
     for text, target in re.findall(r"\[([^\]]*)\]\((?!http|#)([^)]+)\)", page.read_text()):
         path, _, anchor = target.partition("#")
         assert (page.parent / path).exists(), target
+        assert not re.fullmatch(r"L\d+.*", anchor), f"{target}: link to a file and a name instead"
         if path.endswith(".py") and (name := re.fullmatch(r"`(\w+)`", text)):
-            lines = (page.parent / path).read_text().splitlines()
-            defines = re.compile(rf"\s*(async def|def|class) {name[1]}\b").match
-            homes = [f"L{number}" for number, line in enumerate(lines, 1) if defines(line)]
-            assert anchor in homes, f"{target} should end in one of {homes}"
+            defines = rf"^\s*(async def|def|class) {name[1]}\b"
+            assert re.search(defines, (page.parent / path).read_text(), re.M), (text, target)
 
 
 def test_a_seed_replays_its_schedule():

@@ -1,11 +1,9 @@
 """Call a worker pod in such a way that its death ends the call.
 
-    async with dial(endpoint, policy) as link:
-        await link.ready(timeout=60, gone=pod_gone)
-        stub = WorkerStub(link.channel)
-        reply = await link.call("Plan", lambda t: stub.Plan(request, timeout=t), gone=pod_gone)
-
-`channel` and `policy` are the part to copy. `service_config` and `lint` check what users write.
+async with dial(endpoint, policy) as link:
+    await link.ready(timeout=60, gone=pod_gone)
+    stub = WorkerStub(link.channel)
+    reply = await link.call("Plan", lambda t: stub.Plan(request, timeout=t), gone=pod_gone)
 """
 
 from midplan.link.channel import Endpoint, Link, dial

@@ -16,7 +16,7 @@ from midplan.base.errors import UsageError, choose
 
 if TYPE_CHECKING:
     from midplan.base.documents import Document
-    from midplan.link.findings import Client, Finding, Service
+    from midplan.lint.findings import Client, Finding, Service
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def lint(
     """
     # gRPC reads this on import. It would log a rejection that the report already explains.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    from midplan.link.findings import Client
+    from midplan.lint.findings import Client
 
     named = _service(service, method or [])
     only = None if client is None else Client(choose("client", client, Client))
@@ -107,7 +107,7 @@ def _is_policy(document: Document) -> bool:
 
 def _service(name: str | None, methods: list[str]) -> Service | None:
     from midplan.controller.policies import RUNNER
-    from midplan.link.findings import Service
+    from midplan.lint.findings import Service
 
     if name is None:
         if methods:
@@ -125,10 +125,10 @@ def _service(name: str | None, methods: list[str]) -> Service | None:
 def _judge(document: Document, named: Service | None, client: Client | None) -> _Report:
     from midplan.controller.policies import RUNNER
     from midplan.link import Policy
-    from midplan.link.clients import accepted_by, judge_text, name_clients
-    from midplan.link.findings import Client
-    from midplan.link.lint import lint_config, lint_policy
-    from midplan.link.service_config import without_rejected
+    from midplan.lint.clients import accepted_by, judge_text, name_clients
+    from midplan.lint.findings import Client
+    from midplan.lint.hazards import lint_config, lint_policy
+    from midplan.lint.service_config import without_rejected
 
     service = named or RUNNER
     if not _is_policy(document):
@@ -183,8 +183,8 @@ def _as_json(report: _Report) -> str:
 
 
 def _as_text(report: _Report) -> str:
-    from midplan.link.clients import who_accepts
-    from midplan.link.findings import Client
+    from midplan.lint.clients import who_accepts
+    from midplan.lint.findings import Client
 
     count = f"{report.hazards or 'no'} hazard{'s' * (report.hazards != 1)}"
     lines = [f"{report.document.source}: {count} in this {report.kind}"]

@@ -7,8 +7,8 @@ from pathlib import Path
 from midplan.base.documents import Document, parse, read_text
 from midplan.base.errors import UsageError, suggest
 from midplan.link import Policy
-from midplan.link.findings import Service
-from midplan.link.service_config import normalise, repair_deadlines, with_wait_for_ready
+from midplan.lint.findings import Service
+from midplan.lint.service_config import normalise, repair_deadlines, with_wait_for_ready
 from midplan.proto.v1 import runner_pb2
 
 __all__ = ["PRESETS", "RUNNER", "resolve"]

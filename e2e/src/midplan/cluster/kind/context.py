@@ -8,7 +8,7 @@ from midplan.base.errors import MidplanError
 # A wheel has these in one folder, and the Dockerfiles expect them where the repository has them.
 _PACKAGES = {
     "proto/midplan": ["proto"],
-    "controller/src/midplan": ["base", "controller", "kube", "link", "runtime"],
+    "controller/src/midplan": ["base", "controller", "kube", "link", "lint", "runtime"],
     "runner/src/midplan": ["runner"],
     "e2e/src/midplan": ["testbed/known_bad"],
 }

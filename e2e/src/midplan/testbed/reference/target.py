@@ -22,7 +22,7 @@ from midplan.controller.settings import ControllerSettings
 from midplan.controller.terraform.api import TERRAFORMS
 from midplan.kube import Json, Pod
 from midplan.kube.resources import CONFIG_MAPS
-from midplan.link.service_config import entry_for
+from midplan.lint.service_config import entry_for
 from midplan.testbed.experiment.target import Operator, Snapshot, Target, Trial
 from midplan.testbed.experiment.timers import AsWritten, Timers
 from midplan.testbed.reference import notice

@@ -6,9 +6,9 @@ The answers of gRPC core are checked against the installed grpcio on every run.
 
 import pytest
 
-from midplan.link.clients import accepted_by
-from midplan.link.findings import Client, Kind
-from midplan.link.lint import lint_config
+from midplan.lint.clients import accepted_by
+from midplan.lint.findings import Client, Kind
+from midplan.lint.hazards import lint_config
 
 BOTH, CORE, GO, NEITHER = [Client.CORE, Client.GO], [Client.CORE], [Client.GO], []
 SENTENCES = {

@@ -18,7 +18,7 @@ import grpc
 from midplan.base.documents import KeyPath
 from midplan.base.durations import parse_duration
 from midplan.base.errors import suggest
-from midplan.link.findings import Client, Finding, Kind
+from midplan.lint.findings import Client, Finding, Kind
 
 MAX_ATTEMPTS = 5
 _MAX_SECONDS = 315_576_000_000

@@ -10,8 +10,8 @@ import structlog
 
 from midplan.base.documents import Document, KeyPath, dotted
 from midplan.base.errors import suggest
-from midplan.link.findings import Client, Finding, Kind, Service
-from midplan.link.spelling import MAX_ATTEMPTS, respell
+from midplan.lint.findings import Client, Finding, Kind, Service
+from midplan.lint.spelling import MAX_ATTEMPTS, respell
 
 Config = dict[str, Any]
 Name = tuple[str, str]

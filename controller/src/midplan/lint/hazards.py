@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from midplan.link.clients import go_notes, name_clients
-from midplan.link.findings import Client, Finding, Kind, Service
 from midplan.link.policy import Keepalive, Policy
-from midplan.link.service_config import (
+from midplan.lint.clients import go_notes, name_clients
+from midplan.lint.findings import Client, Finding, Kind, Service
+from midplan.lint.service_config import (
     Config,
     Name,
     entry_for,

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from midplan.controller.policies import RUNNER, resolve
 from midplan.link import Policy
-from midplan.link.findings import Client, Kind, Service
-from midplan.link.grpc_go import go_accepts
-from midplan.link.lint import lint_config, lint_policy
-from midplan.link.service_config import entry_for, grpc_accepts, repair
+from midplan.lint.findings import Client, Kind, Service
+from midplan.lint.grpc_go import go_accepts
+from midplan.lint.hazards import lint_config, lint_policy
+from midplan.lint.service_config import entry_for, grpc_accepts, repair
 
 RETRY = {
     "maxAttempts": 4,

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from midplan.base.documents import Document
-from midplan.link.findings import Client, Finding, Kind
-from midplan.link.grpc_go import BUILT_IN_BALANCERS, go_accepts
-from midplan.link.service_config import Config, grpc_accepts
+from midplan.lint.findings import Client, Finding, Kind
+from midplan.lint.grpc_go import BUILT_IN_BALANCERS, go_accepts
+from midplan.lint.service_config import Config, grpc_accepts
 
 _TITLES = {Client.CORE: "gRPC core (Python, C++)", Client.GO: "grpc-go"}
 

@@ -1,0 +1,1 @@
+"""Checks the service configs and policies that users write. `midplan.link` does not need it."""
