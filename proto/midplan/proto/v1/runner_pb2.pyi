@@ -19,6 +19,63 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Feature:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
+    FEATURE_UPGRADE: _Feature.ValueType  # 1
+    """InitRequest.upgrade"""
+    FEATURE_VAR_FILES: _Feature.ValueType  # 2
+    """InitRequest.var_files"""
+    FEATURE_BACKEND_SETTINGS: _Feature.ValueType  # 3
+    """InitRequest.backend_settings"""
+    FEATURE_MAPPED_FILES: _Feature.ValueType  # 4
+    """InitRequest.mapped_files"""
+    FEATURE_TARGETS: _Feature.ValueType  # 5
+    """PlanRequest.targets"""
+    FEATURE_SKIP_LOCK: _Feature.ValueType  # 6
+    """PlanRequest.skip_lock"""
+    FEATURE_LOCK_TIMEOUT: _Feature.ValueType  # 7
+    """PlanRequest.lock_timeout_seconds"""
+    FEATURE_JSON_PLAN: _Feature.ValueType  # 8
+    """PlanRequest.readable_as_json"""
+    FEATURE_PARALLELISM: _Feature.ValueType  # 9
+    """ApplyRequest.parallelism"""
+    FEATURE_OUTPUT_SELECTION: _Feature.ValueType  # 10
+    """PlanRequest.output_selection and ApplyRequest.output_selection. They are safe to send without
+    checking: an older runner returns every value, or fails with TOFU_FAILED past 3 MiB.
+    """
+
+class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper): ...
+
+FEATURE_UNSPECIFIED: Feature.ValueType  # 0
+FEATURE_UPGRADE: Feature.ValueType  # 1
+"""InitRequest.upgrade"""
+FEATURE_VAR_FILES: Feature.ValueType  # 2
+"""InitRequest.var_files"""
+FEATURE_BACKEND_SETTINGS: Feature.ValueType  # 3
+"""InitRequest.backend_settings"""
+FEATURE_MAPPED_FILES: Feature.ValueType  # 4
+"""InitRequest.mapped_files"""
+FEATURE_TARGETS: Feature.ValueType  # 5
+"""PlanRequest.targets"""
+FEATURE_SKIP_LOCK: Feature.ValueType  # 6
+"""PlanRequest.skip_lock"""
+FEATURE_LOCK_TIMEOUT: Feature.ValueType  # 7
+"""PlanRequest.lock_timeout_seconds"""
+FEATURE_JSON_PLAN: Feature.ValueType  # 8
+"""PlanRequest.readable_as_json"""
+FEATURE_PARALLELISM: Feature.ValueType  # 9
+"""ApplyRequest.parallelism"""
+FEATURE_OUTPUT_SELECTION: Feature.ValueType  # 10
+"""PlanRequest.output_selection and ApplyRequest.output_selection. They are safe to send without
+checking: an older runner returns every value, or fails with TOFU_FAILED past 3 MiB.
+"""
+Global___Feature: _TypeAlias = Feature  # noqa: Y015
+
 class _ExitCode:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -135,9 +192,11 @@ class File(_message.Message):
     name: _builtins.str
     length: _builtins.int
     digest: _builtins.str
-    """"sha256:HEX", "sha384:HEX" or "sha512:HEX"."""
+    """"ALGORITHM:HEX", where the algorithm is sha256, sha384, sha512, blake3 or sha1: those that
+    Flux's source-controller can emit. An older runner refuses the last two with BAD_INPUT.
+    """
     archive: _builtins.bool
-    """A gzipped tar, to unpack at the top of the workspace."""
+    """A gzipped tar, to unpack at the top of the workspace. Its links must stay inside it."""
     def __init__(
         self,
         *,
@@ -176,7 +235,7 @@ Global___UploadReply: _TypeAlias = UploadReply  # noqa: Y015
 
 @_typing.final
 class Identity(_message.Message):
-    """What a state lock taken by this runner would say, if taken now."""
+    """Who the runner is, as its state locks record it, and what it can do."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -184,6 +243,7 @@ class Identity(_message.Message):
     CLOCK_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     WHY_NO_LEASE_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     lock_owner: _builtins.str
     """user@host"""
     clock: _builtins.float
@@ -192,6 +252,10 @@ class Identity(_message.Message):
     """The duration of the runner's Lease, or 0 if it has never held one."""
     why_no_lease: _builtins.str
     """Why it has never held one. A runner that predates Leases leaves this empty too."""
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """The optional request fields that this runner understands. An older runner lists none."""
+
     def __init__(
         self,
         *,
@@ -199,10 +263,11 @@ class Identity(_message.Message):
         clock: _builtins.float = ...,
         lease_seconds: _builtins.float = ...,
         why_no_lease: _builtins.str = ...,
+        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "lease_seconds", b"lease_seconds", "lock_owner", b"lock_owner", "why_no_lease", b"why_no_lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "features", b"features", "lease_seconds", b"lease_seconds", "lock_owner", b"lock_owner", "why_no_lease", b"why_no_lease"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -218,6 +283,10 @@ class InitRequest(_message.Message):
     VARIABLES_FIELD_NUMBER: _builtins.int
     CLI_CONFIG_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    UPGRADE_FIELD_NUMBER: _builtins.int
+    VAR_FILES_FIELD_NUMBER: _builtins.int
+    BACKEND_SETTINGS_FIELD_NUMBER: _builtins.int
+    MAPPED_FILES_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The root module's folder, within the upload."""
     workspace: _builtins.str
@@ -225,11 +294,35 @@ class InitRequest(_message.Message):
     """The body of a `terraform {}` block that overrides the module's back end. Empty keeps its own."""
     cli_config: _builtins.str
     """The text of a tofu CLI configuration file. Secret."""
+    upgrade: _builtins.bool
+    """`upgradeOnInit`: run `init -upgrade`, which ignores the versions in the module's lock file.
+    The `changes_digest` does not cover provider versions, so an approved plan may be applied by
+    a newer provider that plans the same changes. Needs FEATURE_UPGRADE.
+    """
     @_builtins.property
     def variables(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variable]: ...
     @_builtins.property
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Other text to strike out, such as the values that the pod's environment took from Secrets."""
+        """Other text to redact, such as the values that the pod's environment took from Secrets."""
+
+    @_builtins.property
+    def var_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """`tfVarsFiles`: paths from the top of the upload, not from `path`. As in tofu-controller, they
+        override `variables`, and a later file overrides an earlier one. A path that is not a file
+        in the upload or in `mapped_files` is BAD_INPUT. Needs FEATURE_VAR_FILES.
+        """
+
+    @_builtins.property
+    def backend_settings(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendSetting]:
+        """`backendConfigsFrom`: each acts as `init -backend-config=NAME=VALUE`, but stays off the command
+        line. They override `backend_hcl`, and the last of a name wins. They can change which state
+        and which lock a run uses, so whatever identifies the back end must cover them. Together
+        they may take 100 KiB. Needs FEATURE_BACKEND_SETTINGS.
+        """
+
+    @_builtins.property
+    def mapped_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___MappedFile]:
+        """`fileMappings`: written before `tofu init`. Needs FEATURE_MAPPED_FILES."""
 
     def __init__(
         self,
@@ -240,10 +333,14 @@ class InitRequest(_message.Message):
         variables: _abc.Iterable[Global___Variable] | None = ...,
         cli_config: _builtins.str = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
+        upgrade: _builtins.bool = ...,
+        var_files: _abc.Iterable[_builtins.str] | None = ...,
+        backend_settings: _abc.Iterable[Global___BackendSetting] | None = ...,
+        mapped_files: _abc.Iterable[Global___MappedFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_hcl", b"backend_hcl", "cli_config", b"cli_config", "path", b"path", "secrets", b"secrets", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_hcl", b"backend_hcl", "backend_settings", b"backend_settings", "cli_config", b"cli_config", "mapped_files", b"mapped_files", "path", b"path", "secrets", b"secrets", "upgrade", b"upgrade", "var_files", b"var_files", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,6 +348,18 @@ Global___InitRequest: _TypeAlias = InitRequest  # noqa: Y015
 
 @_typing.final
 class Variable(_message.Message):
+    """`values` and `readInputsFromSecrets` need no field of their own. tofu-controller renders `values`
+    as a Go template with the delimiters ${{ and }}, over {AS: {KEY: value}} from those Secrets, and
+    passes the result as one variable named "values", which `vars` and `varsFrom` override. Do the
+    same in the controller, and put each Secret value that was used in `InitRequest.secrets`.
+    Substitute inside the parsed strings: tofu-controller pastes into the JSON text, where a quote
+    in a Secret changes the structure.
+
+    tofu-controller also renders a module's main.tf.tpl, with Go's templates and Sprig. The runner
+    cannot, and planning without that file could destroy its resources. So Init fails with
+    BAD_INPUT if the root module has a main.tf.tpl and there is a variable named "values".
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -258,8 +367,12 @@ class Variable(_message.Message):
     SECRET_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     json_value: _builtins.str
+    """Send text from a ConfigMap or Secret as a JSON string. If the module declares the variable as
+    a list, set, tuple, map or object, the runner reads that text as JSON, or else as HCL. For a
+    variable that is a `string`, is `any` or has no type, the text stays a string.
+    """
     secret: _builtins.bool
-    """The value is struck from every log line, failure and readable plan."""
+    """The value is redacted from every log line, failure and readable plan."""
     def __init__(
         self,
         *,
@@ -274,6 +387,83 @@ class Variable(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Variable: _TypeAlias = Variable  # noqa: Y015
+
+@_typing.final
+class BackendSetting(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """An argument of the back end, such as "bucket". Anything but an identifier is BAD_INPUT."""
+    value: _builtins.str
+    """Plain text. tofu reads it as HCL only if the argument is a list, map or object."""
+    secret: _builtins.bool
+    """The value is redacted. Set this if it came from a Secret."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+        secret: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "secret", b"secret", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackendSetting: _TypeAlias = BackendSetting  # noqa: Y015
+
+@_typing.final
+class MappedFile(_message.Message):
+    """The file replaces any other of its name, and only its owner can read it. Its content is redacted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Location:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _LocationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MappedFile._Location.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LOCATION_UNSPECIFIED: MappedFile._Location.ValueType  # 0
+        """BAD_INPUT."""
+        WORKSPACE: MappedFile._Location.ValueType  # 1
+        """The root module's folder, which is `InitRequest.path`."""
+        HOME: MappedFile._Location.ValueType  # 2
+        """tofu's $HOME."""
+
+    class Location(_Location, metaclass=_LocationEnumTypeWrapper): ...
+    LOCATION_UNSPECIFIED: MappedFile.Location.ValueType  # 0
+    """BAD_INPUT."""
+    WORKSPACE: MappedFile.Location.ValueType  # 1
+    """The root module's folder, which is `InitRequest.path`."""
+    HOME: MappedFile.Location.ValueType  # 2
+    """tofu's $HOME."""
+
+    LOCATION_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    location: Global___MappedFile.Location.ValueType
+    path: _builtins.str
+    """Within the location. A leading "/" is dropped, as in tofu-controller. ".." is BAD_INPUT."""
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        location: Global___MappedFile.Location.ValueType = ...,
+        path: _builtins.str = ...,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "location", b"location", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MappedFile: _TypeAlias = MappedFile  # noqa: Y015
 
 @_typing.final
 class InitReply(_message.Message):
@@ -303,12 +493,43 @@ class PlanRequest(_message.Message):
     DESTROY_FIELD_NUMBER: _builtins.int
     DESCRIBE_FIELD_NUMBER: _builtins.int
     WANT_OUTPUTS_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    SKIP_LOCK_FIELD_NUMBER: _builtins.int
+    LOCK_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    READABLE_AS_JSON_FIELD_NUMBER: _builtins.int
+    OUTPUT_SELECTION_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     destroy: _builtins.bool
     describe: _builtins.bool
-    """Fill in `changes_digest` and `readable`, which cost two more tofu commands."""
+    """Fill in `changes_digest` and `readable`, which cost up to three more tofu commands."""
     want_outputs: _builtins.bool
     """Fill in `outputs` if there is nothing to change."""
+    skip_lock: _builtins.bool
+    """`plan.lock: false`: plan with `-lock=false`. Apply still locks, and tofu refuses the saved plan
+    if the state has changed since. The plan may read the state of an Apply that is half done,
+    and a lock that a dead runner left is reported as LOCK_HELD only by the Apply.
+    Needs FEATURE_SKIP_LOCK.
+    """
+    lock_timeout_seconds: _builtins.float
+    """`tfstate.lockTimeout`: how long tofu waits for the lock before it fails with LOCK_HELD, from 0
+    to 86400. As in tofu-controller, it applies to Plan only. The wait counts against the call's
+    deadline, so add it to that. It also delays the release of a dead runner's lock, since the
+    controller learns of the holder only afterwards. Needs FEATURE_LOCK_TIMEOUT.
+    """
+    readable_as_json: _builtins.bool
+    """`storeReadablePlan: json`: with `describe`, `readable` is JSON. Needs FEATURE_JSON_PLAN."""
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """`targets`: resource or module addresses, each passed as one `-target=ADDRESS`. The saved plan
+        carries them into Apply. Nothing else is planned, so drift elsewhere goes unseen, and a
+        `destroy` leaves the other resources standing. Needs FEATURE_TARGETS: an older runner would
+        plan, and then apply or destroy, the whole module.
+        """
+
+    @_builtins.property
+    def output_selection(self) -> Global___OutputSelection:
+        """Narrows `want_outputs`. See FEATURE_OUTPUT_SELECTION."""
+
     def __init__(
         self,
         *,
@@ -316,14 +537,46 @@ class PlanRequest(_message.Message):
         destroy: _builtins.bool = ...,
         describe: _builtins.bool = ...,
         want_outputs: _builtins.bool = ...,
+        targets: _abc.Iterable[_builtins.str] | None = ...,
+        skip_lock: _builtins.bool = ...,
+        lock_timeout_seconds: _builtins.float = ...,
+        readable_as_json: _builtins.bool = ...,
+        output_selection: Global___OutputSelection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["output_selection", b"output_selection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "destroy", b"destroy", "run_id", b"run_id", "want_outputs", b"want_outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "destroy", b"destroy", "lock_timeout_seconds", b"lock_timeout_seconds", "output_selection", b"output_selection", "readable_as_json", b"readable_as_json", "run_id", b"run_id", "skip_lock", b"skip_lock", "targets", b"targets", "want_outputs", b"want_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PlanRequest: _TypeAlias = PlanRequest  # noqa: Y015
+
+@_typing.final
+class OutputSelection(_message.Message):
+    """With a selection, a reply still has an Output for every output, but only the selected ones have
+    values, and size never fails the call: see `Output.too_large`. Without one, every Output has its
+    value, and the call fails with TOFU_FAILED if they exceed 3 MiB together.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The module's own names for the outputs. Empty selects all. An unknown name is ignored."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputSelection: _TypeAlias = OutputSelection  # noqa: Y015
 
 @_typing.final
 class PlanReply(_message.Message):
@@ -335,15 +588,28 @@ class PlanReply(_message.Message):
     CHANGES_DIGEST_FIELD_NUMBER: _builtins.int
     READABLE_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    READABLE_SHORTENED_FIELD_NUMBER: _builtins.int
     has_changes: _builtins.bool
+    """Whether an Apply would change a resource, an output or the state. The reading of a `check`
+    block's data source, which every plan repeats, does not count.
+    """
     summary: _builtins.str
-    """Such as "1 to add, 0 to change, 0 to destroy"."""
+    """Always starts like "1 to add, 0 to change, 0 to destroy", where a replacement counts as one to
+    add and one to destroy. ", 1 to import", ", 1 to move" and ", 1 to forget" follow unless they
+    are 0. If all six are 0, ", 1 to read" and ", 2 outputs to change" follow unless they are 0.
+    """
     changes_digest: _builtins.str
     """Equal for two plans that make the same changes to the same state (lineage and serial).
     It is not keyed, so it must not be stored as it is.
     """
     readable: _builtins.str
-    """With sensitive and secret values hidden; cut at 512 KiB."""
+    """The text of `tofu show`, with sensitive and secret values hidden. With `readable_as_json` it is
+    the changes from `tofu show -json`, masked likewise, and without the variables, configuration
+    and prior state. Past 512 KiB, values are shortened or left out, but every change stays listed.
+    The bare list may take up to 960 KiB. Past even that, `readable` only says that it is too long.
+    """
+    readable_shortened: _builtins.bool
+    """`readable` lacks something because of its size. It also says so itself."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -357,10 +623,11 @@ class PlanReply(_message.Message):
         changes_digest: _builtins.str = ...,
         readable: _builtins.str = ...,
         outputs: _abc.Iterable[Global___Output] | None = ...,
+        readable_shortened: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes_digest", b"changes_digest", "has_changes", b"has_changes", "identity", b"identity", "outputs", b"outputs", "readable", b"readable", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes_digest", b"changes_digest", "has_changes", b"has_changes", "identity", b"identity", "outputs", b"outputs", "readable", b"readable", "readable_shortened", b"readable_shortened", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -372,17 +639,28 @@ class Output(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     JSON_VALUE_FIELD_NUMBER: _builtins.int
+    TOO_LARGE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     json_value: _builtins.str
+    """Empty if the output was not selected, or is too large."""
+    too_large: _builtins.bool
+    """The output was selected, but the selected values exceed 3 MiB together, and the largest were
+    left out until the rest fitted. The Plan or Apply itself succeeded.
+    """
+    size: _builtins.int
+    """The length of the value's JSON in bytes, whether or not it was sent. 0 from an older runner."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         json_value: _builtins.str = ...,
+        too_large: _builtins.bool = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["json_value", b"json_value", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json_value", b"json_value", "name", b"name", "size", b"size", "too_large", b"too_large"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -390,11 +668,17 @@ Global___Output: _TypeAlias = Output  # noqa: Y015
 
 @_typing.final
 class ApplyRequest(_message.Message):
+    """`refreshBeforeApply` needs no field. tofu-controller passes `-refresh=true` with a saved plan,
+    which tofu ignores. Here every Apply follows a refreshing Plan in the same pod.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     WANT_OUTPUTS_FIELD_NUMBER: _builtins.int
     ATTACH_ONLY_FIELD_NUMBER: _builtins.int
+    PARALLELISM_FIELD_NUMBER: _builtins.int
+    OUTPUT_SELECTION_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run ID of the Plan that saved the plan."""
     want_outputs: _builtins.bool
@@ -402,16 +686,27 @@ class ApplyRequest(_message.Message):
     """Only asks after an Apply that has begun. If it has not, it never will: the plan is discarded.
     Unsaved state is reported at once, while the next push goes on behind.
     """
+    parallelism: _builtins.int
+    """`parallelism`: how many operations tofu runs at once. 0 keeps its default of 10. As in
+    tofu-controller, it applies to Apply only. The call that starts the Apply decides it.
+    Needs FEATURE_PARALLELISM.
+    """
+    @_builtins.property
+    def output_selection(self) -> Global___OutputSelection:
+        """Narrows `want_outputs`, for this call. See FEATURE_OUTPUT_SELECTION."""
+
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         want_outputs: _builtins.bool = ...,
         attach_only: _builtins.bool = ...,
+        parallelism: _builtins.int = ...,
+        output_selection: Global___OutputSelection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["output_selection", b"output_selection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach_only", b"attach_only", "run_id", b"run_id", "want_outputs", b"want_outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach_only", b"attach_only", "output_selection", b"output_selection", "parallelism", b"parallelism", "run_id", b"run_id", "want_outputs", b"want_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -424,6 +719,7 @@ class ApplyReply(_message.Message):
     SUMMARY_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
+    """The Plan's summary in the past tense, such as "1 added, 0 changed, 0 destroyed, 1 imported"."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]: ...
     def __init__(
@@ -549,6 +845,7 @@ class Failure(_message.Message):
     FIRST_CAUSE_FIELD_NUMBER: _builtins.int
     kind: Global___Failure.Kind.ValueType
     message: _builtins.str
+    """At most 4 KiB. A longer message loses its middle, and keeps its beginning and its end."""
     may_hold_lock: _builtins.bool
     """tofu has exited, but may not have released a lock that it took."""
     first_cause: _builtins.str

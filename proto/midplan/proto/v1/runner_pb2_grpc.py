@@ -30,6 +30,14 @@ class RunnerStub:
 
     A refused or failed call carries a Failure in its status details. UNAVAILABLE never does:
     it means that the runner is going or gone.
+
+    A runner silently ignores request fields that are newer than it is. Each such field names a
+    Feature. Before setting one, check that `Identity.features` in the UploadReply lists it.
+
+    tofu inherits the pod's environment, so a proxy needs no field: set HTTP_PROXY, HTTPS_PROXY and
+    NO_PROXY on the runner's container. The runner adds its own API server to NO_PROXY, and redacts
+    a password in a proxy's URL. Its Lease never uses a proxy. The controller's channel must not
+    use one either (`grpc.enable_http_proxy` = 0).
     """
 
     def __init__(self, channel):
@@ -70,6 +78,14 @@ class RunnerServicer:
 
     A refused or failed call carries a Failure in its status details. UNAVAILABLE never does:
     it means that the runner is going or gone.
+
+    A runner silently ignores request fields that are newer than it is. Each such field names a
+    Feature. Before setting one, check that `Identity.features` in the UploadReply lists it.
+
+    tofu inherits the pod's environment, so a proxy needs no field: set HTTP_PROXY, HTTPS_PROXY and
+    NO_PROXY on the runner's container. The runner adds its own API server to NO_PROXY, and redacts
+    a password in a proxy's URL. Its Lease never uses a proxy. The controller's channel must not
+    use one either (`grpc.enable_http_proxy` = 0).
     """
 
     def Upload(self, request_iterator, context):
@@ -148,6 +164,14 @@ class Runner:
 
     A refused or failed call carries a Failure in its status details. UNAVAILABLE never does:
     it means that the runner is going or gone.
+
+    A runner silently ignores request fields that are newer than it is. Each such field names a
+    Feature. Before setting one, check that `Identity.features` in the UploadReply lists it.
+
+    tofu inherits the pod's environment, so a proxy needs no field: set HTTP_PROXY, HTTPS_PROXY and
+    NO_PROXY on the runner's container. The runner adds its own API server to NO_PROXY, and redacts
+    a password in a proxy's URL. Its Lease never uses a proxy. The controller's channel must not
+    use one either (`grpc.enable_http_proxy` = 0).
     """
 
     @staticmethod
