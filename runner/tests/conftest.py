@@ -18,6 +18,7 @@ from grpc_status import rpc_status
 
 from midplan.base.pki import Authority
 from midplan.cluster.binaries import ensure_binaries
+from midplan.cluster.waiting import poll
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.proto.v1.runner_pb2_grpc import RunnerStub
 
@@ -29,9 +30,7 @@ EMPTY_STATE = {"version": 4, "serial": 1, "lineage": "held", "outputs": {}, "res
 
 
 async def until(condition: Callable[[], object]) -> None:
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.005)
+    await poll(condition, "the condition did not hold", within=PATIENCE, every=0.005)
 
 
 class Backend:

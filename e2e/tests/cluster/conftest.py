@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest_asyncio
 
 from midplan.cluster.local.start import local_cluster
+from midplan.cluster.waiting import poll
 from midplan.kube import Key, Pod, Selection
 from midplan.kube.resources import EVENTS, PODS
 from midplan.runtime import Informer
@@ -66,17 +67,11 @@ class Bench:
         async with asyncio.timeout(DEADLINE):
             await self.informer.until(key, lambda pod: pod is None)
 
-    async def eventually(self, check):
-        async with asyncio.timeout(DEADLINE):
-            while not (result := await check()):
-                await asyncio.sleep(0.05)
-        return result
-
     async def logged(self, pod, text):
         async def printed():
             return text in (log := await self.cluster.logs(pod)) and log
 
-        return await self.eventually(printed)
+        return await poll(printed, f"{pod.key} did not log {text!r}")
 
     async def event(self, key, reason) -> str:
         about = Selection("default", fields=f"involvedObject.name={key.name},reason={reason}")
@@ -84,7 +79,7 @@ class Bench:
         async def found():
             return (await self.kube.list(EVENTS, about)).items
 
-        return (await self.eventually(found))[0]["message"]
+        return (await poll(found, f"{key} had no event {reason}"))[0]["message"]
 
     async def kubectl(self, *arguments) -> subprocess.CompletedProcess:
         return await asyncio.to_thread(
@@ -114,7 +109,11 @@ class Bench:
                 words.append(f"exit={state.terminated.exit_code}")
             elif state.waiting:
                 words.append(state.waiting.reason)
-        return " ".join(words + ["Ready"] * pod.ready + ["deleting"] * pod.deleting)
+        if pod.ready:
+            words.append("Ready")
+        if pod.deleting:
+            words.append("deleting")
+        return " ".join(words)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

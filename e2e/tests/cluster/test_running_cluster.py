@@ -15,6 +15,7 @@ import pytest
 from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.local.start import local_cluster
+from midplan.cluster.waiting import poll
 from midplan.kube import ApiError, Key, Node, Resource, Unavailable
 from midplan.kube.resources import CONFIG_MAPS, NODES, PODS, SECRETS
 
@@ -79,7 +80,7 @@ async def test_ignoring_sigterm_lasts_for_the_grace_period_or_briefly_if_forced(
     async def dead():
         return await bench.cluster.process_state(forced) == "gone"
 
-    await bench.eventually(dead)
+    await poll(dead, "the process did not die")
 
 
 async def test_every_descendant_is_dead_before_a_kill_is_reported(bench):
@@ -262,7 +263,7 @@ async def test_a_quota_is_enforced(bench):
     async def counted():
         return (await bench.kube.get(quotas, Key("kube-public", "one")))["status"].get("used")
 
-    await bench.eventually(counted)
+    await poll(counted, "the quota was not counted")
     await bench.kube.create(SECRETS, {"metadata": metadata})
     with pytest.raises(ApiError, match="exceeded quota"):
         await bench.kube.create(SECRETS, {"metadata": metadata | {"name": "two"}})
@@ -329,7 +330,7 @@ async def test_a_partition_drops_both_ways_and_heals(bench):
         async def both_grew():
             return all(now > then for now, then in zip(await counts(), since, strict=True))
 
-        await bench.eventually(both_grew)
+        await poll(both_grew, "the two counts did not both grow")
 
     await flows([0, 0])
     assert await fetch(peer, 8000, "/dial") == "answered"

@@ -53,18 +53,12 @@ class ReferenceSandbox:
         raw = await self.admin.find(CONFIG_MAPS, self.key(name))
         return raw and raw["data"]["value"]
 
-    async def until(self, what, holds):
-        async def probe():
-            return holds()
-
-        await self.stage.eventually(what, probe)
-
     @asynccontextmanager
     async def running(self, manager):
         async with asyncio.TaskGroup() as group:
             group.create_task(manager.run(signals=False))
             try:
-                await self.until("a watch to open", lambda: self.proxy.watches)
+                await self.stage.eventually("a watch to open", lambda: self.proxy.watches)
                 yield
             finally:
                 manager.stop()
@@ -79,7 +73,7 @@ class ReferenceSandbox:
             yield cache
 
     async def sees(self, cache, name, value):
-        await self.until(
+        await self.stage.eventually(
             f"the cache to catch up on {name}", lambda: cache.get(self.key(name)) == value
         )
 
@@ -310,7 +304,7 @@ async def test_a_standby_serves_metrics_and_healthz_is_red_while_its_watch_canno
         assert json.loads(await page("/debug/workers")) == {"workers": []}
         throttled = sandbox.proxy.inject(ApiFault.THROTTLE, lambda call: call.watch)
         sandbox.proxy.inject(ApiFault.CLOSE_WATCHES)
-        await sandbox.until("a watch to be refused", lambda: throttled.hits)
+        await sandbox.stage.eventually("a watch to be refused", lambda: throttled.hits)
         assert "watching configmaps has failed" in await page("/healthz", 503)
         throttled.clear()
         await page("/healthz")

@@ -20,6 +20,7 @@ from midplan.cluster.kind.route import Route, find_route
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME, lend_spare
 from midplan.cluster.kind.start import KEPT_MARK, OUR_MARK, kind_cluster
 from midplan.cluster.tools import ToolFailed, Tools
+from midplan.cluster.waiting import poll
 from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests
 from midplan.kube import Listing
@@ -134,9 +135,7 @@ async def test_an_interrupt_during_the_deletion_waits_for_it(programs):
     programs.add("kind", {"get kubeconfig": "exit 1", "delete": slowly})
     programs.add("docker")
     run = asyncio.create_task(refusal())
-    async with asyncio.timeout(60):
-        while not programs.calls("kind delete"):
-            await asyncio.sleep(0.01)
+    await poll(lambda: programs.calls("kind delete"), "kind delete was not called", every=0.01)
     run.cancel()
     await asyncio.wait([run], timeout=0.2)
     gate.touch()
@@ -150,9 +149,7 @@ async def test_a_cluster_whose_creation_is_interrupted_is_deleted_even_if_it_was
     programs.add("kind", {"create": f"exec {SLEEP} 600"})
     programs.add("docker")
     run = asyncio.create_task(refusal(keep=True))
-    async with asyncio.timeout(60):
-        while not programs.calls("kind create"):
-            await asyncio.sleep(0.01)
+    await poll(lambda: programs.calls("kind create"), "kind create was not called", every=0.01)
     run.cancel()
     await asyncio.wait([run], timeout=60)
     assert len(programs.calls("kind delete cluster")) == 1

@@ -24,7 +24,7 @@ from midplan.testbed.experiment.matrix import cells, documented, run_all
 from midplan.testbed.experiment.target import Operator, Snapshot
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference import Reference
-from midplan.testbed.stage import GaveUp, Stage
+from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.verdict.advice import LESSONS
 from midplan.testbed.verdict.entries import PodChanged
 
@@ -242,7 +242,7 @@ def test_every_fault_names_the_bug_that_it_looks_for():
     assert list(LESSONS) == list(FAULTS)
 
 
-@pytest.mark.parametrize("error", [GaveUp("waited in vain"), TimeoutError()])
+@pytest.mark.parametrize("error", [WaitTimeout("waited in vain"), TimeoutError()])
 async def test_a_cell_that_the_testbed_gives_up_on_spoils_no_other(script, error):
     script(evict=error)
     assert await verdicts("kill", "evict", "delete") == ["recovered", "inconclusive", "recovered"]

@@ -1,20 +1,14 @@
 """What a fault is aimed at, and the means to prove that it landed."""
 
-from __future__ import annotations
-
-import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from midplan.base.errors import MidplanError
-
-if TYPE_CHECKING:
-    from midplan.chaos.points import Point
-    from midplan.cluster.interface import Cluster, SpareNode
-    from midplan.kube import Pod
+from midplan.chaos.points import Point
+from midplan.cluster.interface import Cluster, SpareNode
+from midplan.cluster.waiting import poll
+from midplan.kube import Pod
 
 PROOF_TIMEOUT = 60.0
 
@@ -41,14 +35,15 @@ class Victim:
 
     async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
         """Returns `claim` once it is true. Raises Missed."""
-        pause = 0.05 * self.scale
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PROOF_TIMEOUT * self.scale):
-                while not await check():
-                    await asyncio.sleep(pause)
-                    pause = min(2 * pause, 0.4 * self.scale)  # on kind each check is a docker exec
-                return claim
-        raise Missed(f"it never became true that {claim}")
+        await poll(
+            check,
+            Missed(f"it never became true that {claim}"),
+            within=PROOF_TIMEOUT * self.scale,
+            every=0.05 * self.scale,
+            back_off_to=0.4 * self.scale,  # On kind, each check costs a `docker exec`.
+            retry_api_errors=False,
+        )
+        return claim
 
     async def prove_process(self, state: str, pod: Pod | None = None) -> str:
         target = pod or self.pod

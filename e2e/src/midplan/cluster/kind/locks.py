@@ -3,7 +3,6 @@
 The kernel frees a lock when its holder dies, so a killed run never blocks the next one.
 """
 
-import asyncio
 import fcntl
 import os
 from collections.abc import AsyncIterator, Iterator
@@ -14,6 +13,7 @@ from typing import TextIO
 import psutil
 
 from midplan.base.errors import MidplanError
+from midplan.cluster.waiting import poll
 
 FOLDER = Path("/tmp")
 """Not TMPDIR or the cache folder: two runs that share a Docker engine may differ in both."""
@@ -49,12 +49,7 @@ def claim_cluster(name: str) -> Iterator[bool]:
 async def node_turn(node: str) -> AsyncIterator[None]:
     """Waits until no other task or process has the node."""
     with _open(f"{node}.lock") as file:
-        try:
-            async with asyncio.timeout(_LONGEST_WAIT):
-                while not _try_lock(file):
-                    await asyncio.sleep(0.1)
-        except TimeoutError:
-            raise MidplanError(f"{node} was not free in {_LONGEST_WAIT:.0f} s") from None
+        await poll(lambda: _try_lock(file), f"{node} was not free", within=_LONGEST_WAIT, every=0.1)
         yield
 
 

@@ -20,7 +20,7 @@ from midplan.kube.resources import NAMESPACES, PODS
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.objects import CRD, WORKLOADS, is_rolled_out, title
 from midplan.testbed.external.render import TIMEOUT, Rendered, helm_arguments, render
-from midplan.testbed.stage import GaveUp, Stage
+from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.stage.pods import describe, restarts
 
 _CRASH_LOOP = 3
@@ -116,18 +116,18 @@ class Installation:
             self._users -= 1
 
     async def await_ready(self) -> None:
-        """Raises GaveUp, with the logs of the pods that are not ready."""
+        """Raises WaitTimeout, with the logs of the pods that are not ready."""
 
         async def ready() -> bool:
             if any(restarts(pod) >= _CRASH_LOOP for pod in await self._unready_pods()):
-                raise GaveUp("it keeps exiting")
+                raise WaitTimeout("it keeps exiting")
             return all([await self._is_rolled_out(each) for each in self.workloads])
 
         try:
             await self._stage.eventually("it", ready, self._file.keys.wait, every=0.5)
-        except GaveUp as error:
+        except WaitTimeout as error:
             seen = await describe(self._cluster, await self._unready_pods())
-            raise GaveUp(f"the installed operator is not ready: {error}. {seen}") from None
+            raise WaitTimeout(f"the installed operator is not ready: {error}. {seen}") from None
 
     async def _unready_pods(self) -> list[Pod]:
         namespaces = {Key.of(each).namespace for each in self.workloads}

@@ -18,7 +18,7 @@ from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.external.work import Work
 from midplan.testbed.external.workers import Logs, Workers, left_behind, the_only
-from midplan.testbed.stage import GaveUp, running
+from midplan.testbed.stage import WaitTimeout, running
 from midplan.testbed.stage.last_error import last_error
 from midplan.testbed.stage.pods import (
     Exits,
@@ -149,10 +149,10 @@ class ExternalOperator(Operator):
         sandbox, unharmed = self._sandbox, self._trial.unharmed
         usual = unharmed.leftovers if unharmed else 0
 
-        async def tidy() -> bool:
+        def tidy() -> bool:
             return len(left_behind(sandbox.workers())) <= usual
 
-        with suppress(GaveUp):
+        with suppress(WaitTimeout):
             await sandbox.stage.eventually("tidiness", tidy, min(self._keys.bound, Timers.tidy))
         return [f"{pod.metadata.name} ({state(pod)})" for pod in left_behind(sandbox.workers())]
 

@@ -11,7 +11,7 @@ from midplan.runtime import Change, Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.external.file.objects import filled_in, patched
 from midplan.testbed.external.sandbox import ExternalSandbox
-from midplan.testbed.stage import GaveUp
+from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.verdict.entries import Sibling
 from midplan.testbed.verdict.timeline import Timeline
 
@@ -44,18 +44,18 @@ class Probes:
             try:
                 await self.patch(self._sandbox.file.keys.nudge or usual)
             except ApiError as error:
-                raise GaveUp(f"the cluster refused the nudge: {error}") from None
+                raise WaitTimeout(f"the cluster refused the nudge: {error}") from None
 
     async def nudge_at_rest(self, within: float) -> bool:
         """Whether it answers. A write that it would make anyway must not pass for one."""
         stage = self._sandbox.stage
 
-        async def quiet() -> bool:
+        def quiet() -> bool:
             return self._timeline.now() - self._last_write > within * stage.scale
 
         try:
             await stage.eventually("quiet", quiet, 2 * within)
-        except GaveUp:
+        except WaitTimeout:
             return False
         await self.nudge()
         return await self._timeline.wait_for("nudge-handled", within=within * stage.scale)
@@ -73,7 +73,7 @@ class Probes:
             started = any(pod.uid not in workers for pod in sandbox.workers())
             return started or self._operators_part(now) != self._operators_part(created)
 
-        with suppress(GaveUp):
+        with suppress(WaitTimeout):
             await sandbox.stage.eventually("an answer", answered, within, every=0.3)
             return Sibling(text="a sibling object was taken up", answered=True)
         return Sibling(text="a sibling object was ignored", answered=False)

@@ -142,7 +142,7 @@ class ExternalSandbox(Sandbox):
     async def replace_pods(self, pods: list[Pod], within: float) -> None:
         """Deletes them with a second's grace, and waits until they are gone."""
 
-        async def gone() -> bool:
+        def gone() -> bool:
             return not {pod.uid for pod in pods} & {pod.uid for pod in self.all_pods()}
 
         for pod in pods:
@@ -287,7 +287,7 @@ async def open_sandbox(
         await stack.enter_async_context(running(*(each.run() for each in sandbox.informers)))
         stack.push_async_callback(sandbox.dismantle)
 
-        async def synced() -> bool:
+        def synced() -> bool:
             return all(informer.synced.is_set() for informer in sandbox.informers)
 
         await stage.eventually("the list of pods", synced)

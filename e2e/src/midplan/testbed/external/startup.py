@@ -8,7 +8,7 @@ from midplan.cluster.discovery import Served, find_kind
 from midplan.cluster.interface import Unsupported
 from midplan.kube import Json, Pod, Resource
 from midplan.testbed.external.sandbox import ExternalSandbox
-from midplan.testbed.stage import GaveUp
+from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.stage.pods import describe, restarts
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class OperatorPods:
         stage, limit = self._sandbox.stage, self._file.keys.wait
         try:
             return await stage.eventually("the target", probe, limit)
-        except GaveUp:
+        except WaitTimeout:
             raise Missed(f"after a wait of {limit * stage.scale:g}s, {await why_not()}") from None
 
     async def refuse_the_dead(self) -> None:

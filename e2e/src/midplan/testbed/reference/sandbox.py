@@ -27,7 +27,7 @@ from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.experiment.timers import Timers
-from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.stage import Stage, WaitTimeout, running
 from midplan.testbed.stage.metrics import parse_metrics
 from midplan.testbed.stage.pods import describe, is_running
 from midplan.testbed.stage.sandbox import Sandbox
@@ -116,14 +116,16 @@ class ReferenceSandbox(Sandbox):
                 if found := await self.terraforms.until(self.key(name), lambda t: t and holds(t)):
                     return found
         last = self.terraforms.get(self.key(name))
-        raise GaveUp(f"gave up on {self.key(name)}, whose status is {last and last.status.wire()}")
+        raise WaitTimeout(
+            f"gave up on {self.key(name)}, whose status is {last and last.status.wire()}"
+        )
 
     async def reached(self, hold: Hold) -> None:
         try:
             await asyncio.wait_for(hold.reached.wait(), 90 * self.stage.scale)
         except TimeoutError:
             states = {tf.key.name: tf.status.condition("Ready") for tf in self.terraforms.values()}
-            raise GaveUp(f"tofu never reached the witness: {states}") from None
+            raise WaitTimeout(f"tofu never reached the witness: {states}") from None
 
     async def reason(self, name: str, reason: str, within: float = 90.0) -> str:
         """Waits for Ready to give this reason, and returns its message."""
@@ -141,14 +143,14 @@ class ReferenceSandbox(Sandbox):
     async def runner(self, name: str) -> Pod:
         """The one runner pod that is running and is not on its way out."""
 
-        async def find() -> Pod | None:
+        def find() -> Pod | None:
             live = [p for p in self.runners(name) if is_running(p) and not p.deleting]
             return live[0] if len(live) == 1 else None
 
         return await self.stage.eventually(f"a runner for {name}", find)
 
     async def controllers(self, count: int = 1) -> list[Pod]:
-        async def find() -> list[Pod] | None:
+        def find() -> list[Pod] | None:
             ready = [pod for pod in self._controller_pods() if pod.ready and not pod.deleting]
             return ready if len(ready) >= count else None
 
@@ -164,9 +166,9 @@ class ReferenceSandbox(Sandbox):
 
         try:
             return await self.stage.eventually("a leader", find, 90)
-        except GaveUp as error:
+        except WaitTimeout as error:
             seen = await describe(self.cluster, self._controller_pods())
-            raise GaveUp(f"{error}\n{seen}") from None
+            raise WaitTimeout(f"{error}\n{seen}") from None
 
     async def metrics(self, pod: Pod) -> dict[str, float]:
         return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
@@ -184,7 +186,7 @@ class ReferenceSandbox(Sandbox):
         return self.key(f"lock-tfstate-default-{name}")
 
     async def event(self, name: str, reason: str) -> Json:
-        async def find() -> Json | None:
+        def find() -> Json | None:
             about = (e for e in self.events.values() if e["involvedObject"]["name"] == name)
             return next((event for event in about if event["reason"] == reason), None)
 
@@ -248,8 +250,8 @@ async def open_reference(
         await stage.cluster.apply(objects)
         try:
             await sandbox.controllers(setup.replicas)
-        except GaveUp as error:
-            raise GaveUp(
+        except WaitTimeout as error:
+            raise WaitTimeout(
                 f"{error}\n{await describe(stage.cluster, sandbox.pods.values())}"
             ) from None
         yield sandbox

@@ -28,7 +28,7 @@ from midplan.testbed.experiment.timers import AsWritten, Timers
 from midplan.testbed.reference import notice
 from midplan.testbed.reference.observer import Observer
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
-from midplan.testbed.stage import GaveUp
+from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.stage.last_error import last_error
 from midplan.testbed.stage.pods import describe, read_log
 from midplan.testbed.verdict.entries import Entry, LockChanged, latest
@@ -156,7 +156,7 @@ class _ReferenceOperator(Operator):
                 await self._create()
             await self._reach_point()
             self._worker = await sandbox.runner(NAME)
-        except GaveUp as error:
+        except WaitTimeout as error:
             last = self._trial.timeline.last("status")
             pods = await self.describe_pods()
             raise Missed(f"{error}; last seen: {last and last.text}\n{pods}") from None
@@ -183,7 +183,7 @@ class _ReferenceOperator(Operator):
 
         try:
             await self._sandbox.stage.eventually("the controller to queue the nudge", queued, 30)
-        except GaveUp as error:
+        except WaitTimeout as error:
             self._trial.timeline.note("fault", "unclear", f"The testbed {error}.")
 
     def still_at_point(self) -> bool:
@@ -223,7 +223,7 @@ class _ReferenceOperator(Operator):
         if not (lock := await self._sandbox.lock(NAME)):
             raise Missed("tofu does not hold the state lock")
 
-        async def noted() -> object:
+        def noted() -> object:
             return (
                 last := latest(self._trial.timeline.entries, LockChanged)
             ) and last.id == lock.id

@@ -22,7 +22,7 @@ from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS, NODES, PODS
 from midplan.runtime import Informer, Manager
 from midplan.testbed.scenarios.result import ScenarioResult
-from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.stage import Stage, WaitTimeout, running
 from midplan.testbed.stage.sandbox import Sandbox
 
 GRACE = 2.0
@@ -138,7 +138,9 @@ async def _without_a_janitor(sandbox: _JanitorSandbox, web: Pod, batch: Pod) -> 
 async def _stale_pods_go(janitor: _Janitor, web: Pod, batch: Pod) -> ScenarioResult:
     sandbox = janitor.sandbox
     events = await janitor.verdicts(web, batch, each=1)
-    with suppress(GaveUp):  # a Job's finalizer holds its pod until the failure has been counted
+    with suppress(
+        WaitTimeout
+    ):  # A Job's finalizer holds its pod until the failure has been counted.
         await sandbox.stage.eventually(
             "batch to go", lambda: sandbox.is_now(batch, "gone"), PATIENCE
         )

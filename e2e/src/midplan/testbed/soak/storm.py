@@ -29,7 +29,7 @@ from midplan.testbed.soak.schedule import (
     Step,
     schedule,
 )
-from midplan.testbed.stage import GaveUp, Stage, running
+from midplan.testbed.stage import Stage, WaitTimeout, running
 from midplan.testbed.verdict.invariants import controller_stays_up, violations
 from midplan.testbed.verdict.timeline import Timeline
 
@@ -122,7 +122,7 @@ class _Storm:
         async def calm() -> bool:
             return not self._not_ready() and not await sandbox.workers(await sandbox.leader())
 
-        with suppress(GaveUp):
+        with suppress(WaitTimeout):
             await sandbox.stage.eventually("calm", calm, CALM_WITHIN)
         await asyncio.sleep(STAY_READY * sandbox.stage.scale)
         not_ready, workers = self._not_ready(), await sandbox.workers(await sandbox.leader())
@@ -146,7 +146,9 @@ class _Storm:
         async def pool_has_shrunk() -> bool:
             return (await self.footprint()).descriptors <= before.descriptors + SPARE_DESCRIPTORS
 
-        with suppress(GaveUp):  # idle connections close after 15 s, and a leaked one never does
+        with suppress(
+            WaitTimeout
+        ):  # Idle connections close after 15 s, and a leaked one never does.
             await sandbox.stage.eventually("idle connections to close", pool_has_shrunk, 30)
         return SoakResult(
             *counts, wedged, not_ready, broken, before, midway, await self.footprint()
@@ -221,9 +223,6 @@ class _Storm:
         sandbox = self._sandbox
         gate: Gate = "plan" if step.pick % 3 == 0 else "apply"
 
-        async def idle() -> list[str]:
-            return self._idle()
-
         try:
             await asyncio.wait_for(self._node_turn.acquire(), NODE_GAP * sandbox.stage.scale)
         except TimeoutError:
@@ -231,7 +230,7 @@ class _Storm:
         try:
             async with sandbox.cluster.spare_node() as node:
                 name = self._on_spare_node = (
-                    await sandbox.stage.eventually("an idle object", idle)
+                    await sandbox.stage.eventually("an idle object", self._idle)
                 )[0]
                 async with held_on(sandbox, node, name, gate):
                     await self._hit(

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster, Unsupported
 from midplan.cluster.namespaces import OURS, new_namespace
+from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, Object, Resource
 from midplan.kube.resources import CRDS, NAMESPACES
 from midplan.testbed.stage.diagnostics import Diagnostics
@@ -16,7 +17,7 @@ from midplan.testbed.stage.diagnostics import Diagnostics
 T = TypeVar("T")
 
 
-class GaveUp(MidplanError):
+class WaitTimeout(MidplanError):
     """What the testbed was waiting for did not happen in time."""
 
 
@@ -56,22 +57,30 @@ class Stage:
             raise Unsupported(f"the cluster has a real {resource.kind}, which we would overwrite")
         await self.cluster.apply([crd])
 
+    @overload
     async def eventually(
         self,
         what: str,
         probe: Callable[[], Awaitable[T | None]],
-        within: float = 60.0,
+        within: float = ...,
         *,
-        every: float = 0.1,
-    ) -> T:
-        """The first true answer of `probe`, for what cannot be watched. Raises GaveUp."""
-        try:
-            async with asyncio.timeout(within * self.scale):
-                while not (answer := await probe()):
-                    await asyncio.sleep(every * self.scale)
-                return answer
-        except TimeoutError:
-            raise GaveUp(f"waited {within * self.scale:g}s in vain for {what}") from None
+        every: float = ...,
+    ) -> T: ...
+
+    @overload
+    async def eventually(
+        self, what: str, probe: Callable[[], T | None], within: float = ..., *, every: float = ...
+    ) -> T: ...
+
+    async def eventually(
+        self, what: str, probe: Callable[[], object], within: float = 60.0, *, every: float = 0.1
+    ) -> Any:
+        """Calls `poll` with its times multiplied by the scale. API errors are not retried."""
+        limit = within * self.scale
+        timeout = WaitTimeout(f"waited {limit:g}s in vain for {what}")
+        return await poll(
+            probe, timeout, within=limit, every=every * self.scale, retry_api_errors=False
+        )
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from midplan.kube import Json
-from midplan.testbed.stage import GaveUp, Stage
+from midplan.testbed.stage import Stage, WaitTimeout
 
 _PATIENCE = 60.0
 
@@ -30,10 +30,10 @@ class Launched:
     async def until_logged(self, event: str, **fields: object) -> Json:
         """The first such line, once there is one."""
 
-        async def probe() -> list[Json]:
+        def probe() -> list[Json]:
             if not (lines := self.logged(event, **fields)) and self._closed.is_set():
                 last = "\n".join(self.text[-20:]) or self.log[-1:]
-                raise GaveUp(f"the controller ended before it logged {event}: {last}")
+                raise WaitTimeout(f"the controller ended before it logged {event}: {last}")
             return lines
 
         return (await self._stage.eventually(f"the log line {event}", probe, _PATIENCE))[0]
@@ -44,7 +44,7 @@ class Launched:
                 await self._closed.wait()
                 return await self.process.wait()
         except TimeoutError:
-            raise GaveUp(f"process {self.process.pid} did not exit") from None
+            raise WaitTimeout(f"process {self.process.pid} did not exit") from None
 
     async def _read(self) -> None:
         assert self.process.stdout
