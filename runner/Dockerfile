@@ -14,6 +14,8 @@ RUN groupadd --gid 65532 midplan \
 ENV PYTHONPATH=/app
 
 FROM base
+RUN python3 -B -m pip install --no-cache-dir --no-compile -c /etc/midplan/constraints.txt \
+    blake3 psutil
 # tofu needs git only for modules whose source is a git URL.
 ARG WITH_GIT=false
 RUN case "${WITH_GIT}" in \
@@ -29,7 +31,7 @@ COPY controller/src/midplan/base /app/midplan/base
 COPY runner/src/midplan /app/midplan
 # A read-only root cannot cache bytecode. Importing compiles what a start needs and no more, and
 # fails the build if a dependency is missing.
-RUN python3 -c "import midplan.base.logs, midplan.runner.main, midplan.runner.server" \
+RUN python3 -c "import blake3, psutil, midplan.base.logs, midplan.runner.main, midplan.runner.server" \
  && chmod -R a+rX /app
 USER 65532:65532
 ENTRYPOINT ["python3", "-P", "-m", "midplan.runner"]
