@@ -232,12 +232,12 @@ async def test_a_pod_that_stays_is_reported_once(
             api.put_pod("p", deletionTimestamp=timestamp(0), **fields)
             await asyncio.sleep(1000)
         assert metrics.actions(*counted) == 1
-        assert janitors[0]._done
+        assert janitors[0]._actions_taken
         api.remove_pod("p")
         await asyncio.sleep(1)
     assert [reason for reason, _ in api.events] == [event]
     assert api.deletes == deletes
-    assert not janitors[0]._done
+    assert not janitors[0]._actions_taken
 
 
 async def test_a_dry_run_deletes_nothing(api):
@@ -258,4 +258,4 @@ async def test_recycling_backs_off_for_each_owner_apart(api, janitors):
         assert metrics.actions("recycle", "ImagePullBackOff") == 6
     assert [at for at, name, _ in api.deletes if name[0] == "a"] == [300, 900, 2100, 4500, 8100]
     assert (300, "b1", None) in api.deletes
-    assert not janitors[0]._done
+    assert not janitors[0]._actions_taken

@@ -1,6 +1,6 @@
 import pytest
 
-from midplan.controller.janitor.backoff import LONGEST_PAUSE, MAX_OWNERS, OwnerBackoff
+from midplan.controller.janitor.reconciler import LONGEST_PAUSE, MAX_OWNERS, OwnerBackoff
 from midplan.controller.janitor.rules import (
     STUCK_REASONS,
     Action,

@@ -214,7 +214,7 @@ class WakesNobodyAtShutdown(PriorityQueue):
 class DropsACancelledWakeUp(PriorityQueue):
     async def get(self):
         while not self._can_deliver() and not self._closed:
-            await self._park()
+            await self._wait_for_wake()
         return await super().get()
 
 

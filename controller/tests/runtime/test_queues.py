@@ -5,7 +5,7 @@ import pytest
 
 from midplan.kube import Key
 from midplan.runtime.queue import LOW_PRIORITY, ClassicQueue, PriorityQueue, ShutDown
-from midplan.runtime.queue.heap import KeyedHeap
+from midplan.runtime.queue.base import KeyedHeap
 
 pytestmark = pytest.mark.looptime
 A, B, C = (Key("ns", name) for name in "abc")

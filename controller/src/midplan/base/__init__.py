@@ -1,1 +1,1 @@
-"""Plumbing that every midplan program shares. Not public API."""
+"""This package holds plumbing that every midplan program shares. It is not public API."""

@@ -1,4 +1,4 @@
-"""Seconds are floats inside the code, and Go durations such as `1m30s` at its edge."""
+"""Converts between seconds, which the code uses, and Go durations such as `1m30s`."""
 
 import re
 from datetime import timedelta
@@ -9,7 +9,7 @@ PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
 
 
 def parse_duration(text: str) -> float:
-    """Raises ValueError, so that it can serve as a pydantic validator."""
+    """Returns seconds. It raises ValueError, so that it can serve as a pydantic validator."""
     if len(text) > 32 or not re.fullmatch(PATTERN, text):
         raise ValueError(f"{text[:40]!r} is not a duration. Write it like 500ms, 30s, 10m or 1h30m")
     try:

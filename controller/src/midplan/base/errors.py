@@ -1,4 +1,4 @@
-"""Errors that are meant for a person: a cause and a fix, shown with no traceback."""
+"""Errors for a person to read. Each gives a cause and a fix, and is shown with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,11 +9,11 @@ class MidplanError(Exception):
 
 
 class UsageError(MidplanError):
-    """The user's input is wrong. Programs exit 2 on it."""
+    """The user's input is wrong. A program that meets this error exits with status 2."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else all of them."""
+    """Returns a sentence that suggests the nearest known word, or else lists all of them."""
     by_folded = {name.casefold(): name for name in known}
     if close := difflib.get_close_matches(word[:200].casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[close[0]]}?"
@@ -21,7 +21,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def choose(kind: str, word: str, known: Iterable[str]) -> str:
-    """The known word that `word` spells, in any letter case."""
+    """Returns the known word that matches `word` in any letter case, or raises UsageError."""
     names = list(known)
     for name in names:
         if name.casefold() == word.strip().casefold():

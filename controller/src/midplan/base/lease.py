@@ -12,8 +12,9 @@ on condition that it is still unchanged, so that no late renewal can let the hol
 from dataclasses import dataclass
 from typing import Literal
 
-# These two are shares of the duration. Between them tofu can save its state, if the back end is in
-# reach. What is left after the second allows for a busy machine and for clocks that drift.
+# These two are fractions of the Lease's duration. Between them tofu can save its state, if it can
+# reach the back end. The time left after KILL_AFTER is a margin for a busy machine and for clock
+# drift.
 INTERRUPT_AFTER = 0.8
 KILL_AFTER = 0.9
 
@@ -24,7 +25,7 @@ Duty = Literal["work", "interrupt", "kill"]
 class Holder:
     duration: float
     renewed_at: float
-    """When the latest renewal that succeeded was sent."""
+    """The time at which the holder sent its latest successful renewal."""
 
     def renewed(self, sent_at: float) -> "Holder":
         return Holder(self.duration, max(self.renewed_at, sent_at))
@@ -42,7 +43,7 @@ class Observer:
     version: str | None
     """The Lease's resourceVersion, or None if there was no Lease."""
     since: float
-    """When the first read that showed this version returned."""
+    """The time at which the observer first saw this version."""
 
     def saw(self, version: str | None, now: float) -> "Observer":
         return self if version == self.version else Observer(self.duration, version, now)

@@ -1,4 +1,4 @@
-"""One JSON object a line on standard error, so that users' text can never forge a log line."""
+"""Logs go to standard error as one JSON object a line, so users' text cannot forge a line."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ def configure_logs(level: int = logging.INFO) -> None:
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso", key="time"),
-            # Plain tracebacks only: the richer renderers print local variables, secrets included.
+            # Tracebacks are plain, because richer ones print local variables, secrets included.
             structlog.processors.format_exc_info,
             structlog.processors.JSONRenderer(),
         ],

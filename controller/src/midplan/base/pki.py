@@ -1,4 +1,7 @@
-"""A small certificate authority: P-256 keys, and leaves that are good for stated uses only."""
+"""A small certificate authority.
+
+Keys are P-256, and each leaf is valid only for its stated uses.
+"""
 
 import ipaddress
 from collections.abc import Sequence
@@ -33,11 +36,21 @@ class Authority(KeyPair):
     def create(cls, name: str) -> Self:
         key = ec.generate_private_key(ec.SECP256R1())
         subject = _subject(name, ())
-        signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+        key_usage = x509.KeyUsage(
+            digital_signature=True,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=True,
+            encipher_only=False,
+            decipher_only=False,
+        )
         certificate = (
             _builder(subject, subject, key, 10 * YEAR)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(signs, critical=True)
+            .add_extension(key_usage, critical=True)
             .sign(key, hashes.SHA256())
         )
         return cls(*_pem(certificate, key))
@@ -51,14 +64,20 @@ class Authority(KeyPair):
         hosts: Sequence[str] = (),
         groups: Sequence[str] = (),
     ) -> KeyPair:
-        """`hosts` are DNS names or IP addresses. Kubernetes reads `groups` as the user's groups."""
+        """Issues a leaf certificate.
+
+        `hosts` are DNS names or IP addresses. Kubernetes reads `groups` as the user's groups.
+        """
         signer = serialization.load_pem_private_key(self.key, password=None)
         if not isinstance(signer, ec.EllipticCurvePrivateKey):
             raise ValueError("the authority's key is not an elliptic-curve key")
         issuer = x509.load_pem_x509_certificate(self.certificate).subject
         key = ec.generate_private_key(ec.SECP256R1())
-        uses = [ExtendedKeyUsageOID.SERVER_AUTH] * server
-        uses += [ExtendedKeyUsageOID.CLIENT_AUTH] * client
+        uses = []
+        if server:
+            uses.append(ExtendedKeyUsageOID.SERVER_AUTH)
+        if client:
+            uses.append(ExtendedKeyUsageOID.CLIENT_AUTH)
         builder = (
             _builder(_subject(name, groups), issuer, key, YEAR)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)

@@ -1,4 +1,4 @@
-"""Settings that come from MIDPLAN_* variables, with flags beating them."""
+"""Settings are read from MIDPLAN_* variables, and a command-line flag overrides its variable."""
 
 import os
 from typing import Any, Self
@@ -15,7 +15,10 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
-        """A flag that is None was not given. Raises UsageError."""
+        """Reads the settings, or raises UsageError.
+
+        A flag whose value is None counts as not given.
+        """
         refuse_unknown(os.environ)
         given = {name: value for name, value in flags.items() if value is not None}
         try:

@@ -46,7 +46,7 @@ KNOWN = (
 
 
 def refuse_unknown(names: Iterable[str]) -> None:
-    """Raises on the first name that looks like one of ours and is not."""
+    """Raises UsageError for the first name that starts with MIDPLAN_ and is not in KNOWN."""
     for name in sorted(names):
         if name.upper().startswith(PREFIX) and name.removeprefix(PREFIX) not in KNOWN:
             hint = suggest(name, (PREFIX + known for known in KNOWN))

@@ -1,8 +1,14 @@
 """A controller runtime for asyncio, with controller-runtime's behaviour and metric names."""
 
 from midplan.runtime import conditions
-from midplan.runtime.activity import doing
-from midplan.runtime.controller import Controller, Reconciler, Result, RetryError, TerminalError
+from midplan.runtime.controller import (
+    Controller,
+    Reconciler,
+    Result,
+    RetryError,
+    TerminalError,
+    doing,
+)
 from midplan.runtime.election import Election
 from midplan.runtime.informer import Change, Informer
 from midplan.runtime.manager import Manager, run

@@ -26,7 +26,7 @@ class Condition(Model):
 
 @dataclass(frozen=True)
 class Conditions:
-    """An object's conditions, with the generation and time that stamp any change to them."""
+    """Holds an object's conditions, and the generation and time to record on any that change."""
 
     items: tuple[Condition, ...]
     generation: int

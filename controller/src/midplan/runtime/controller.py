@@ -1,16 +1,17 @@
-"""The loop: take a key, reconcile it, and decide when it runs again."""
+"""The control loop: a worker takes a key, reconciles it, and decides when it runs again."""
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import structlog
 
 from midplan.base.errors import MidplanError
-from midplan.kube import Key
-from midplan.runtime import activity
+from midplan.kube import Json, Key
 from midplan.runtime.informer import Change, Informer
 from midplan.runtime.metrics import ControllerMetrics, Metrics
 from midplan.runtime.queue import LOW_PRIORITY, Item, PriorityQueue, Queue, ShutDown
@@ -26,19 +27,19 @@ class Result:
 
 
 class RetryError(MidplanError):
-    """An expected failure: the key runs again, with backoff. An ApiError counts as one."""
+    """An expected failure. The key is requeued with backoff, as it is after an ApiError."""
 
 
 class TerminalError(MidplanError):
-    """Retrying cannot help: the key runs again only on its next event."""
+    """A failure that a retry cannot fix. The key is reconciled again only on its next event."""
 
 
 Reconciler = Callable[[Key], Awaitable[Result | None]]
-"""It gets a key and never an event, so it must work from the state as it is now."""
+"""A reconciler gets a key and never an event, so it must work from the current state."""
 
 
 class Controller:
-    """Made by `Manager.controller`."""
+    """A work queue and the workers that reconcile its keys. `Manager.controller` creates it."""
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Controller:
         self.name = name
         self.workers = workers
         self.queue = metrics.queues[name] = queue(self._observe, max_backoff)
-        self.busy: dict[asyncio.Task[Any], activity.Activity] = {}
+        self.busy: dict[asyncio.Task[Any], Activity] = {}
         self._reconcile = reconcile
         self._metrics = ControllerMetrics(metrics, name, workers)
         self._trace = trace
@@ -68,17 +69,20 @@ class Controller:
         """Queues each changed object's key, or else the keys that `keys` maps the change to."""
 
         def enqueue(change: Change[T]) -> None:
-            verb = (
-                "created" if change.old is None else "deleted" if change.new is None else "changed"
-            )
-            reason = f"{informer.resource.kind} {change.key} {'listed' if change.initial else verb}"
+            if change.initial:
+                verb = "listed"
+            elif change.old is None:
+                verb = "created"
+            else:
+                verb = "deleted" if change.new is None else "changed"
+            reason = f"{informer.resource.kind} {change.key} {verb}"
             for key in keys(change) if keys else [change.key]:
                 self.queue.add(key, reason, LOW_PRIORITY if change.initial else 0)
 
         informer.on_change(enqueue)
 
     async def work(self, may_work: Callable[[], None] = lambda: None) -> None:
-        """One worker. `may_work` raises if this process has stopped being the leader."""
+        """Runs one worker. `may_work` raises an error if this process is no longer the leader."""
         task = asyncio.current_task()
         assert task
         while not self._stopping:
@@ -89,17 +93,18 @@ class Controller:
             try:
                 if not self._stopping:
                     may_work()
-                    self.busy[task] = activity.Activity(item.key, asyncio.get_running_loop().time())
-                    activity.current.set(self.busy[task])
+                    self.busy[task] = Activity(item.key, asyncio.get_running_loop().time())
+                    _current.set(self.busy[task])
                     await self._process(item)
             finally:
                 self.busy.pop(task, None)
                 self.queue.done(item.key)
-            # Neither `get` nor a reconcile need wait, and a backlog must not hold up the lease.
+            # Neither `get` nor a reconcile is sure to yield to the event loop. Without this yield,
+            # a backlog of keys could keep the leader from renewing its Lease.
             await asyncio.sleep(0)
 
     def stop(self) -> None:
-        """Idle workers return, and reconciles in progress are cancelled."""
+        """Makes idle workers return, and cancels the reconciles that are in progress."""
         self._stopping = True
         self.queue.shutdown()
         for task in self.busy:
@@ -114,7 +119,7 @@ class Controller:
             except TerminalError as error:
                 self._metrics.terminal.inc()
                 log.error("reconcile.failed", error=str(error), terminal=True)
-            except MidplanError as error:  # a RetryError, or an ApiError
+            except MidplanError as error:  # This includes RetryError and ApiError.
                 self.queue.add_rate_limited(key, "retry after an error", item.priority)
                 log.error("reconcile.failed", error=str(error))
             except Exception:
@@ -134,7 +139,8 @@ class Controller:
     async def _call(self, key: Key) -> Result | None:
         task = asyncio.current_task()
         assert task
-        cancellations = task.cancelling()  # before Python 3.13, a failed TaskGroup leaves it raised
+        # The count may not be 0 here: before Python 3.13, a TaskGroup that fails leaves it raised.
+        cancellations = task.cancelling()
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 return await self._reconcile(key)
@@ -146,10 +152,62 @@ class Controller:
         except asyncio.CancelledError as error:
             if task.cancelling() > cancellations:
                 raise
-            # Something that it awaited was cancelled, as when a gRPC channel closes. We were not.
+            # The worker was not cancelled, but something that the reconcile awaited was. That
+            # happens when a gRPC channel closes, for example.
             raise RuntimeError("the reconcile leaked a CancelledError") from error
 
     def _observe(self, step: str, key: Key, detail: dict[str, Any]) -> None:
         self._metrics.queue_step(step, detail)
         if self._trace:
             log.info(f"queue.{step}", controller=self.name, key=str(key), **detail)
+
+
+@dataclass
+class Activity:
+    """What a worker is doing now. /debug/workers and the error of a late shutdown show it."""
+
+    key: Key
+    since: float
+    call: str | None = None
+    channel: Callable[[], str] | None = None
+
+    def describe(self) -> Json:
+        return {
+            "key": str(self.key),
+            "age_seconds": round(asyncio.get_running_loop().time() - self.since, 3),
+            "call": self.call,
+            "channel": self.channel() if self.channel else None,
+        }
+
+
+_current: ContextVar[Activity | None] = ContextVar("activity", default=None)
+
+
+@contextmanager
+def doing(call: str, channel: Callable[[], str] | None = None) -> Iterator[None]:
+    """Tells /debug/workers which remote call this reconcile is in.
+
+    `channel` returns the state of the call's channel.
+    """
+    # Outside a worker there is no current activity, so a throwaway one takes the update.
+    activity = _current.get() or Activity(Key("", ""), 0)
+    before = activity.call, activity.channel
+    activity.call, activity.channel = call, channel
+    try:
+        yield
+    finally:
+        activity.call, activity.channel = before
+
+
+def await_stack(task: asyncio.Task[Any]) -> list[str]:
+    """Returns the chain of awaits in which a task is suspended, outermost first.
+
+    `Task.get_stack` gives only the first of these frames for a suspended task.
+    """
+    stack = []
+    waiting: Any = task.get_coro()
+    while frame := getattr(waiting, "cr_frame", None) or getattr(waiting, "gi_frame", None):
+        module = frame.f_globals.get("__name__", "?")
+        stack.append(f"{module}:{frame.f_lineno} in {frame.f_code.co_qualname}")
+        waiting = getattr(waiting, "cr_await", None) or getattr(waiting, "gi_yieldfrom", None)
+    return stack

@@ -1,4 +1,8 @@
-"""Leader election on a Lease. Only the local clock is read: remote timestamps are just text."""
+"""Leader election on a Lease.
+
+Expiry is timed on the local clock. The Lease's timestamps are only checked for change, so the
+replicas' clocks need not agree.
+"""
 
 import asyncio
 import math
@@ -24,7 +28,10 @@ class LeadershipLost(MidplanError):
 
 
 def _identity() -> str:
-    """The pod's name, for whoever looks for the leader. A hostname may be its node's."""
+    """Starts with the pod's name, so that a person can find the leader.
+
+    The hostname is only a fallback, because it may be the node's.
+    """
     return f"{os.environ.get('POD_NAME') or socket.gethostname()}_{secrets.token_hex(4)}"
 
 
@@ -59,7 +66,11 @@ class Elector:
         return self._clock() < self._leads_until
 
     def check(self) -> None:
-        """By the clock and not by a flag: a thawed process may do work before `hold` wakes up."""
+        """Raises LeadershipLost unless this replica leads.
+
+        It reads the clock and not a flag, because a process that was frozen may resume its work
+        before `hold` wakes up.
+        """
         if not self.leading:
             raise LeadershipLost(f"this replica does not hold the Lease {self._election.lease}")
 
@@ -69,14 +80,17 @@ class Elector:
         log.info("leader.elected", identity=self._election.identity)
 
     async def hold(self) -> None:
-        """Renews until cancelled, or raises LeadershipLost."""
+        """Renews the Lease until it is cancelled, or raises LeadershipLost."""
         while True:
             await asyncio.sleep(min(self._election.retry_period, self._leads_until - self._clock()))
             self.check()
             await self._attempt(self._leads_until)
 
     async def release(self) -> None:
-        """Call it only once all leader work has stopped. A successor's Lease is left alone."""
+        """Gives up the Lease, unless a successor holds it already.
+
+        Call it only after all of the leader's work has stopped.
+        """
         if not self.leading:
             return
         self._leads_until = -math.inf
@@ -90,7 +104,9 @@ class Elector:
             log.warning("leader.release_failed", error=str(error) or "timed out")
 
     async def _attempt(self, deadline: float) -> bool:
-        began = self._clock()  # the write may commit at once and answer late, so count from here
+        # The term counts from before the request, because the write may commit at once and be
+        # answered late.
+        began = self._clock()
         try:
             async with asyncio.timeout_at(deadline):
                 won = await self._take_or_renew()
@@ -103,23 +119,24 @@ class Elector:
     async def _take_or_renew(self) -> bool:
         if self.leading and self._lease:
             with suppress(Conflict, NotFound):
-                self._see(await self._kube.update(LEASES, self._claim(self._lease)))
+                self._observe(await self._kube.update(LEASES, self._claim(self._lease)))
                 return True
         lease = await self._kube.find(LEASES, self._election.lease)
         if lease is None:
-            # Deleting a Lease does not tell its holder, so one that we knew of must still expire.
+            # The holder of a deleted Lease may not know of the deletion, so the last term that this
+            # replica saw must still run out.
             if self._held_by_another():
                 return False
             metadata = self._election.lease._asdict()
-            self._see(await self._kube.create(LEASES, self._claim({"metadata": metadata})))
+            self._observe(await self._kube.create(LEASES, self._claim({"metadata": metadata})))
         else:
-            self._see(lease)
+            self._observe(lease)
             if self._held_by_another():
                 return False
-            self._see(await self._kube.update(LEASES, self._claim(lease)))
+            self._observe(await self._kube.update(LEASES, self._claim(lease)))
         return not self._held_by_another()
 
-    def _see(self, lease: Json) -> None:
+    def _observe(self, lease: Json) -> None:
         if self._lease is None or self._lease["spec"] != lease["spec"]:
             self._changed_at = self._clock()
         self._lease = lease

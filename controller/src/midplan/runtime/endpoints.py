@@ -1,4 +1,4 @@
-"""/metrics, /healthz, /readyz and /debug/workers."""
+"""The manager's HTTP server, for /metrics, /healthz, /readyz and /debug/workers."""
 
 import json
 from collections.abc import AsyncIterator, Callable

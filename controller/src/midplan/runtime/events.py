@@ -1,4 +1,4 @@
-"""Kubernetes Events, sent in the background: a reconcile never waits for one, or fails on one."""
+"""Sends Kubernetes Events in the background, so that they cannot delay or fail a reconcile."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ MAX_PENDING = 1000
 
 
 class Recorder:
-    """A repeat of an event raises its count instead of making another."""
+    """Records Events. A repeated Event raises the count of the first, and creates no new object."""
 
     def __init__(self, kube: Client, component: str) -> None:
         self._kube = kube
@@ -48,7 +48,7 @@ class Recorder:
             "lastTimestamp": now,
             "count": 1,
         }
-        with suppress(asyncio.QueueFull):  # it has been logged
+        with suppress(asyncio.QueueFull):  # A full queue drops the Event, which was logged above.
             self._pending.put_nowait(event)
 
     async def run(self) -> None:

@@ -1,4 +1,4 @@
-"""A cache of some objects, kept current by list-then-watch, that tells handlers what changed."""
+"""An informer caches objects by listing and then watching them, and reports each change."""
 
 import asyncio
 import random
@@ -23,13 +23,16 @@ MAX_BACKOFF = 30.0
 
 @dataclass(frozen=True)
 class Change(Generic[T]):
-    """`old` is None for a new object. A deleted one has no `new`, and `old` is its last state."""
+    """A change to one object.
+
+    `old` is None for a new object. For a deleted object, `new` is None and `old` is its last state.
+    """
 
     key: Key
     old: T | None
     new: T | None
     initial: bool = False
-    """From the first list, so not news."""
+    """True if the change comes from the first list, so the object is not really new."""
 
 
 class Informer(Generic[T]):
@@ -59,10 +62,11 @@ class Informer(Generic[T]):
         self._unhealthy_after = unhealthy_after
         self._rng = rng or random.Random()
         self._objects: dict[Key, T] = {}
-        self._versions: dict[Key, tuple[str, str]] = {}  # UID and resourceVersion
+        self._versions: dict[Key, tuple[str, str]] = {}  # Each is a UID and a resourceVersion.
         self._handlers: list[Callable[[Change[T]], None]] = []
         self._waiters: dict[Key, list[Callable[[], None]]] = {}
-        self._version: str | None = None  # None: list next. Otherwise: watch from here next
+        # This is the resourceVersion to watch from next. None means that a list is needed first.
+        self._version: str | None = None
         self._failures = 0
         self._failing_since = 0.0
         self._error: MidplanError | None = None
@@ -74,11 +78,14 @@ class Informer(Generic[T]):
         return list(self._objects.values())
 
     def on_change(self, handler: Callable[[Change[T]], None]) -> None:
-        """Handlers run in order, just after the cache has changed."""
+        """Adds a handler. Handlers run in the order added, just after the cache has changed."""
         self._handlers.append(handler)
 
     async def until(self, key: Key, holds: Callable[[T | None], object]) -> T | None:
-        """The object, once `holds` is true of it. The caller sets the deadline."""
+        """Waits until `holds` is true of the object, and returns it.
+
+        The caller sets the deadline.
+        """
         changed = asyncio.Event()
         with self._notifying(key, changed.set):
             while not holds(found := self.get(key)):
@@ -87,6 +94,7 @@ class Informer(Generic[T]):
         return found
 
     def trouble(self) -> str | None:
+        """Returns why the informer is unhealthy, or None if it is healthy."""
         failing_for = asyncio.get_running_loop().time() - self._failing_since
         if self._error and failing_for > self._unhealthy_after:
             return (
@@ -102,7 +110,7 @@ class Informer(Generic[T]):
                 else:
                     await self._watch(self._version)
             except MidplanError as error:
-                if _calls_for_a_list(error):
+                if _needs_relist(error):
                     self._version = None
                 await self._back_off(error)
 
@@ -117,7 +125,8 @@ class Informer(Generic[T]):
         for key in missing:
             self._remove(key, self._objects[key])
         self._version = version
-        self._failing_since = asyncio.get_running_loop().time()  # the cache is current again
+        # The list has made the cache current, so a run of failures is timed from here.
+        self._failing_since = asyncio.get_running_loop().time()
         self.synced.set()
 
     async def _watch(self, version: str) -> None:
@@ -143,14 +152,15 @@ class Informer(Generic[T]):
     async def _back_off(self, error: MidplanError) -> None:
         if not self._failures:
             self._failing_since = asyncio.get_running_loop().time()
-        pause = min(FIRST_BACKOFF * (1 << min(self._failures, 10)), MAX_BACKOFF / 2)
+        pause = min(FIRST_BACKOFF * 2 ** min(self._failures, 10), MAX_BACKOFF / 2)
         pause *= self._rng.uniform(1, 2)
         if isinstance(error, ApiError):
             pause = max(pause, error.retry_after)
         self._failures += 1
         self._error = error
-        say = log.info if isinstance(error, Expired) else log.warning  # 410 is routine
-        say("watch.failed", resource=self.resource.plural, error=str(error), pause=pause)
+        # An expired resourceVersion (410 Gone) is routine, so it gets no warning.
+        emit = log.info if isinstance(error, Expired) else log.warning
+        emit("watch.failed", resource=self.resource.plural, error=str(error), pause=pause)
         await asyncio.sleep(pause)
 
     def _store(self, raw: Json) -> None:
@@ -158,26 +168,28 @@ class Informer(Generic[T]):
         known = self._versions.get(key)
         if known == version:
             return
-        if known and known[0] != version[0]:  # deleted and made again while we were not watching
+        # A new UID means that the object was deleted and recreated between two watches.
+        if known and known[0] != version[0]:
             self._remove(key, self._objects[key])
         if (new := self._try_decode(raw)) is not None:
             old = self._objects.get(key)
             self._objects[key], self._versions[key] = new, version
-            self._tell(Change(key, old, new, initial=not self.synced.is_set()))
+            self._notify(Change(key, old, new, initial=not self.synced.is_set()))
 
     def _remove(self, key: Key, last: T) -> None:
         del self._objects[key], self._versions[key]
-        self._tell(Change(key, last, None))
+        self._notify(Change(key, last, None))
 
     def _try_decode(self, raw: Json) -> T | None:
         try:
             return self._decode(raw)
-        except (ValueError, LookupError, TypeError) as error:  # it must not stop the rest
+        except (ValueError, LookupError, TypeError) as error:
+            # One unreadable object must not stop the informer from following the others.
             kind, key = self.resource.kind, str(Key.of(raw))
             log.error("watch.unreadable", kind=kind, key=key, error=str(error))
             return None
 
-    def _tell(self, change: Change[T]) -> None:
+    def _notify(self, change: Change[T]) -> None:
         for handler in self._handlers:
             handler(change)
         for wake in self._waiters.get(change.key, ()):
@@ -194,7 +206,11 @@ class Informer(Generic[T]):
                 del self._waiters[key]
 
 
-def _calls_for_a_list(error: MidplanError) -> bool:
-    """A watch that broke or fell silent may do so again, and a list still brings the news."""
+def _needs_relist(error: MidplanError) -> bool:
+    """Returns whether to list before watching again.
+
+    An expired resourceVersion needs a list. A watch that broke or fell silent may do so again, and
+    a list still updates the cache.
+    """
     broke = isinstance(error, ApiError) and not error.status and not isinstance(error, Unreachable)
     return broke or isinstance(error, Expired)

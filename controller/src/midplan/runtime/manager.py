@@ -1,7 +1,7 @@
-"""The owner of every task in a controller process.
+"""The manager owns every task in a controller process.
 
-It starts HTTP, caches, the election and then the leader's work, and stops them in reverse under
-one budget. If any task fails, everything stops.
+It starts the HTTP server, the caches, the election and then the leader's work. It stops them in
+reverse order, within one grace period. If any task fails, everything stops.
 """
 
 import asyncio
@@ -20,8 +20,7 @@ from midplan.base.errors import MidplanError, UsageError
 from midplan.base.logs import configure_logs
 from midplan.kube import Client, Json, Resource, Selection
 from midplan.kube.resources import EVERYTHING
-from midplan.runtime.activity import await_stack
-from midplan.runtime.controller import Controller, Reconciler
+from midplan.runtime.controller import Controller, Reconciler, await_stack
 from midplan.runtime.election import Election, Elector, LeadershipLost
 from midplan.runtime.endpoints import serve
 from midplan.runtime.events import Recorder
@@ -34,7 +33,7 @@ log = structlog.get_logger()
 
 
 class ShutdownOverrun(MidplanError):
-    """Says which tasks would not stop, and where each of them waits."""
+    """Some tasks did not stop in time. The message names them, and says where each one waits."""
 
 
 class Manager:
@@ -51,8 +50,8 @@ class Manager:
     ) -> None:
         self.metrics = Metrics()
         self._elector = Elector(kube, election) if election else None
-        self._may_work = self._elector.check if self._elector else lambda: None
-        self.kube = kube.guarded(self._may_work)
+        self._check_leader = self._elector.check if self._elector else lambda: None
+        self.kube = kube.guarded(self._check_leader)
         self.events = Recorder(self.kube, name)
         self.informers: list[Informer[Any]] = []
         self._http = http
@@ -77,26 +76,32 @@ class Manager:
         selection: Selection = EVERYTHING,
         **options: Any,
     ) -> Informer[T]:
-        """`options` are those of `Informer`."""
+        """Adds an informer. `options` are passed to `Informer`."""
         self.informers.append(Informer(self.kube, resource, decode, selection, **options))
         return self.informers[-1]
 
     def controller(self, name: str, reconcile: Reconciler, **options: Any) -> Controller:
-        """`options` are those of `Controller`: workers, queue, trace, timeout, max_backoff."""
+        """Adds a controller.
+
+        `options` are passed to `Controller`: workers, queue, trace, timeout and max_backoff.
+        """
         if name in self.metrics.queues:
             raise ValueError(f"there is already a controller named {name}")
         self._controllers.append(Controller(name, reconcile, self.metrics, **options))
         return self._controllers[-1]
 
     def job(self, name: str, job: Job) -> None:
-        """Other work for the leader. It is cancelled at shutdown."""
+        """Adds a background job, which runs only on the leader and is cancelled at shutdown."""
         self._jobs[name] = job
 
     def stop(self) -> None:
         self._stop.set()
 
     async def run(self, *, signals: bool = True) -> None:
-        """Runs until `stop`, SIGTERM, SIGINT, or the failure of a task, which it raises."""
+        """Runs until `stop` is called, SIGTERM or SIGINT arrives, or a task fails.
+
+        A task's error is raised from here.
+        """
         async with AsyncExitStack() as stack:
             loop = asyncio.get_running_loop()
             for number in (signal.SIGTERM, signal.SIGINT) if signals else ():
@@ -112,7 +117,7 @@ class Manager:
             raise self._failure
 
     def workers(self) -> list[Json]:
-        """What each busy worker is doing, and where it waits."""
+        """Returns what each busy worker is doing, and where it waits."""
         return [
             {"controller": controller.name, "worker": task.get_name()}
             | activity.describe()
@@ -125,33 +130,35 @@ class Manager:
         for informer in self.informers:
             self._spawn("caches", informer.resource.plural, informer.run())
         for informer in self.informers:
-            await informer.synced.wait()  # bounded by /healthz, which goes red if it cannot
+            # This wait has no timeout of its own, because /healthz fails if a cache cannot sync.
+            await informer.synced.wait()
         if self._elector:
             await self._elector.acquire()
             self._spawn("election", "lease", self._elector.hold())
-        if self._stop.is_set():  # a standby that wins while stopping must not start work
+        # A standby that wins the election while it is stopping must not start work.
+        if self._stop.is_set():
             return
         for name, job in self._jobs.items():
             self._spawn("jobs", name, job())
         for controller in self._controllers:
             for number in range(controller.workers):
                 self._spawn(
-                    "workers", f"{controller.name}-{number}", controller.work(self._may_work)
+                    "workers", f"{controller.name}-{number}", controller.work(self._check_leader)
                 )
         log.info("manager.started")
 
     def _spawn(self, group: str, name: str, work: Coroutine[Any, Any, None]) -> None:
-        # Not a TaskGroup, which would wait for ever on a task that will not stop.
+        # A TaskGroup is not used, because it would wait for ever on a task that does not stop.
         task = asyncio.create_task(work, name=name)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._on_task_done)
         self._groups[group].append(task)
 
-    def _ended(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
         if task.cancelled() and not self._stopping:
             error = RuntimeError(f"task {task.get_name()} was cancelled, and not by the manager")
         if error:
-            # Logged now, since an overrun may be raised in its place.
+            # The error is logged now, because a ShutdownOverrun may be raised in its place.
             log.error("manager.task_failed", task=task.get_name(), error=repr(error))
             self._failure = self._failure or error
             self.stop()
@@ -160,7 +167,8 @@ class Manager:
         log.info("manager.stopping")
         self._stopping = True
         if self._election and isinstance(self._failure, LeadershipLost):
-            # Work that will not stop must be gone, with the process, before a successor starts.
+            # The grace period is shortened so that this process, and any work that does not stop,
+            # is gone before a successor can take the Lease.
             margin = self._election.duration - self._election.renew_deadline
             self._grace = min(self._grace, margin / 2)
         deadline = asyncio.get_running_loop().time() + self._grace
@@ -169,7 +177,8 @@ class Manager:
         try:
             for group, tasks in self._groups.items():
                 await self._drain(group, tasks, deadline)
-            # Not reached on an overrun: work that has not stopped must keep others out.
+            # An overrun skips this release on purpose: while work is still running, no other
+            # replica may lead.
             if self._elector:
                 self._spawn("election", "release", self._elector.release())
                 await self._wait("election", self._groups["election"], deadline)
@@ -179,7 +188,7 @@ class Manager:
                     task.cancel()
 
     async def _drain(self, group: str, tasks: list[asyncio.Task[None]], deadline: float) -> None:
-        if group != "workers":  # their controllers have told them to stop
+        if group != "workers":  # `Controller.stop` has already told the workers to stop.
             for task in tasks:
                 task.cancel()
         await self._wait(group, tasks, deadline)
@@ -206,9 +215,11 @@ class Manager:
 
 
 def run(program: Job) -> NoReturn:
-    """A controller's `main`. Unlike `asyncio.run`, it exits even if a task refuses to end."""
+    """Runs a controller's `main`. Unlike `asyncio.run`, it exits even if a task refuses to end."""
     configure_logs()
-    gc.freeze()  # what the imports made is never garbage, and is most of each full collection
+    # Objects made by imports are never garbage, and scanning them is most of a full collection's
+    # work.
+    gc.freeze()
     code = 0
     try:
         asyncio.new_event_loop().run_until_complete(program())
@@ -222,5 +233,7 @@ def run(program: Job) -> NoReturn:
         code = 1
     sys.stdout.flush()
     sys.stderr.flush()
-    atexit._run_exitfuncs()  # the Kubernetes client removes its temporary key files here
+    # `os._exit` skips exit handlers, and the Kubernetes client removes its temporary key files in
+    # one.
+    atexit._run_exitfuncs()
     os._exit(code)

@@ -1,4 +1,4 @@
-"""controller-runtime's metrics under the same names, so that existing dashboards work."""
+"""These metrics have controller-runtime's names, so that existing dashboards work."""
 
 import asyncio
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _QUEUE = ["name", "controller"]
 
 
 class Metrics(Collector):
-    """One process's metrics, in a registry of their own."""
+    """Holds one process's metrics, in a registry of their own."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -56,7 +56,7 @@ class Metrics(Collector):
         self.requests = counter("rest_client_requests", "API requests", "code", "method", "host")
 
     def collect(self) -> Iterator[Metric]:
-        """Gauges are read at scrape time: a wedged worker could not update its own."""
+        """Computes the gauges at scrape time, because a wedged worker could not update them."""
         depth = GaugeMetricFamily("workqueue_depth", "Ready keys", labels=[*_QUEUE, "priority"])
         unfinished = GaugeMetricFamily(
             "workqueue_unfinished_work_seconds", "Summed age of work in progress", labels=_QUEUE
@@ -79,7 +79,7 @@ class Metrics(Collector):
 
 
 class ControllerMetrics:
-    """One controller's share. Making it makes each series exist, at 0."""
+    """Holds one controller's series. They are all created here, so each is exported from 0."""
 
     def __init__(self, metrics: Metrics, name: str, workers: int) -> None:
         metrics.workers.labels(name).set(workers)

@@ -1,4 +1,7 @@
-"""Removes the pods that a node's return leaves behind, and recycles those that cannot start."""
+"""The janitor deletes pods that stay Failed or Unknown after their node is Ready again.
+
+It also deletes pods that cannot start, so that their owner replaces them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +21,10 @@ def add_janitor(
     protected: Callable[[Pod], bool] = lambda pod: False,
     **controller_options: Any,
 ) -> None:
-    """The janitor may touch any pod in `pods`, except while `protected` is true of it."""
+    """Adds the janitor to the manager.
+
+    It may delete any pod in `pods`, except while `protected` returns True for that pod.
+    """
     janitor = Janitor(manager, pods, nodes, options, protected)
     controller = manager.controller("janitor", janitor.reconcile, **controller_options)
     controller.watch(pods, janitor.pod_changed)

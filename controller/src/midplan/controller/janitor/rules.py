@@ -1,4 +1,4 @@
-"""What to do about a pod, as pure functions of the pod, its node and the time."""
+"""Pure functions that decide what to do about a pod, from the pod, its node and the time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,20 +39,20 @@ class Diagnosis:
     reason: str
     message: str
     since: float
-    """When the grace period starts, in seconds since the epoch."""
+    """The start of the grace period, in seconds since the epoch."""
 
 
 @dataclass(frozen=True)
 class Decision:
     action: Action
     reason: str
-    """One of a fixed few, so that it can be a metric's label."""
+    """The reason comes from a small fixed set, so that it can be a metric's label."""
     message: str
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Time alone will change the answer, and no event will say so."""
+    """The decision will change after this many seconds, and no event will announce it."""
 
     seconds: float
 
@@ -64,8 +64,9 @@ def decide(
     grace: float,
     stuck_reasons: frozenset[str] = STUCK_REASONS,
 ) -> Decision | Wait | None:
-    """None means that there is nothing to do until the pod or its node changes."""
-    # Only a kubelet that answers knows what runs on its node. What the API says is hearsay.
+    """Returns None if there is nothing to do until the pod or its node changes."""
+    # A pod's status can be trusted only while its kubelet is reporting, so the node must be
+    # available.
     if not (_replaceable(pod) and available(node)):
         return None
     if pod.status.phase in STALE_PHASES:
@@ -83,24 +84,31 @@ def decide(
 def diagnose(
     pod: Pod, now: float, grace: float, stuck_reasons: frozenset[str] = STUCK_REASONS
 ) -> Diagnosis | None:
-    """Why the pod's containers are not running, once the grace period is over."""
+    """Returns why the pod's containers are not running, once the grace period is over."""
     symptoms = _symptoms(pod, stuck_reasons)
     return next((found for found in symptoms if not _grace_left(found.since, now, grace)), None)
 
 
 def suspect(pod: Pod, stuck_reasons: frozenset[str] = STUCK_REASONS) -> bool:
-    """False if `decide` says None at any time and on any node. Cheap enough for every event."""
-    ailing = pod.status.phase in STALE_PHASES or any(_symptoms(pod, stuck_reasons))
-    return ailing and _replaceable(pod)
+    """Returns False if `decide` would return None at any time and on any node.
+
+    The check is cheap enough to filter every pod event.
+    """
+    unhealthy = pod.status.phase in STALE_PHASES or any(_symptoms(pod, stuck_reasons))
+    return unhealthy and _replaceable(pod)
 
 
 def available(node: Node | None) -> bool:
-    """A cordoned node counts: it takes no new pods, but its kubelet still answers for its own."""
+    """Returns whether the node's kubelet can be trusted.
+
+    A cordoned node counts as available: it takes no new pods, but its kubelet still reports on the
+    ones that it has.
+    """
     return node is not None and node.ready and not (node.deleting or node.out_of_service)
 
 
 def mounts_claim(pod: Pod) -> bool:
-    """A generic ephemeral volume is a claim too, made on the pod's behalf."""
+    """A generic ephemeral volume counts too, because Kubernetes makes a claim for it."""
     return any(
         volume.persistent_volume_claim is not None or volume.ephemeral is not None
         for volume in pod.spec.volumes
@@ -119,8 +127,8 @@ def _remove_stale(pod: Pod) -> Decision:
     overdue = f"{stale}: still terminating after the grace period"
     if mounts_claim(pod):
         risk = "It mounts a claim, so a replacement could become a second writer"
-        way_out = "Force-delete it yourself once you know that it has stopped"
-        return Decision(Action.REFUSE_FORCE_DELETE, MOUNTS_CLAIM, f"{overdue}. {risk}. {way_out}")
+        advice = "Force-delete it yourself once you know that it has stopped"
+        return Decision(Action.REFUSE_FORCE_DELETE, MOUNTS_CLAIM, f"{overdue}. {risk}. {advice}")
     if finalizers := ", ".join(pod.metadata.finalizers):
         overdue += f". It will stay until its finalizers are removed: {finalizers}"
     return Decision(Action.FORCE_DELETE, STALE, overdue)
@@ -142,7 +150,10 @@ def _symptoms(pod: Pod, stuck_reasons: frozenset[str]) -> Iterator[Diagnosis]:
 
 
 def _vault_init(pod: Pod) -> Diagnosis | None:
-    """An agent that cannot log in keeps trying, so it shows as running and never as waiting."""
+    """Detects a Vault agent that cannot log in.
+
+    It keeps retrying, so its container shows as running and never as waiting.
+    """
     injected = pod.metadata.annotations.get("vault.hashicorp.com/agent-inject") == "true"
     if not injected or pod.status.phase != "Pending":
         return None

@@ -1,26 +1,27 @@
-"""What both queues share: timers, backoff, blocked getters, shutdown and the trace.
+"""The base class of both queues: timers, backoff, blocked `get` calls, shutdown and tracing.
 
-Everything runs on one event loop and only `get` awaits, so there is no lock and no background
-task. A key moves to a worker inside that worker's own `get`: with no hand-off in between,
-neither cancellation nor shutdown can strand one.
+Everything runs on one event loop and only `get` awaits, so there is no lock and no background task.
+A key moves to a worker inside that worker's own `get`. Since no other task holds the key in
+between, neither cancellation nor shutdown can lose it.
 """
 
 import asyncio
+import heapq
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from midplan.kube import Key
-from midplan.runtime.queue.heap import KeyedHeap
 
 LOW_PRIORITY = -100
 FIRST_BACKOFF = 0.005
 MAX_BACKOFF = 1000.0
 
 Observer = Callable[[str, Key, dict[str, Any]], None]
-"""Told of each step: add, add-after, add-rate-limited, merge, ready, get, done."""
+"""An observer is called at each step: add, add-after, add-rate-limited, merge, ready, get, done."""
 
 
 class ShutDown(Exception):
@@ -38,14 +39,17 @@ class Item:
 @dataclass(frozen=True)
 class Statistics:
     depth: dict[int, int]
-    """Ready keys, by priority."""
+    """The number of ready keys at each priority."""
     waiting: int
     working: dict[Key, float]
-    """Seconds for which each key has been with its worker."""
+    """The seconds for which each key has been with its worker."""
 
 
 class Queue(ABC):
-    """A key is with one worker at a time, and adds made meanwhile give one more delivery."""
+    """A key is with one worker at a time.
+
+    If it is added meanwhile, however often, it is delivered once more.
+    """
 
     def __init__(
         self, observe: Observer = lambda *_: None, max_backoff: float = MAX_BACKOFF
@@ -75,20 +79,25 @@ class Queue(ABC):
         self._failures.pop(key, None)
 
     async def get(self) -> Item:
-        """Raises ShutDown. The caller must call `done` with the item's key."""
+        """Waits for an item, or raises ShutDown.
+
+        The caller must call `done` with the item's key.
+        """
         try:
             self._expire_timers()
             while not self._can_deliver():
                 if self._closed:
                     raise ShutDown
-                await self._park()
+                await self._wait_for_wake()
                 self._expire_timers()
             item = self._take()
             self._working[item.key] = now = self._loop.time()
             self._observe("get", item.key, {"reason": item.reason, "waited": now - item.ready_at})
             return item
         finally:
-            self._wake()  # also when cancelled, so that a wake-up meant for us is passed on
+            # This also runs on cancellation, so that a wake-up meant for this call goes to the
+            # next.
+            self._wake()
 
     def done(self, key: Key) -> None:
         self._expire_timers()
@@ -123,7 +132,7 @@ class Queue(ABC):
     def _backoff(self, key: Key) -> float:
         failures = self._failures.get(key, 0)
         self._failures[key] = failures + 1
-        return min(FIRST_BACKOFF * (1 << min(failures, 60)), self._max_backoff)
+        return min(FIRST_BACKOFF * 2.0 ** min(failures, 60), self._max_backoff)
 
     def _expire_timers(self, at_least: float = float("-inf")) -> None:
         now = max(self._loop.time(), at_least)
@@ -132,7 +141,7 @@ class Queue(ABC):
             self._timers.discard(key)
             self._timer_fired(key)
 
-    async def _park(self) -> None:
+    async def _wait_for_wake(self) -> None:
         getter = self._loop.create_future()
         self._getters.append(getter)
         try:
@@ -142,20 +151,24 @@ class Queue(ABC):
                 self._getters.remove(getter)
 
     def _wake(self) -> None:
-        """Wakes one getter, which wakes the next if there is more to do, and sets the alarm."""
+        """Wakes one blocked `get`, and schedules a callback for the earliest timer.
+
+        That `get` wakes the next one if there is more to deliver.
+        """
         while self._getters and (self._closed or self._can_deliver()):
             if not (getter := self._getters.popleft()).done():
                 getter.set_result(None)
                 break
         due = self._timers.first()[0] if self._timers else None
-        if due != (self._alarm and self._alarm.when()):
+        scheduled = self._alarm.when() if self._alarm else None
+        if due != scheduled:
             if self._alarm:
                 self._alarm.cancel()
-            self._alarm = None if due is None else self._loop.call_at(due, self._ring, due)
+            self._alarm = None if due is None else self._loop.call_at(due, self._on_alarm, due)
 
-    def _ring(self, due: float) -> None:
+    def _on_alarm(self, due: float) -> None:
         self._alarm = None
-        self._expire_timers(due)  # a loop may fire a timer one clock tick early
+        self._expire_timers(due)  # The event loop may fire a timer one clock tick early.
         self._wake()
 
     @abstractmethod
@@ -171,7 +184,48 @@ class Queue(ABC):
     def _take(self) -> Item: ...
 
     @abstractmethod
-    def _release(self, key: Key) -> None: ...
+    def _release(self, key: Key) -> None:
+        """Makes the key deliverable if it is queued, now that no worker has it."""
 
     @abstractmethod
     def _depth(self) -> dict[int, int]: ...
+
+
+class KeyedHeap:
+    """A heap whose entries can be replaced or removed by key.
+
+    The lowest rank comes first, and ties go in order of arrival. A removed entry stays in the heap
+    until it reaches the top, or until so many have built up that the heap is rebuilt.
+    """
+
+    def __init__(self) -> None:
+        self._live: dict[Key, tuple[float, int, Key]] = {}
+        self._heap: list[tuple[float, int, Key]] = []
+        self._arrivals = count()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def rank(self, key: Key) -> float | None:
+        entry = self._live.get(key)
+        return entry[0] if entry else None
+
+    def put(self, key: Key, rank: float) -> None:
+        self._live[key] = entry = (rank, next(self._arrivals), key)
+        heapq.heappush(self._heap, entry)
+        self._compact()
+
+    def discard(self, key: Key) -> None:
+        if self._live.pop(key, None):
+            self._compact()
+
+    def first(self) -> tuple[float, Key]:
+        rank, _, key = self._heap[0]
+        return rank, key
+
+    def _compact(self) -> None:
+        heap, live = self._heap, self._live
+        while heap and live.get(heap[0][2]) is not heap[0]:
+            heapq.heappop(heap)
+        if len(heap) > 2 * len(live) + 16:
+            self._heap = sorted(live.values())

@@ -1,4 +1,4 @@
-"""client-go's queue: first in, first out, and a timer fires whatever was added meanwhile."""
+"""client-go's queue. It is first in, first out, and an add does not cancel a pending timer."""
 
 from collections import deque
 
@@ -10,7 +10,7 @@ RETRY_BURST = 100.0
 
 
 class ClassicQueue(Queue):
-    """It ignores priorities, and after shutdown still delivers what was ready."""
+    """This queue ignores priorities. After shutdown it still delivers the keys that were ready."""
 
     def __init__(
         self, observe: Observer = lambda *_: None, max_backoff: float = MAX_BACKOFF
@@ -24,12 +24,14 @@ class ClassicQueue(Queue):
 
     def _insert(self, item: Item, delayed: bool) -> None:
         key = item.key
-        if rival := (self._delayed if delayed else self._dirty).get(key):
+        if existing := (self._delayed if delayed else self._dirty).get(key):
             kept, lost = (
-                (item, rival) if delayed and item.ready_at < rival.ready_at else (rival, item)
+                (item, existing)
+                if delayed and item.ready_at < existing.ready_at
+                else (existing, item)
             )
             self._observe("merge", key, {"reason": kept.reason, "absorbed": lost.reason})
-            if kept is rival:
+            if kept is existing:
                 return
         if delayed:
             self._delayed[key] = item
@@ -57,7 +59,7 @@ class ClassicQueue(Queue):
         return {0: len(self._order)}
 
     def _backoff(self, key: Key) -> float:
-        """The key's own backoff, or its turn in a token bucket that all keys share."""
+        """Returns the longer of the key's own backoff and its wait in a shared token bucket."""
         now = self._loop.time()
         earned = (now - self._tokens_at) * RETRIES_PER_SECOND
         self._tokens, self._tokens_at = min(self._tokens + earned, RETRY_BURST) - 1, now
