@@ -8,7 +8,10 @@ from structlog.testing import capture_logs
 from midplan.base.errors import UsageError
 from midplan.controller.policies import PRESETS, RUNNER, resolve
 from midplan.link import Policy
+from midplan.lint.findings import Kind
+from midplan.lint.hazards import lint_policy
 from midplan.lint.service_config import entry_for
+from midplan.testbed.experiment.timers import Timers
 
 CASES = Path(__file__).parent / "link" / "service-configs"
 
@@ -135,3 +138,36 @@ def test_a_bad_policy_file_is_refused_with_its_line(tmp_path, text, message):
 def test_policies_load_without_the_kubernetes_client():
     code = "import sys, midplan.controller.policies; sys.exit('kubernetes' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_the_controller_s_hardened_has_the_timers_of_the_link_s():
+    ours, generic = resolve("hardened"), Policy.preset("hardened")
+    for field in ("keepalive", "connect_timeout", "pod_watch"):
+        assert getattr(ours, field) == getattr(generic, field)
+
+
+def test_a_file_gives_one_deadline_to_every_method_that_has_none(tmp_path):
+    (tmp_path / "ours.yaml").write_text("DefaultDeadline: 10m\ndeadlines: {Apply: 2h}")
+    policy = resolve(str(tmp_path / "ours.yaml"))
+    assert [policy.deadline_for(method) for method in ("Plan", "Apply")] == [600, 7200]
+    assert Timers(deadline=20).shorten(policy).deadline_for("Plan") == 20
+    assert Timers().shorten(Policy()).deadline_for("Plan") is None
+
+    def waits_for_ever(policy):
+        return any(f.kind is Kind.WAITS_FOR_EVER for f in lint_policy(policy, RUNNER)[1])
+
+    assert not waits_for_ever(policy)
+    assert waits_for_ever(policy.model_copy(update={"default_deadline": None}))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("defaultDeadline: 30", "line 1: defaultDeadline: 30 has no unit"),
+        ("keepalive: {Time: 1s, timout: 2s}", r"unknown key. Did you mean timeout\?"),
+    ],
+)
+def test_the_link_s_own_models_get_the_errors_of_any_file(tmp_path, text, message):
+    (tmp_path / "ours.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        resolve(str(tmp_path / "ours.yaml"))

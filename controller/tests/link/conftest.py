@@ -12,6 +12,7 @@ from midplan.base.pki import Authority
 from midplan.link import Endpoint, channel
 
 PATIENCE = 30
+ALLOW_PINGS = [("grpc.http2.min_ping_interval_without_data_ms", 50)]
 
 
 class Worker:
@@ -28,14 +29,15 @@ class Worker:
             host, port, "worker", authority.certificate, ours.certificate, ours.key
         )
 
-    async def listen(self, *, allow_pings=True, health="SERVING"):
+    async def listen(self, *, options=ALLOW_PINGS, health="SERVING", tls=True):
         pair = self._authority.issue("worker", server=True, hosts=["worker"])
         settings = {
             "address": self.endpoint.address,
             "ca": self._authority.certificate.decode(),
             "certificate": pair.certificate.decode(),
             "key": pair.key.decode(),
-            "allow_pings": allow_pings,
+            "options": dict(options),
+            "tls": tls,
             "health": health,
         }
         self.process.stdin.write(json.dumps(settings).encode() + b"\n")
@@ -98,3 +100,23 @@ def without_option(monkeypatch):
         monkeypatch.setattr(channel, "channel_options", options)
 
     return drop
+
+
+@pytest.fixture
+async def python():
+    """Starts Python with the given arguments, and kills it when the test ends."""
+    processes = []
+
+    async def start(*arguments, **options):
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, *arguments, stdout=pipe, **options
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()

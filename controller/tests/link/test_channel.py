@@ -11,7 +11,6 @@ from pathlib import Path
 import grpc
 import pytest
 
-from midplan.base.errors import UsageError
 from midplan.base.pki import Authority
 from midplan.controller.policies import resolve
 from midplan.link import Keepalive, Policy, WorkerLost, dial
@@ -138,7 +137,7 @@ async def test_an_unanswered_ping_is_named_as_the_cause(worker, connect):
 
 
 async def test_a_server_with_default_options_refuses_frequent_pings(unstarted, connect):
-    await unstarted.listen(allow_pings=False)
+    await unstarted.listen(options=[])
     link = await connect(Policy(keepalive=Keepalive(time=1, timeout=10)))
     assert "refuses keepalive pings" in (await loss(call(link, "hang"))).cause
 
@@ -181,7 +180,8 @@ async def test_the_pod_watch_ends_a_call_only_if_the_policy_says_so(worker, conn
         return "the pod was evicted"
 
     watched = await mid_plan(worker, await connect(preset("hardened")), gone=evicted)
-    control = await mid_plan(worker, await connect(preset("keepalive")), gone=evicted)
+    with pytest.warns(UserWarning, match="gone= is ignored, because policy keepalive"):
+        control = await mid_plan(worker, await connect(preset("keepalive")), gone=evicted)
     assert parked_in(watched).endswith("grpc/aio/_call.py")
     gone.set()
     lost = await loss(watched)
@@ -334,5 +334,5 @@ async def test_a_new_link_does_not_inherit_an_old_one_s_backoff(unstarted, conne
 
 async def test_a_rejected_config_is_refused_and_cannot_pass_for_failing_fast(connect):
     config = {"methodConfig": [{"name": [{}], "timeout": "100ms"}]}
-    with pytest.raises(UsageError, match="rejects the service config"):
+    with pytest.raises(ValueError, match="rejects the service config"):
         await connect(Policy(service_config=config), ready=False)

@@ -1,40 +1,25 @@
-"""A channel to one worker, and calls on it that end when the worker does.
-
-Each kind of death needs its own guard. A killed worker closes its socket, which ends a call unless
-waitForReady parks the retry. A frozen or cut-off worker needs keepalive. A stuck handler answers
-pings, and needs a deadline. A pod watch is often first with the news, and knows the reason.
-"""
+"""Dialling one worker, and waiting until it serves."""
 
 import asyncio
 import functools
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+import warnings
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from midplan.base.durations import format_duration
-from midplan.base.errors import UsageError
-from midplan.link.loss import LOST, WorkerLost, cause_of
-from midplan.link.policy import Policy
+from .calls import Gone, Guard, GuardedChannel, Pending
+from .durations import format_duration
+from .loss import LOST, WorkerLost, cause_of
+from .policy import Keepalive, Policy
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
-Gone = Callable[[], Awaitable[str]]
-"""Waits until the worker's pod is gone, and returns why."""
-
-_POLL = 0.01
-
-
-class Pending(Protocol[T_co]):
-    """A gRPC call, or a task."""
-
-    def __await__(self) -> Generator[Any, None, T_co]: ...
-    def cancel(self) -> bool: ...
+_POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,6 +32,12 @@ class Endpoint:
     ca: bytes = field(repr=False)
     certificate: bytes = field(repr=False)
     key: bytes = field(repr=False)
+    tls: bool = True
+
+    @classmethod
+    def insecure(cls, host: str, port: int) -> Self:
+        """An endpoint without TLS, for a worker whose traffic a service mesh protects."""
+        return cls(host, port, "", b"", b"", b"", tls=False)
 
     @property
     def address(self) -> str:
@@ -54,6 +45,8 @@ class Endpoint:
 
 
 class Link:
+    """A channel to one worker, under one policy. Calls made on `channel` itself have no Guard."""
+
     def __init__(self, channel: grpc.aio.Channel, endpoint: Endpoint, policy: Policy) -> None:
         self.channel = channel
         self.endpoint = endpoint
@@ -61,6 +54,11 @@ class Link:
 
     def state(self) -> str:
         return self.channel.get_state().name
+
+    def stub(self, stub_class: Callable[[grpc.aio.Channel], T], *, gone: Gone | None = None) -> T:
+        """A generated stub whose calls raise WorkerLost, or else the worker's own AioRpcError."""
+        guarded = GuardedChannel(self.channel, self.policy, self._pod_watch(gone))
+        return stub_class(cast(grpc.aio.Channel, guarded))
 
     async def call(
         self,
@@ -70,41 +68,42 @@ class Link:
         gone: Gone | None = None,
         timeout: float | None = None,
     ) -> T:
-        """Awaits `start(deadline)`. Raises WorkerLost, or the worker's own AioRpcError.
-
-        `start` must not pass `wait_for_ready`, which would override the service config.
-        """
+        """Guards `start(timeout)`, a call with one reply that was not made through `stub`."""
+        gone = self._pod_watch(gone)
         if timeout is None:
             timeout = self.policy.deadline_for(method)
-        try:
-            return await _watched(method, start(timeout), gone if self.policy.pod_watch else None)
-        except grpc.aio.AioRpcError as error:
-            if error.code() not in LOST:
-                raise
-            cause = cause_of(error)
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-                cause = "no answer by the deadline"
-                cause += f" of {format_duration(timeout)}" if timeout is not None else ""
-            raise WorkerLost(method, error.code().name, cause) from error
+        call = start(timeout)
+        async with Guard(method, call, gone) as guard:
+            if not hasattr(call, "__await__"):
+                raise TypeError(f"{method} streams its replies. Call it through link.stub()")
+            return await guard.wait(call, timeout)
 
     async def ready(self, timeout: float, gone: Gone | None = None) -> None:
         """Waits for a healthy worker, so that calls can fail fast without racing its start."""
-        async with _owned(self._until_serving(timeout)) as waiting:
-            await _watched("Health", waiting, gone)
+        waiting = asyncio.create_task(self._until_serving(timeout))
+        async with Guard("Health", waiting, gone) as guard:
+            await guard.wait(waiting, None)
+
+    def _pod_watch(self, gone: Gone | None) -> Gone | None:
+        if gone and not self.policy.pod_watch:
+            message = f"gone= is ignored, because policy {self.policy.name} has pod_watch off"
+            warnings.warn(f"{message}. Set pod_watch=True, or leave gone= out", stacklevel=3)
+            return None
+        return gone
 
     async def _until_serving(self, timeout: float) -> None:
-        cause = f"nothing answers at {self.endpoint.address}"
+        problem = f"nothing answers at {self.endpoint.address}"
         try:
             async with asyncio.timeout(timeout):
-                # Left to find the port, gRPC would back off and be late. A backoff as short as
-                # this poll would make a parked call spin.
+                # If gRPC found the port closed, it would back off and notice the worker late.
+                # Shortening its backoff instead would make a parked call spin.
                 while not await self._port_is_open():
-                    await asyncio.sleep(_POLL)
-                cause = "the port is open, but the worker is silent"
-                while cause := await self._ailment():
-                    await asyncio.sleep(_POLL)
+                    await asyncio.sleep(_POLL_SECONDS)
+                problem = "the port is open, but the worker is silent"
+                while problem := await self._health_problem():
+                    await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
-            cause = f"not ready within {format_duration(timeout)}: {cause}"
+            cause = f"not ready within {format_duration(timeout)}: {problem}"
             raise WorkerLost("Health", "DEADLINE_EXCEEDED", cause) from None
 
     async def _port_is_open(self) -> bool:
@@ -119,42 +118,48 @@ class Link:
         transport.close()
         return True
 
-    async def _ailment(self) -> str:
-        """What is wrong with the worker, or nothing. Raises if waiting cannot cure it."""
+    async def _health_problem(self) -> str:
+        """Why the worker is not serving yet, or "" if it is. Raises if waiting cannot help."""
         health: Any = health_pb2_grpc.HealthStub(self.channel)
         try:
-            # waitForReady would hide the cause.
+            # With waitForReady, a failure to connect would never be reported.
             reply = await health.Check(health_pb2.HealthCheckRequest(), wait_for_ready=False)
         except grpc.aio.AioRpcError as error:
             cause = cause_of(error)
             if error.code() not in LOST:
                 cause = f"its health check answers {error.code().name}: {cause}"
-            elif not cause.startswith("TLS"):
+                raise WorkerLost("Health", "UNAVAILABLE", cause) from error
+            if cause.startswith("TLS"):
+                raise WorkerLost("Health", "UNAVAILABLE", cause) from error
+            if self.endpoint.tls and cause == "the worker closed the connection":
                 # TLS 1.3 tells a client no more than this when its certificate is refused.
-                hung_up = cause == "the worker closed the connection"
-                return f"{cause}, as when TLS refuses our certificate" if hung_up else cause
-            raise WorkerLost("Health", "UNAVAILABLE", cause) from error
+                return f"{cause}, as when TLS refuses our certificate"
+            return cause
         status = health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
         return "" if status == "SERVING" else f"the worker reports {status}"
 
 
 @asynccontextmanager
-async def dial(endpoint: Endpoint, policy: Policy) -> AsyncIterator[Link]:
-    """Opens a mutual-TLS channel, which connects on first use. Leaving ends the calls on it."""
+async def dial(endpoint: Endpoint, policy: Policy | None = None) -> AsyncIterator[Link]:
+    """Opens a channel, by default under the hardened policy. Leaving the block ends its calls."""
+    policy = policy or Policy.preset("hardened")
     _keep_grpc_running()
-    credentials = grpc.ssl_channel_credentials(endpoint.ca, endpoint.key, endpoint.certificate)
     options = list(channel_options(endpoint, policy).items())
-    async with grpc.aio.secure_channel(endpoint.address, credentials, options) as channel:
+    if endpoint.tls:
+        credentials = grpc.ssl_channel_credentials(endpoint.ca, endpoint.key, endpoint.certificate)
+        channel = grpc.aio.secure_channel(endpoint.address, credentials, options)
+    else:
+        channel = grpc.aio.insecure_channel(endpoint.address, options)
+    async with channel:
         # gRPC raises nothing for a bad config. It fails each call, which looks like failing fast.
         if channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-            raise UsageError(f"gRPC rejects the service config of policy {policy.name}. Lint it")
+            raise ValueError(f"gRPC rejects the service config of policy {policy.name}. Lint it")
         yield Link(channel, endpoint, policy)
 
 
 def channel_options(endpoint: Endpoint, policy: Policy) -> dict[str, int | str]:
     options: dict[str, int | str] = {
         "grpc.service_config": json.dumps(policy.service_config),
-        "grpc.ssl_target_name_override": endpoint.server_name,
         # Despite its name, this is the connect timeout.
         "grpc.min_reconnect_backoff_ms": _milliseconds(policy.connect_timeout),
         "grpc.initial_reconnect_backoff_ms": 100,
@@ -164,46 +169,32 @@ def channel_options(endpoint: Endpoint, policy: Policy) -> dict[str, int | str]:
         # Otherwise `https_proxy` captures the channel, even to a loopback address.
         "grpc.enable_http_proxy": 0,
     }
-    if keepalive := policy.keepalive:
-        options |= {
-            "grpc.keepalive_time_ms": _milliseconds(keepalive.time),
-            "grpc.keepalive_timeout_ms": _milliseconds(keepalive.timeout),
-            # Without these two, an unanswered ping waits a minute and a quiet call stops pinging.
-            "grpc.http2.ping_timeout_ms": _milliseconds(keepalive.timeout),
-            "grpc.http2.max_pings_without_data": 0,
-        }
+    if endpoint.tls:
+        options["grpc.ssl_target_name_override"] = endpoint.server_name
+    if policy.keepalive:
+        options |= _keepalive_options(policy.keepalive)
     return options
 
 
-async def _watched(method: str, call: Pending[T], gone: Gone | None) -> T:
-    """Awaits the call in the caller's own task, so that a stack dump shows where it is parked."""
-    task = asyncio.current_task()
-    assert task is not None
-    cancellations = task.cancelling()
-    async with _owned(gone() if gone else asyncio.Event().wait()) as watch:
-        watch.add_done_callback(lambda _: call.cancel())
-        try:
-            return await call
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too, though nobody cancelled the task.
-            if task.cancelling() > cancellations:
-                raise
-            if watch.done():
-                raise WorkerLost(method, "POD_WATCH", str(watch.result())) from None
-            raise WorkerLost(method, "CANCELLED", "the call was cancelled on our side") from None
-        finally:
-            call.cancel()
+def server_options(policy: Policy) -> list[tuple[str, int]]:
+    """Options for the worker's `grpc.aio.server`. With them it accepts the pings of a client that
+    has this policy, and pings back, so that it cancels a handler whose caller has vanished."""
+    if not policy.keepalive:
+        return []
+    options = _keepalive_options(policy.keepalive)
+    # By default, a server drops a client that pings more often than every five minutes.
+    options["grpc.http2.min_ping_interval_without_data_ms"] = options["grpc.keepalive_time_ms"] // 2
+    return list(options.items())
 
 
-@asynccontextmanager
-async def _owned(work: Awaitable[T]) -> AsyncIterator[asyncio.Future[T]]:
-    """Runs `work` no longer than the block. A TaskGroup would wrap the block's errors."""
-    task = asyncio.ensure_future(work)
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+def _keepalive_options(keepalive: Keepalive) -> dict[str, int]:
+    return {
+        "grpc.keepalive_time_ms": _milliseconds(keepalive.time),
+        "grpc.keepalive_timeout_ms": _milliseconds(keepalive.timeout),
+        # Without these two, an unanswered ping waits a minute and a quiet call stops pinging.
+        "grpc.http2.ping_timeout_ms": _milliseconds(keepalive.timeout),
+        "grpc.http2.max_pings_without_data": 0,
+    }
 
 
 @functools.cache

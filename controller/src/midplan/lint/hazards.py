@@ -56,6 +56,8 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
         for method in service.methods or tuple(deadlines) or ("",)
     }
     unbounded = [m for m, entry in entries.items() if m not in deadlines and "timeout" not in entry]
+    if policy.default_deadline:
+        unbounded = []
     for entry in config.get("methodConfig", ()):
         found += _fix_waiting(entry, bounded=all(entries[m] is not entry for m in unbounded))
     found += _fix_retries(config, [service])

@@ -44,13 +44,21 @@ def resolve(
 
 def _policy_document(policy: str) -> Document:
     if (preset := policy.strip().casefold()) in PRESETS:
-        file = resources.files(__name__) / f"{preset}.yaml"
-        return parse(file.read_text(encoding="utf-8"), file.name)
+        return parse(_preset_text(preset), f"{preset}.yaml")
     # os.path answers False where pathlib would raise, as for a name that is too long.
     if os.sep in policy or Path(policy).suffix or os.path.exists(policy):  # noqa: PTH110
         return parse(read_text(policy), policy)
     hint = suggest(policy, PRESETS)
     raise UsageError(f"unknown policy {policy[:80]!r}: it is no preset and no file. {hint}")
+
+
+def _preset_text(name: str) -> str:
+    """The link's preset, for the runner's service. Only `hardened` treats its methods apart."""
+    if name == "hardened":
+        return (resources.files(__name__) / "hardened.yaml").read_text(encoding="utf-8")
+    (entry,) = Policy.preset(name).service_config["methodConfig"]
+    config = {"methodConfig": [{**entry, "name": [{"service": RUNNER.name}]}]}
+    return Policy.preset(name, service_config=config).to_yaml()
 
 
 def _service_config_document(setting: str) -> Document:

@@ -72,7 +72,7 @@ class Run:
         return None
 
     async def apply(self, plan_id: str, run_deadline: float | None) -> None:
-        limit = self._parts.runners.options.policy.deadlines.get("Apply")
+        limit = self._parts.runners.options.policy.deadline_for("Apply")
         deadline = min(filter(None, [run_deadline, limit and time.time() + limit]), default=None)
         record = self._record("Apply", plan_id=plan_id, goal=self._goal, deadline=deadline)
         applies = self._ledger.status.applies + 1  # which spends the approval

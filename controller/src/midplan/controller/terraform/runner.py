@@ -16,7 +16,7 @@ from midplan.controller.terraform.sources import Source
 from midplan.controller.terraform.trust import Trust
 from midplan.kube import Pod
 from midplan.link import Endpoint, Link, WorkerLost, dial
-from midplan.link.channel import Pending
+from midplan.link.calls import Pending
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.proto.v1.runner_pb2_grpc import RunnerStub
 from midplan.runtime import Informer, doing
@@ -136,7 +136,7 @@ class Runner:
     ) -> T:
         with doing(method, self._link.state):
             try:
-                gone = partial(self._watch, why)
+                gone = partial(self._watch, why) if self._link.policy.pod_watch else None
                 return await self._link.call(method, start, gone=gone, timeout=timeout)
             except grpc.aio.AioRpcError as error:
                 if failure := _failure_in(error):

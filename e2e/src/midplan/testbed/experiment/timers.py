@@ -41,6 +41,8 @@ class Timers:
             "connect_timeout": min(policy.connect_timeout, self.connect_timeout),
             "deadlines": {call: min(s, self.deadline) for call, s in policy.deadlines.items()},
         }
+        if policy.default_deadline:
+            changes["default_deadline"] = min(policy.default_deadline, self.deadline)
         return policy.model_copy(update=changes)
 
 

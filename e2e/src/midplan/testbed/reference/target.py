@@ -94,6 +94,8 @@ class Reference(Target):
         if keepalive := policy.keepalive:
             found |= {"keepalive time": keepalive.time, "keepalive timeout": keepalive.timeout}
         found |= {f"{call} deadline": seconds for call, seconds in policy.deadlines.items()}
+        if policy.default_deadline:
+            found["default deadline"] = policy.default_deadline
         return found | {
             "runner grace period": timers.grace_period,
             "fencing delay": timers.fencing_delay,
@@ -115,7 +117,7 @@ class Reference(Target):
         policy = self.setup.policy
         timeout = entry_for(policy.service_config, policies.RUNNER.name, point.call).get("timeout")
         limits = [
-            policy.deadlines.get(point.call),
+            policy.deadline_for(point.call),
             timeout and float(timeout.removesuffix("s")),
             self._reconcile_timeout,
         ]
