@@ -13,7 +13,7 @@ from midplan.lint.hazards import lint_policy
 from midplan.lint.service_config import entry_for
 from midplan.testbed.experiment.timers import Timers
 
-CASES = Path(__file__).parent / "link" / "service-configs"
+CASES = Path(__file__).parent / "lint" / "service-configs"
 
 
 def methods_with(policy, key):

@@ -78,7 +78,7 @@ def parked_in(task):
 
 
 async def test_a_kill_hangs_wait_for_ready_and_ends_a_fail_fast_call(worker, connect):
-    go_spelling = resolve("fail-fast", str(HERE / "service-configs/go-spelling.json"))
+    go_spelling = resolve("fail-fast", str(HERE.parent / "lint/service-configs/go-spelling.json"))
     policies = [preset("incident"), preset("incident", **PINGS), go_spelling]
     links = [await connect(policy) for policy in policies]
     parked = [await mid_plan(worker, link) for link in links]

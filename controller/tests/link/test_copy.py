@@ -8,7 +8,13 @@ from pathlib import Path
 import midplan.link
 
 NEEDS = ("grpcio", "grpcio-health-checking", "pydantic")
-THEY_NEED = ("protobuf", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection")
+THEY_NEED = (
+    "protobuf",
+    "pydantic-core",
+    "annotated-types",
+    "typing-extensions",
+    "typing-inspection",
+)
 
 PROGRAM = """
 import asyncio, importlib.util, sys
@@ -32,7 +38,9 @@ asyncio.run(main())
 """
 
 
-async def test_a_copy_under_another_name_calls_a_worker_and_outlives_it(unstarted, python, tmp_path):
+async def test_a_copy_under_another_name_calls_a_worker_and_outlives_it(
+    unstarted, python, tmp_path
+):
     shutil.copytree(Path(midplan.link.__file__).parent, tmp_path / "podcalls")
     (tmp_path / "main.py").write_text(PROGRAM)
     for name in (*NEEDS, *THEY_NEED):

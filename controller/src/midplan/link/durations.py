@@ -18,12 +18,13 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    text, remainder = "", max(round(seconds * 1000), 0)
-    for unit, size in _MILLISECONDS.items():
-        count, remainder = divmod(remainder, size)
-        if count:
-            text += f"{count}{unit}"
-    return text or "0s"
+    milliseconds = max(round(seconds * 1000), 0)
+    if 0 < milliseconds < 1000:
+        return f"{milliseconds}ms"
+    hours, milliseconds = divmod(milliseconds, _MILLISECONDS["h"])
+    minutes, milliseconds = divmod(milliseconds, _MILLISECONDS["m"])
+    parts = {"h": hours, "m": minutes, "s": milliseconds / 1000}
+    return "".join(f"{count:.10g}{unit}" for unit, count in parts.items() if count) or "0s"
 
 
 def _validate(value: object, info: ValidationInfo) -> float:
