@@ -12,8 +12,8 @@ from figure import Figure
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from midplan.controller import policies
-from midplan.controller.terraform.pod import PORT, server_name
-from midplan.controller.terraform.trust import Trust
+from midplan.controller.terraform.prerequisites.certificates import Certificates
+from midplan.controller.terraform.run.pod_template import PORT, server_name
 from midplan.kube import Pod
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.stage import Stage
@@ -67,7 +67,7 @@ async def _held_in_plan(sandbox: ReferenceSandbox, name: str) -> tuple[Pod, floa
 
 async def _kill_under_a_bare_call(sandbox: ReferenceSandbox, pod: Pod) -> tuple[float, float]:
     """When the pod was killed, and when a plain grpc.aio call to that same pod failed."""
-    keys = await Trust(sandbox.kube, sandbox.namespace).keys()
+    keys = await Certificates(sandbox.kube, sandbox.namespace, time.time).keys()
     own = keys.controller
     credentials = grpc.ssl_channel_credentials(keys.authority.certificate, own.key, own.certificate)
     options = [("grpc.ssl_target_name_override", server_name(pod)), ("grpc.enable_http_proxy", 0)]

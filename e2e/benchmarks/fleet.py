@@ -10,7 +10,7 @@ from pathlib import Path
 from figure import Figure
 
 from midplan.cluster.binaries import ensure_binaries
-from midplan.controller.terraform.backend import backend_hcl
+from midplan.controller.terraform.prerequisites.backend import backend_hcl
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference

@@ -1,6 +1,6 @@
 import pytest
 
-from midplan.controller.terraform.fencing import Fencing
+from midplan.controller.terraform.recovery.fencing import Fencing
 from midplan.kube import Key, Pod
 from midplan.kube.models import OUT_OF_SERVICE, timestamp
 from midplan.runtime import Change
@@ -85,7 +85,7 @@ async def test_with_no_lease_only_a_persons_word_counts(world, record, sign):
     fencing = Fencing(world, world, 10, lambda: world.now)
     for world.now in 0, 1e6:
         assert await fencing.proof("ns", record("Apply"), seen) is None
-    assert await fencing.proof("ns", record("Apply"), seen, vouched=True)
+    assert await fencing.proof("ns", record("Apply"), seen, forced=True)
 
 
 async def test_a_node_that_heartbeats_but_is_not_ready_is_no_sign(world, proof):

@@ -18,8 +18,8 @@ from hypothesis.stateful import (
 )
 
 from midplan.base.lease import Holder
-from midplan.controller.terraform.api import CallRecord
-from midplan.controller.terraform.fencing import Fencing
+from midplan.controller.terraform.recovery.fencing import Fencing
+from midplan.controller.terraform.resource.status import CallRecord
 from midplan.kube import Conflict, Pod
 from midplan.kube.models import OUT_OF_SERVICE, timestamp
 

@@ -2,11 +2,20 @@ from dataclasses import replace
 
 import pytest
 
-from midplan.controller.terraform.locks import Lock, judge
+from midplan.controller.terraform.prerequisites.backend import Lock
+from midplan.controller.terraform.resource.transitions import Waiting
+from midplan.controller.terraform.run.locks import may_release
 
 PLAN = Lock("id", "tf@p", "OperationTypePlan", 1001)
 APPLY = replace(PLAN, operation="OperationTypeApply")
 INIT = replace(PLAN, operation="init")
+
+
+def judge(lock, records):
+    try:
+        return "release" if may_release(lock, records) else "foreign"
+    except Waiting:
+        return "await-proof"
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 
 from midplan.controller import policies
-from midplan.controller.terraform.backend import backend_hcl
-from midplan.controller.terraform.dependencies import find_cycle
-from midplan.controller.terraform.pod import RunnerOptions, runner_pod
+from midplan.controller.terraform.prerequisites.backend import backend_hcl
+from midplan.controller.terraform.prerequisites.dependencies import find_cycle
+from midplan.controller.terraform.run.pod_template import RunnerOptions, runner_pod
 
 OPTIONS = RunnerOptions("image", policies.resolve("hardened"), 60)
 

@@ -2,18 +2,23 @@
 
 import pytest
 
-from midplan.controller.terraform.api import Goal, Status
-from midplan.controller.terraform.ledger import Ledger
-from midplan.controller.terraform.setbacks import Failed, Stalled, Waiting
-from midplan.controller.terraform.transitions import MAX_RECORDS, Transitions
+from midplan.controller.terraform.resource.status import Goal, Status
+from midplan.controller.terraform.resource.transitions import (
+    MAX_RECORDS,
+    Failed,
+    Stalled,
+    Transitions,
+    Waiting,
+)
+from midplan.controller.terraform.resource.writer import StatusWriter
 from midplan.runtime.conditions import REQUESTED_AT
 
 GOAL = Goal(generation=2, revision="r1", inputs="i", request="q")
 OUTCOMES = {
     "ready": lambda t: t.converged(GOAL, "Done", "done", []),
-    "stalled": lambda t: t.set_back(Stalled("No", "no"), GOAL),
-    "failed": lambda t: t.set_back(Failed("No", "no"), GOAL),
-    "waiting": lambda t: t.set_back(Waiting("No", "no"), GOAL),
+    "stalled": lambda t: t.not_ready(Stalled("No", "no"), GOAL),
+    "failed": lambda t: t.not_ready(Failed("No", "no"), GOAL),
+    "waiting": lambda t: t.not_ready(Waiting("No", "no"), GOAL),
     "lost": lambda t: t.runner_lost("lost", GOAL),
     "pending": lambda t: t.awaiting_approval(GOAL, "plan-1", "approve"),
 }
@@ -36,14 +41,14 @@ def test_the_token_is_copied_when_a_reconcile_ends_however_it_ends(terraform, ou
 
 
 def test_the_interval_has_five_percent_of_jitter(terraform):
-    ledger = Ledger(None, terraform())
-    rests = [OUTCOMES["ready"](t := ledger.next).rest.until - t.now for _ in range(200)]
-    assert 95 <= min(rests) < max(rests) <= 105
+    writer = StatusWriter(None, None, terraform(), lambda: 0)
+    waits = [OUTCOMES["ready"](t := writer.next).next_run.until - t.now for _ in range(200)]
+    assert 95 <= min(waits) < max(waits) <= 105
 
 
 def test_an_apply_for_an_older_generation_does_not_make_the_object_ready(terraform):
     status = OUTCOMES["ready"](Transitions(terraform(metadata={"generation": 3}), Status(), 0))
-    assert (status.condition("Ready").status, status.rest) == ("Unknown", None)
+    assert (status.condition("Ready").status, status.next_run) == ("Unknown", None)
     assert status.last_applied_revision == "r1"
 
 
@@ -67,16 +72,18 @@ def test_a_status_survives_the_wire(terraform, record):
 
 
 @pytest.mark.parametrize("outcome", OUTCOMES)
-def test_our_own_status_is_intact_and_an_edited_one_is_not(terraform, outcome):
+def test_our_own_status_is_unedited_and_an_edited_one_is_not(terraform, outcome):
     ours = Status.model_validate(OUTCOMES[outcome](Transitions(terraform(), Status(), 0)).wire())
-    first_release = ours.replace(rest=ours.rest and ours.rest.model_copy(update={"report": None}))
+    first_release = ours.replace(
+        next_run=ours.next_run and ours.next_run.model_copy(update={"status_digest": None})
+    )
     for status in ours, first_release:
-        assert status.intact
-        assert Transitions(terraform(), status, 0).starting(GOAL).intact
-        assert not status.replace(conditions=()).intact
-        if status.rest:
+        assert status.unedited
+        assert Transitions(terraform(), status, 0).starting(GOAL).unedited
+        assert not status.replace(conditions=()).unedited
+        if status.next_run:
             assert (
                 not Transitions(terraform(), status.replace(reconciliation_failures=0), 0)
                 .progressing("Planning")
-                .intact
+                .unedited
             )

@@ -10,7 +10,11 @@ import yaml
 
 from midplan.chaos.faults import Kill
 from midplan.controller.manifests import CONTROLLER_IMAGE
-from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
+from midplan.controller.terraform.run.pod_template import (
+    CONTAINER_SECURITY,
+    POD_SECURITY,
+    field_variable,
+)
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import cells, run_all
 from midplan.testbed.external import load_target

@@ -19,7 +19,11 @@ from midplan.cluster.existing import existing_cluster
 from midplan.cluster.interface import Image, Unsupported
 from midplan.cluster.kubeconfig import CONTEXT
 from midplan.controller.manifests import CONTROLLER_IMAGE
-from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
+from midplan.controller.terraform.run.pod_template import (
+    CONTAINER_SECURITY,
+    POD_SECURITY,
+    field_variable,
+)
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, NODES, PODS, SERVICE_ACCOUNTS
 from midplan.testbed.experiment import Experiment

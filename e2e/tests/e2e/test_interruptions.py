@@ -290,7 +290,7 @@ async def test_a_runner_that_keeps_dying_is_retried_with_backoff(sandbox):
 
     def note(change):
         if change.new and change.key.name == "dying":
-            rests.setdefault(change.new.status.reconciliation_failures, change.new.status.rest)
+            rests.setdefault(change.new.status.reconciliation_failures, change.new.status.next_run)
 
     sandbox.terraforms.on_change(note)
     await sandbox.until("dying", lambda tf: tf.status.reconciliation_failures >= 3)

@@ -11,7 +11,7 @@ import pytest_asyncio
 from midplan.chaos.witness import archive
 from midplan.cluster.binaries import ensure_providers
 from midplan.cluster.tools import Tools
-from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS
+from midplan.controller.terraform.resource.status import RUNNER_LABEL, TERRAFORMS
 from midplan.kube import ApiError, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, LEASES, PODS, SECRETS
 

@@ -8,7 +8,7 @@ import pytest
 
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.controller.manifests import NAME
-from midplan.controller.terraform.api import TERRAFORMS
+from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Resource, Selection
 from midplan.kube.resources import LEASES, PODS, SECRETS
 from midplan.testbed.experiment.timers import Timers

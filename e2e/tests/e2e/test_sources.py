@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from midplan.controller.terraform.sources import FLUX_SOURCES
+from midplan.controller.terraform.prerequisites.sources import FLUX_SOURCES
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

@@ -4,8 +4,12 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from midplan.controller.terraform.crd import crd
-from midplan.controller.terraform.pod import CONTAINER_SECURITY, POD_SECURITY, field_variable
+from midplan.controller.terraform.resource.crd import crd
+from midplan.controller.terraform.run.pod_template import (
+    CONTAINER_SECURITY,
+    POD_SECURITY,
+    field_variable,
+)
 from midplan.kube import Json
 from midplan.link import Policy
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+import time
 from functools import partial
 from typing import Any
 
@@ -13,31 +13,27 @@ from midplan.controller.janitor import JanitorOptions, add_janitor
 from midplan.controller.janitor.rules import STUCK_REASONS
 from midplan.controller.manifests import HTTP_PORT, NAME, SYSTEM_NAMESPACE
 from midplan.controller.settings import ControllerSettings
-from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
-from midplan.controller.terraform.fencing import Fencing
-from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.pod import RunnerOptions
-from midplan.controller.terraform.reconciler import Reconciliation, reconcile
-from midplan.controller.terraform.runner import Dialer
-from midplan.controller.terraform.runners import Runners
-from midplan.controller.terraform.slots import Slots
-from midplan.controller.terraform.triggers import Triggers
-from midplan.controller.terraform.trust import Trust
+from midplan.controller.terraform.prerequisites.certificates import Certificates
+from midplan.controller.terraform.prerequisites.slots import Slots
+from midplan.controller.terraform.reconciler import Reconciler
+from midplan.controller.terraform.recovery.fencing import Fencing
+from midplan.controller.terraform.recovery.open_calls import Recovery
+from midplan.controller.terraform.resource.status import RUNNER_LABEL, TERRAFORMS, Terraform
+from midplan.controller.terraform.run.pod_template import RunnerOptions
+from midplan.controller.terraform.run.pods import RunnerPods
+from midplan.controller.terraform.run.publish import Publisher
+from midplan.controller.terraform.watches import Watches
 from midplan.kube import Key, Node, Pod, Selection, connect
 from midplan.kube.resources import NODES, PODS
-from midplan.runtime import Election, Manager
+from midplan.runtime import Election, Informer, Manager
 from midplan.runtime.queue import QUEUES
 
 MAX_BACKOFF = 60.0
 log = structlog.get_logger()
 
 
-async def serve(
-    settings: ControllerSettings,
-    adapt: Callable[[Parts], Parts] = lambda parts: parts,
-    steps: type[Reconciliation] = Reconciliation,
-) -> None:
-    """Runs until told to stop. `adapt` and `steps` let a testbed swap a part for a bad one."""
+async def serve(settings: ControllerSettings) -> None:
+    """Runs until the process is told to stop."""
     policy = settings.resolved_policy()
     log.info("policy", **policy.model_dump(mode="json", by_alias=True))
     home = os.environ.get("POD_NAMESPACE", SYSTEM_NAMESPACE)
@@ -52,8 +48,8 @@ async def serve(
         kube = manager.kube
         shard = Selection(settings.namespace, settings.watch_label_selector)
         terraforms = manager.informer(TERRAFORMS, Terraform.model_validate, shard)
-        pods = manager.informer(PODS, Pod.model_validate, Selection(shard.namespace, RUNNER_LABEL))
-        trust = Trust(kube, home)
+        runners = Selection(settings.namespace, RUNNER_LABEL)
+        pod_cache = manager.informer(PODS, Pod.model_validate, runners)
         options = RunnerOptions(
             settings.runner_image,
             policy,
@@ -65,29 +61,25 @@ async def serve(
         def wake(key: Key) -> None:
             controller.queue.add(key, "a slot came free")
 
-        parts = adapt(
-            Parts(
-                kube,
-                terraforms,
-                pods,
-                manager.events,
-                trust,
-                Runners(kube, pods, trust, options),
-                Dialer(pods, trust, options),
-                Fencing(kube, pods, settings.fencing_delay),
-                Slots(settings.max_parallel_runs, terraforms, wake),
-            )
+        certificates = Certificates(kube, home, time.time)
+        slots = Slots(settings.max_parallel_runs, terraforms, wake)
+        pods = RunnerPods(kube, pod_cache, certificates, options)
+        publisher = Publisher(kube, certificates)
+        fencing = Fencing(kube, pod_cache, settings.fencing_delay, time.monotonic)
+        recovery = Recovery(kube, pods, fencing, publisher)
+        reconciler = Reconciler(
+            kube, terraforms, manager.events, certificates, slots, pods, publisher, recovery
         )
         controller = manager.controller(
             "terraform",
-            partial(reconcile, parts, steps=steps),
+            reconciler.reconcile,
             workers=settings.workers,
             timeout=settings.reconcile_timeout,
             **_queue_options(settings),
         )
-        Triggers(manager, controller, parts, settings.namespace).install()
-        _add_janitor(manager, settings, parts)
-        _add_gauges(manager, parts)
+        Watches(manager, controller, terraforms, settings.namespace).install(pod_cache, pods)
+        _add_janitor(manager, settings, terraforms, pod_cache)
+        _add_gauges(manager, slots, pods)
         await manager.run()
 
 
@@ -105,14 +97,18 @@ def _queue_options(settings: ControllerSettings) -> dict[str, Any]:
     }
 
 
-def _add_janitor(manager: Manager, settings: ControllerSettings, parts: Parts) -> None:
+def _add_janitor(
+    manager: Manager,
+    settings: ControllerSettings,
+    terraforms: Informer[Terraform],
+    pods: Informer[Pod],
+) -> None:
     def protected(pod: Pod) -> bool:
         if not (name := pod.metadata.labels.get(RUNNER_LABEL)):
             return False
-        tf = parts.terraforms.get(Key(pod.key.namespace, name))  # None: another shard's
+        tf = terraforms.get(Key(pod.key.namespace, name))  # It is None if another shard has it.
         return tf is None or any(c.pod_uid == pod.uid and not c.stopped for c in tf.status.calls)
 
-    pods = parts.pods
     if settings.janitor_namespace or settings.janitor_selector:
         wider = Selection(
             settings.janitor_namespace or settings.namespace, settings.janitor_selector
@@ -124,9 +120,9 @@ def _add_janitor(manager: Manager, settings: ControllerSettings, parts: Parts) -
     add_janitor(manager, pods, nodes, options, protected, **_queue_options(settings))
 
 
-def _add_gauges(manager: Manager, parts: Parts) -> None:
+def _add_gauges(manager: Manager, slots: Slots, pods: RunnerPods) -> None:
     gauge = partial(Gauge, registry=manager.metrics.registry)
-    gauge("midplan_runs_in_progress", "Slots in use").set_function(parts.slots.in_use)
+    gauge("midplan_runs_in_progress", "Slots in use").set_function(slots.in_use)
     gauge(
         "midplan_longest_disconnected_call_seconds", "How long a call has waited on a dead runner"
-    ).set_function(lambda: max((r.disconnected_for() for r in parts.dialer.connected), default=0))
+    ).set_function(lambda: max((c.disconnected_for() for c in pods.connections), default=0))

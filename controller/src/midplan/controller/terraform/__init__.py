@@ -1,1 +1,1 @@
-"""The Terraform reconciler. Start reading at `reconciler.TerraformReconciler.reconcile`."""
+"""The Terraform controller. Start reading at `Reconciler.reconcile` in reconciler.py."""

@@ -1,136 +1,132 @@
-"""The Terraform controller with one part swapped for a bad one. Run it as a module, with a name."""
+"""The Terraform controller with a bug patched in. Run this module with the name of a bug."""
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from unittest.mock import patch
 
+from midplan.controller import wiring
 from midplan.controller.main import read_settings
-from midplan.controller.terraform.api import CallRecord, Status
-from midplan.controller.terraform.fencing import Fencing, Proof
-from midplan.controller.terraform.inputs import Inputs
-from midplan.controller.terraform.ledger import Ledger, NotWritten
-from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.reconciler import Reconciliation
-from midplan.controller.terraform.runners import Runners
-from midplan.controller.terraform.setbacks import Waiting
-from midplan.controller.terraform.slots import Slots
-from midplan.controller.wiring import serve
+from midplan.controller.terraform.prerequisites.inputs import Inputs
+from midplan.controller.terraform.prerequisites.slots import Slots
+from midplan.controller.terraform.reconciler import Reconciler
+from midplan.controller.terraform.recovery.fencing import Fencing, Proof
+from midplan.controller.terraform.resource.status import CallRecord, Status
+from midplan.controller.terraform.resource.transitions import Waiting
+from midplan.controller.terraform.resource.writer import StatusWriter
+from midplan.controller.terraform.run.pods import RunnerPods
+from midplan.controller.terraform.run.steps import Run
 from midplan.kube import Key, Pod
 from midplan.link import WorkerLost
-from midplan.runtime import run
+from midplan.runtime import RetryError, run
 
 
 class SilenceIsProof(Fencing):
     async def proof(
-        self, namespace: str, record: CallRecord, pod: Pod | None, *, vouched: bool = False
+        self, namespace: str, record: CallRecord, pod: Pod | None, *, forced: bool = False
     ) -> Proof | None:
         return Proof("it has gone quiet")
 
 
-class NeverDeletes(Runners):
-    async def delete(self, key: Key, uid: str) -> None:
+class NeverDeletes(RunnerPods):
+    async def delete(self, pod: Pod) -> None:
         pass
 
 
-class NeverFrees(Slots):
+class NeverReleases(Slots):
     @contextmanager
-    def hold(self, key: Key, look_again: float) -> Iterator[None]:
-        self._running.add(key)
+    def releasing(self, key: Key) -> Iterator[None]:
         yield
 
 
-class HidesFailedApplies(Ledger):
+class HidesFailedApplies(StatusWriter):
     async def write(self, status: Status | None = None, **how: bool) -> None:
         status = status or self.status
         shown = (c for c in status.conditions if (c.type, c.status) != ("Apply", "False"))
         await super().write(status.replace(conditions=tuple(shown)), **how)
 
 
-class LeavesReconciling(Ledger):
+class LeavesReconciling(StatusWriter):
     async def write(self, status: Status | None = None, **how: bool) -> None:
         status = status or self.status
-        if not status.condition("Reconciling") and (
-            old := self._stored.status.condition("Reconciling")
-        ):
+        old = self._stored.status.condition("Reconciling")
+        if old and not status.condition("Reconciling"):
             status = status.replace(conditions=(*status.conditions, old))
         await super().write(status, **how)
 
 
-class CallsLossSuccess(Reconciliation):
-    async def run(self, inputs: Inputs) -> None:
+class CallsLossSuccess(Reconciler):
+    @asynccontextmanager
+    async def _start_run(self, writer: StatusWriter, inputs: Inputs) -> AsyncIterator[Run]:
         try:
-            await super().run(inputs)
+            async with super()._start_run(writer, inputs) as started:
+                yield started
         except WorkerLost:
-            done = self.ledger.next.converged(inputs.goal, "Assumed", "All well", [])
-            # With the call's record, any later reconcile would release the lock after all.
-            await self.conclude(done.replace(calls=()))
+            done = writer.next.converged(inputs.goal, "Assumed", "All well", [])
+            # If the call's record were kept, a later reconcile would release the lock after all.
+            await self._finish(writer, done.replace(calls=()))
 
 
-class DropsFailedWrites(Ledger):
+class DropsFailedWrites(StatusWriter):
     async def write(self, status: Status | None = None, **how: bool) -> None:
-        with suppress(NotWritten):
+        with suppress(RetryError):
             await super().write(status, **how)
 
 
-class Throttler(Slots):
-    """One slot and a line for it, in memory alone."""
-
-    def __init__(self) -> None:
-        self._line: deque[Key] = deque()
-
-    def in_use(self) -> int:
-        return len(self._line) > 0
-
-    def admit(self, key: Key) -> None:
-        if key not in self._line:
-            self._line.append(key)
-        if self._line[0] != key:
-            raise Waiting("Postponed", "Postponed by the parallelism limit.", in_run=True)
-
-    @contextmanager
-    def hold(self, key: Key, look_again: float) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._line.remove(key)
+_line: deque[Key] = deque()
+"""The objects that want the one slot, which belongs to the first. It is kept only in memory."""
 
 
-class PostponesFirst(Reconciliation):
+class PostponesFirst(Reconciler):
     """Asks for a slot before it looks at the last run's result, or at the deadline."""
 
-    async def prepare(self) -> Inputs | None:
-        assert isinstance(self.parts.slots, Throttler)
-        if self.tf.ready:
+    async def _prepare(self, writer: StatusWriter) -> Inputs | None:
+        if writer.tf.ready:
             return None
-        self.parts.slots.admit(self.tf.key)
-        return await super().prepare()
+        if writer.tf.key not in _line:
+            _line.append(writer.tf.key)
+        if _line[0] != writer.tf.key:
+            raise Waiting("Postponed", "Postponed by the parallelism limit.", in_run=True)
+        return await super()._prepare(writer)
+
+    @asynccontextmanager
+    async def _start_run(self, writer: StatusWriter, inputs: Inputs) -> AsyncIterator[Run]:
+        try:
+            async with super()._start_run(writer, inputs) as started:
+                yield started
+        finally:
+            _line.remove(writer.tf.key)
 
 
-def _untidy(parts: Parts) -> Parts:
-    runners = NeverDeletes(parts.kube, parts.pods, parts.trust, parts.runners.options)
-    return replace(parts, runners=runners)
+class NoLimit(Slots):
+    def acquire(self, key: Key, time_left: float | None) -> None:
+        pass
 
 
-PARTS: dict[str, Callable[[Parts], Parts]] = {
-    "impatient": lambda p: replace(_untidy(p), fencing=SilenceIsProof(p.kube, p.pods, 0)),
-    "lock-thief": lambda p: replace(p, judge_lock=lambda lock, records: "release"),
-    "secretive": lambda p: replace(p, ledger=HidesFailedApplies),
-    "untidy": _untidy,
-    "hoarder": lambda p: replace(p, slots=NeverFrees(0, p.terraforms, lambda key: None)),
-    "optimist": lambda p: p,
-    "sloppy": lambda p: replace(p, ledger=LeavesReconciling),
-    "forgetful": lambda p: replace(p, ledger=DropsFailedWrites, slots=Throttler()),
+# Each bug replaces some names in the package midplan.controller.
+BUGS: dict[str, dict[str, object]] = {
+    "impatient": {"wiring.RunnerPods": NeverDeletes, "wiring.Fencing": SilenceIsProof},
+    "lock-thief": {"terraform.run.locks.may_release": lambda *_: True},
+    "secretive": {"terraform.reconciler.StatusWriter": HidesFailedApplies},
+    "untidy": {"wiring.RunnerPods": NeverDeletes},
+    "hoarder": {"wiring.Slots": NeverReleases},
+    "optimist": {"wiring.Reconciler": CallsLossSuccess},
+    "sloppy": {"terraform.reconciler.StatusWriter": LeavesReconciling},
+    "forgetful": {
+        "terraform.reconciler.StatusWriter": DropsFailedWrites,
+        "wiring.Reconciler": PostponesFirst,
+        "wiring.Slots": NoLimit,
+    },
 }
-STEPS = {"optimist": CallsLossSuccess, "forgetful": PostponesFirst}
 
 
 def command(name: str) -> list[str]:
-    """For `Setup.command`."""
+    """Returns the command for the controller's container."""
     return ["python3", "-m", "midplan.testbed.known_bad.controllers", name]
 
 
 if __name__ == "__main__":
-    steps = STEPS.get(sys.argv[1], Reconciliation)
-    run(lambda: serve(read_settings([]), PARTS[sys.argv[1]], steps))
+    for name, replacement in BUGS[sys.argv[1]].items():
+        patch(f"midplan.controller.{name}", replacement).start()
+    run(lambda: wiring.serve(read_settings([])))

@@ -6,8 +6,8 @@ from typing import Any
 from midplan.base.errors import MidplanError
 from midplan.chaos.witness import Visit
 from midplan.controller.manifests import LABELS, NAME
-from midplan.controller.terraform.api import RUNNER_LABEL, Terraform
-from midplan.controller.terraform.backend import lock_in
+from midplan.controller.terraform.prerequisites.backend import lock_in
+from midplan.controller.terraform.resource.status import RUNNER_LABEL, Terraform
 from midplan.kube import Json, Pod
 from midplan.runtime import Change
 from midplan.testbed.reference.sandbox import ReferenceSandbox

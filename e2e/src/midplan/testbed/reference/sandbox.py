@@ -16,11 +16,10 @@ from midplan.base.errors import MidplanError
 from midplan.chaos.witness import Hold, Witness, archive, serve_witness
 from midplan.controller import policies
 from midplan.controller.manifests import HTTP_PORT, LABELS, NAME, Install, controller_objects
-from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
-from midplan.controller.terraform.backend import ClusterState, lock_in
-from midplan.controller.terraform.crd import crd
-from midplan.controller.terraform.locks import Lock
-from midplan.controller.terraform.sources import FLUX_SOURCES
+from midplan.controller.terraform.prerequisites.backend import KubernetesBackend, Lock, lock_in
+from midplan.controller.terraform.prerequisites.sources import FLUX_SOURCES
+from midplan.controller.terraform.resource.crd import crd
+from midplan.controller.terraform.resource.status import RUNNER_LABEL, TERRAFORMS, Terraform
 from midplan.kube import Json, Key, Object, Pod, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS, EVENTS, LEASES, SECRETS
 from midplan.link import Policy
@@ -182,7 +181,7 @@ class ReferenceSandbox(Sandbox):
     def lease(self, name: str) -> Key:
         """The Lease that locks the object's state."""
         if tf := self.terraforms.get(self.key(name)):
-            return ClusterState(self.kube, tf).lease
+            return KubernetesBackend(self.kube, tf).lease
         return self.key(f"lock-tfstate-default-{name}")
 
     async def event(self, name: str, reason: str) -> Json:

@@ -19,7 +19,7 @@ from midplan.chaos.witness import Gate, Hold
 from midplan.cluster.interface import SPARE
 from midplan.controller import policies
 from midplan.controller.settings import ControllerSettings
-from midplan.controller.terraform.api import TERRAFORMS
+from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Json, Pod
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.lint.service_config import entry_for

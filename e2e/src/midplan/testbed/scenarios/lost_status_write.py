@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from midplan.base.durations import format_duration
 from midplan.chaos.api_proxy import ApiFault, Injection, api_proxy
-from midplan.controller.terraform.api import Terraform
+from midplan.controller.terraform.resource.status import Terraform
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from midplan.controller.terraform.api import RUNNER_LABEL, TERRAFORMS, Terraform
 from midplan.kube import Json, Pod
 from midplan.link import Policy
+
+from ..resource.status import RUNNER_LABEL, TERRAFORMS, Terraform
 
 CONTAINER = "runner"
 PORT = 30000
@@ -34,7 +35,7 @@ class RunnerOptions:
 
 
 def server_name(pod: Pod) -> str:
-    """The name in its certificate. Pod IPs are reused, so the address proves nothing."""
+    """Returns the name in the pod's certificate. Pod IPs are reused, so they prove nothing."""
     return f"{pod.uid}.runner.midplan.dev"
 
 
@@ -70,8 +71,8 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
         "initContainers": [
             {"securityContext": CONTAINER_SECURITY} | c for c in spec["initContainers"]
         ],
-        "restartPolicy": "Never",  # a restarted runner would have lost its workspace
-        "hostname": f"runner-{token}",  # tofu puts it in the lock, which then names one pod
+        "restartPolicy": "Never",  # A restarted runner would have lost its workspace.
+        "hostname": f"runner-{token}",  # tofu writes this in the lock, so it names one pod.
         "serviceAccountName": tf.spec.service_account_name,
         "terminationGracePeriodSeconds": tf.spec.runner_termination_grace_period_seconds,
         "enableServiceLinks": False,
@@ -90,14 +91,14 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
 def _arguments(policy: Policy) -> list[str]:
     arguments = ["--host", "$(POD_IP)", "--port", str(PORT)]
     arguments += ["--tls-dir", _MOUNTS["midplan-tls"], "--work-dir", _MOUNTS["midplan-work"]]
-    if keepalive := policy.keepalive:  # or a Plan whose caller has vanished would keep its lock
+    if keepalive := policy.keepalive:  # Pings end a Plan whose caller has vanished.
         arguments += ["--keepalive-time", str(keepalive.time)]
         arguments += ["--keepalive-timeout", str(keepalive.timeout)]
     return arguments
 
 
 def _environment(users: list[Json], options: RunnerOptions) -> list[Json]:
-    """Only the install can allow chaos: ours replace the template's, and `env` beats `envFrom`."""
+    """Our variables replace the template's, so that only the installation can allow chaos."""
     ours = [
         field_variable("POD_IP", "status.podIP"),
         {"name": "MIDPLAN_ALLOW_CHAOS", "value": str(options.allow_chaos).lower()},

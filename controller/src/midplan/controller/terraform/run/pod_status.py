@@ -1,23 +1,22 @@
-"""What a runner pod's status says: that it runs, why it cannot start, or why it has gone."""
-
-import time
+"""Reads a runner pod's status. Each `why_` function returns a reason, or "" if there is none."""
 
 from midplan.controller.janitor.rules import diagnose
-from midplan.controller.terraform.pod import CONTAINER
 from midplan.kube import Pod
 from midplan.kube.models import ContainerState, StateDetail
 
+from .pod_template import CONTAINER
+
 STATUS_UNKNOWN = "ContainerStatusUnknown"
 """The kubelet reports a container as terminated for this reason when it cannot find it."""
-_KILLED = (0, 137, 143)  # it was told to stop, and did not fail by itself
+_KILLED = (0, 137, 143)  # These exit codes mean that it was stopped, and did not crash.
 
 
 def is_running(pod: Pod) -> bool:
     return bool(pod.status.pod_ip and _runner_state(pod).running)
 
 
-def why_pending(pod: Pod) -> str:
-    if stuck := diagnose(pod, time.time(), grace=0):
+def why_pending(pod: Pod, now: float) -> str:
+    if stuck := diagnose(pod, now, grace=0):
         return f"{stuck.reason}: {stuck.message}"
     scheduled = pod.condition("PodScheduled")
     if scheduled and scheduled.status == "False":
@@ -26,7 +25,6 @@ def why_pending(pod: Pod) -> str:
 
 
 def why_crashed(pod: Pod | None) -> str:
-    """Which container failed by itself, or nothing."""
     if pod is None or pod.deleting:
         return ""
     inits = ((c.name, c.state.terminated) for c in pod.status.init_container_statuses)
@@ -37,7 +35,6 @@ def why_crashed(pod: Pod | None) -> str:
 
 
 def why_gone(pod: Pod | None) -> str:
-    """Why no answer can come from the pod, or nothing."""
     if pod is None:
         return "its pod was deleted"
     if ended := termination(pod):
@@ -48,7 +45,7 @@ def why_gone(pod: Pod | None) -> str:
 
 
 def why_exited(pod: Pod | None) -> str:
-    """Like `why_gone`, but nothing if the status is a guess, and the runner may yet answer."""
+    """Unlike `why_gone`, this ignores a status that is a guess, as the runner may yet answer."""
     ended = pod and termination(pod)
     return why_gone(pod) if pod is None or (ended and ended.reason != STATUS_UNKNOWN) else ""
 
@@ -58,11 +55,11 @@ def why_gone_or_deleting(pod: Pod | None) -> str:
 
 
 def termination(pod: Pod) -> StateDetail | None:
-    """The kubelet's own word. A Failed phase is not: the control plane sets it on lost nodes."""
+    """Only a kubelet sets this. The control plane also sets the phase Failed, on a lost node."""
     return _runner_state(pod).terminated
 
 
 def _runner_state(pod: Pod) -> ContainerState:
-    """By name, since a sidecar may have been injected, and its end proves nothing."""
+    """The container is found by name, because a sidecar may have been injected."""
     states = (c.state for c in pod.status.container_statuses if c.name == CONTAINER)
     return next(states, ContainerState())

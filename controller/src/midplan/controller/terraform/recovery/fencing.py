@@ -7,30 +7,30 @@ has stopped tofu by then. The Lease alone does not count, since a frozen runner 
 """
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from midplan.base.lease import Observer
-from midplan.controller.terraform.api import CallRecord
-from midplan.controller.terraform.pod_state import STATUS_UNKNOWN, termination
 from midplan.kube import Client, Conflict, Key, Node, Pod
 from midplan.kube.models import StateDetail
 from midplan.kube.resources import LEASES, NODES
 from midplan.runtime import Change, Informer
 
-REMEMBERED = 512
+from ..resource.status import CallRecord
+from ..run.locks import PROOF_POLL
+from ..run.pod_status import STATUS_UNKNOWN, termination
+
+MAX_CACHED = 512
 LONGEST_GAP = 0.75
-"""Of a node's Lease, which its kubelet renews every quarter. A longer gap was an absence."""
+"""A kubelet renews its Lease after a quarter of its duration. A gap of this much is an outage."""
 
 
 @dataclass(frozen=True)
 class Proof:
     why: str
-    at: float | None = None
-    """When it stopped, on its node's clock, if that is known."""
+    at: float | None = None  # This is when it stopped, on its node's clock.
     exit_code: int | None = None
 
 
@@ -41,42 +41,38 @@ class _Heartbeats:
 
 
 class Fencing:
-    """Pod exits, heartbeats and renewals are remembered in memory alone. Losing them in a restart
-    delays an unlock, but never makes one unsafe."""
+    """Pod exits, heartbeats and renewals are cached in memory. Losing the cache in a restart
+    delays an unlock, but never makes one unsafe. `clock` must be monotonic."""
 
     def __init__(
-        self,
-        kube: Client,
-        pods: Informer[Pod],
-        delay: float,
-        clock: Callable[[], float] = time.monotonic,
+        self, kube: Client, pods: Informer[Pod], delay: float, clock: Callable[[], float]
     ) -> None:
-        self.look_every = min(delay / 3, 2.0)  # often enough to see no gap in healthy heartbeats
+        self.poll_interval = min(delay / 3, PROOF_POLL)  # Polling must not miss heartbeats.
         self._delay = delay
         self._kube = kube
         self._clock = clock
         self._terminated: dict[str, StateDetail] = {}
         self._heartbeats: dict[str, _Heartbeats] = {}
         self._leases: dict[str, Observer] = {}
-        pods.on_change(self._notice)
+        pods.on_change(self._cache_exit)
 
     async def proof(
-        self, namespace: str, record: CallRecord, pod: Pod | None, *, vouched: bool = False
+        self, namespace: str, record: CallRecord, pod: Pod | None, *, forced: bool = False
     ) -> Proof | None:
-        """`pod` is the record's pod, or None if it no longer exists. `vouched` is a person's word
-        that it has stopped, which is one more sign, and is enough if the runner held no Lease."""
+        """`pod` is the record's pod, or None if it no longer exists. `forced` means that a person
+        says it has stopped. That is one more sign, and is enough if the runner held no Lease."""
         reports = [pod and termination(pod), self._terminated.get(record.pod_uid)]
         if ended := next((r for r in reports if r and r.reason != STATUS_UNKNOWN), None):
-            # The API keeps whole seconds.
+            # The API rounds this time down to a whole second.
             at = ended.finished_at.timestamp() + 1 if ended.finished_at else None
             return Proof(f"its container exited with code {ended.exit_code}", at, ended.exit_code)
-        word = "spec.tfstate.forceUnlock vouches that it stopped" if vouched else ""
+        claim = "spec.tfstate.forceUnlock vouches that it stopped" if forced else ""
         if not record.lease_seconds:
-            return Proof(word) if word else None
+            return Proof(claim) if claim else None
         lease = Key(namespace, record.pod)
         # The Lease is read even with no sign, so that its time is already running when one comes.
         seen = await self._observe(lease, record.pod_uid, record.lease_seconds)
-        sign = word or await self._sign(record, pod, status_unknown=any(reports))
+        sign = claim or await self._sign(record, pod, status_unknown=any(reports))
         if sign and await self._revoke(lease, record.pod_uid, seen):
             return Proof(f"{sign}, and its Lease ran out")
         return None
@@ -90,7 +86,7 @@ class Fencing:
         node = Node.model_validate(raw)
         if node.out_of_service:
             return f"its node {record.node} is out of service"
-        if not node.ready:  # a kubelet goes on heartbeating while its container runtime is down
+        if not node.ready:  # A kubelet sends heartbeats even if its container runtime is down.
             self._heartbeats.pop(record.pod_uid, None)
         elif pod is None and await self._node_has_had_time(record):
             return f"its node {record.node} has been Ready since the pod was deleted"
@@ -105,7 +101,7 @@ class Fencing:
         return seen
 
     async def _revoke(self, key: Key, pod_uid: str, seen: Observer) -> bool:
-        """True if the Lease has run out and is gone, so that the runner can never renew it."""
+        """Deletes an expired Lease, so that it cannot be renewed. Returns True if it is gone."""
         if not seen.has_run_out(self._clock()):
             return False
         if seen.version is None:
@@ -113,7 +109,7 @@ class Fencing:
         try:
             # If something else has just deleted it, it may have been renewed first.
             deleted = await self._kube.delete(LEASES, key, version=seen.version)
-        except Conflict:  # it has just been renewed
+        except Conflict:  # The runner has just renewed it.
             return False
         if deleted:
             self._leases[pod_uid] = Observer(seen.duration, None, since=-math.inf)
@@ -136,13 +132,13 @@ class Fencing:
         since = seen.unbroken_since
         return since is not None and latest - since >= record.grace_seconds + self._delay
 
-    def _notice(self, change: Change[Pod]) -> None:
+    def _cache_exit(self, change: Change[Pod]) -> None:
         # A gracefully deleted pod reports its end just before it goes, too briefly to be read.
         if not (pod := change.new or change.old):
             return
         known = self._terminated.get(pod.uid)
         if known and known.reason != STATUS_UNKNOWN:
-            return  # a kubelet that later loses track of the container cannot undo its end
+            return  # An exit stands, even if the kubelet later loses track of the container.
         if ended := termination(pod):
             self._terminated[pod.uid] = ended
             _forget_oldest(self._terminated)
@@ -151,5 +147,5 @@ class Fencing:
 
 
 def _forget_oldest(memory: dict[str, Any]) -> None:
-    if len(memory) > REMEMBERED:
+    if len(memory) > MAX_CACHED:
         del memory[next(iter(memory))]

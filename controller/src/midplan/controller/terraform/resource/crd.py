@@ -1,8 +1,9 @@
 """The CustomResourceDefinition, generated from the models."""
 
-from midplan.controller.terraform.api import TERRAFORMS, Status
-from midplan.controller.terraform.spec import UNSUPPORTED, Spec
 from midplan.kube import Json, Model
+
+from .spec import UNSUPPORTED, Spec
+from .status import TERRAFORMS, Status
 
 _ANYTHING: Json = {"x-kubernetes-preserve-unknown-fields": True}
 _READY = '.status.conditions[?(@.type=="Ready")]'
@@ -54,7 +55,7 @@ def _structural(node: Json, definitions: Json) -> Json:
     if reference := node.pop("$ref", None):
         node = definitions[reference.rpartition("/")[2]] | node
     title = node.pop("title", None)
-    node.pop("default", None)  # the models apply defaults, so stored specs stay as written
+    node.pop("default", None)  # The models apply defaults, so a stored spec stays as written.
     if "properties" in node:
         fields = node["properties"].items()
         node["properties"] = {name: _structural(field, definitions) for name, field in fields}

@@ -5,21 +5,23 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from midplan.controller.terraform.api import Goal, Terraform
-from midplan.controller.terraform.backend import backend_hcl
-from midplan.controller.terraform.setbacks import Stalled, Waiting
-from midplan.controller.terraform.sources import Source, read_source
-from midplan.controller.terraform.spec import Spec, VarsFrom
-from midplan.controller.terraform.trust import Keys
 from midplan.kube import Client, Json
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
 from midplan.proto.v1.runner_pb2 import InitRequest, Variable
 
+from ..resource.spec import Spec, VarsFrom
+from ..resource.status import Goal, Terraform
+from ..resource.transitions import Stalled, Waiting
+from .backend import backend_hcl
+from .certificates import Keys
+from .sources import Artifact, Files, read_source
+
 
 @dataclass(frozen=True)
 class Inputs:
-    source: Source
+    source: Files | Artifact
     init: InitRequest = field(repr=False)
+    keys: Keys = field(repr=False)
     goal: Goal
 
 
@@ -48,42 +50,39 @@ async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
         request=request[:32],
         destroy=destroy,
     )
-    return Inputs(source, init, goal)
+    return Inputs(source, init, keys, goal)
 
 
 def references(spec: Spec) -> Iterator[tuple[str, str]]:
-    """The kind and name of each object whose change is a reason to reconcile."""
+    """Yields the kind and name of each object whose change is a reason to reconcile."""
     yield spec.source_ref.kind, spec.source_ref.name
-    yield from ((holder.kind, holder.name) for holder in _holders(spec))
+    yield from ((source.kind, source.name) for source in _variable_sources(spec))
     yield from (("Terraform", dependency.name) for dependency in spec.depends_on)
     for secret in filter(None, [spec.cli_config_secret_ref, spec.write_outputs_to_secret]):
         yield "Secret", secret.name
 
 
-def _holders(spec: Spec) -> Iterator[VarsFrom]:
-    """Where variables are read from, a `valueFrom` being a `varsFrom` of one key."""
+def _variable_sources(spec: Spec) -> Iterator[VarsFrom]:
+    """Yields the objects that hold variables. A `valueFrom` counts as a `varsFrom` of one key."""
     for variable in spec.vars:
-        if source := variable.value_from:
-            for kind, ref in (
-                ("Secret", source.secret_key_ref),
-                ("ConfigMap", source.config_map_key_ref),
-            ):
-                if ref:
-                    keys = [f"{ref.key}:{variable.name}"]
-                    yield VarsFrom.model_validate(ref.wire() | {"kind": kind, "varsKeys": keys})
+        source = variable.value_from
+        if source and (ref := source.secret_key_ref or source.config_map_key_ref):
+            kind = "Secret" if source.secret_key_ref else "ConfigMap"
+            keys = [f"{ref.key}:{variable.name}"]
+            yield VarsFrom.model_validate(ref.wire() | {"kind": kind, "varsKeys": keys})
     yield from spec.vars_from
 
 
 async def _variables(kube: Client, tf: Terraform) -> list[Variable]:
     values = {v.name: (v.value, False) for v in tf.spec.vars if not v.value_from}
-    for holder in _holders(tf.spec):
-        data = await _data(kube, tf, holder.kind, holder.name, optional=holder.optional)
-        for entry in holder.vars_keys or data:
+    for source in _variable_sources(tf.spec):
+        data = await _data(kube, tf, source.kind, source.name, optional=source.optional)
+        for entry in source.vars_keys or data:
             key, _, name = entry.partition(":")
             if key in data:
-                values[name or key] = data[key], holder.kind == "Secret"
-            elif not holder.optional:
-                message = f"Waiting for {holder.kind} {holder.name} to have the key {key}: add it."
+                values[name or key] = data[key], source.kind == "Secret"
+            elif not source.optional:
+                message = f"Waiting for {source.kind} {source.name} to have the key {key}: add it."
                 raise Waiting("VarsGenerationFailed", message)
     return [
         Variable(name=name, json_value=json.dumps(value, sort_keys=True), secret=secret)
@@ -92,7 +91,7 @@ async def _variables(kube: Client, tf: Terraform) -> list[Variable]:
 
 
 async def _secrets_in_environment(kube: Client, tf: Terraform) -> list[str]:
-    """The runner cannot tell which of its own variables came from Secrets."""
+    """The runner must redact these values, but cannot tell which variables came from Secrets."""
     pod, found = tf.spec.runner_pod_template.spec, []
     refs = [_part(_part(variable, "valueFrom"), "secretKeyRef") for variable in pod.env]
     for ref in filter(None, refs + [_part(source, "secretRef") for source in pod.env_from or ()]):
@@ -103,7 +102,7 @@ async def _secrets_in_environment(kube: Client, tf: Terraform) -> list[str]:
 
 
 def _part(whole: Json, name: str) -> Json:
-    """A part of another shape is left for the API server, which names it as it refuses the pod."""
+    """A malformed part is ignored here, because the API server names it when it refuses the pod."""
     return part if isinstance(part := whole.get(name), dict) else {}
 
 
@@ -130,17 +129,13 @@ async def _data(
     try:
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
     except UnicodeDecodeError:
-        message = (
-            f"The Secret {name} holds a value that is not UTF-8 text. Encode it, in base64 say."
-        )
+        message = f"The Secret {name} holds a value that is not UTF-8 text. Encode it in base64."
         raise Stalled("VarsGenerationFailed", message) from None
 
 
 def _refuse_other_namespaces(tf: Terraform) -> None:
-    for ref in filter(
-        None, [tf.spec.source_ref, tf.spec.cli_config_secret_ref, *tf.spec.depends_on]
-    ):
-        if ref.namespace and ref.namespace != tf.metadata.namespace:
+    for ref in tf.spec.source_ref, tf.spec.cli_config_secret_ref, *tf.spec.depends_on:
+        if ref and ref.namespace and ref.namespace != tf.metadata.namespace:
             message = (
                 f"{ref.namespace}/{ref.name} is in another namespace. A namespace is the trust "
                 f"boundary, so refer only to objects in {tf.metadata.namespace}."

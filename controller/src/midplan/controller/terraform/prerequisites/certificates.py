@@ -1,17 +1,18 @@
-"""The authority behind mTLS, and the key behind plan IDs. They persist in one Secret."""
+"""The certificate authority for mTLS, whose key also keys the digests. A Secret stores it."""
 
 import asyncio
 import base64
 import hashlib
 import hmac
 import json
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from midplan.base.pki import YEAR, Authority, KeyPair
-from midplan.controller.terraform.setbacks import Failed
 from midplan.kube import Client, Json, Key
 from midplan.kube.resources import SECRETS
+
+from ..resource.transitions import Failed
 
 SECRET_NAME = "midplan-ca"
 CONTROLLER_NAME = "midplan-controller"
@@ -26,15 +27,16 @@ class Keys:
     renew_at: float
 
     def digest(self, *parts: object) -> str:
-        """Keyed, so that a status reader cannot test guesses at a secret variable against it."""
+        """The digest is keyed, so a reader of status cannot use it to guess a secret variable."""
         return hmac.new(self.authority.key, json.dumps(parts).encode(), hashlib.sha256).hexdigest()
 
 
-class Trust:
-    """An authority that is missing or near its end is replaced. Runners certified by the old
-    one can then not be reached, and go the way of any lost runner."""
+class Certificates:
+    """An authority that is missing or near its end is replaced. Runners that the old one
+    certified can then no longer be reached, and are treated like any other lost runner."""
 
-    def __init__(self, kube: Client, namespace: str) -> None:
+    def __init__(self, kube: Client, namespace: str, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._kube = kube
         self._key = Key(namespace, SECRET_NAME)
         self._keys: Keys | None = None
@@ -42,24 +44,25 @@ class Trust:
 
     async def keys(self) -> Keys:
         async with self._loading:
-            if self._keys is None or time.time() > self._keys.renew_at:
+            if self._keys is None or self._clock() > self._keys.renew_at:
                 self._keys = await self._load()
             return self._keys
 
     async def _load(self) -> Keys:
         secret = await self._kube.find(SECRETS, self._key)
         if secret is None:
-            secret = await self._kube.create(SECRETS, {"metadata": self._key._asdict()} | _fresh())
+            secret = await self._kube.create(
+                SECRETS, {"metadata": self._key._asdict()} | _new_authority()
+            )
         keys = self._decode(secret)
-        if time.time() > keys.renew_at:
-            keys = self._decode(await self._kube.update(SECRETS, secret | _fresh()))
+        if self._clock() > keys.renew_at:
+            keys = self._decode(await self._kube.update(SECRETS, secret | _new_authority()))
         return keys
 
     def _decode(self, secret: Json) -> Keys:
         try:
-            authority = Authority(
-                *(base64.b64decode(secret["data"][k]) for k in ("ca.crt", "ca.key"))
-            )
+            certificate, key = secret["data"]["ca.crt"], secret["data"]["ca.key"]
+            authority = Authority(base64.b64decode(certificate), base64.b64decode(key))
             own = authority.issue(CONTROLLER_NAME, client=True, hosts=[CONTROLLER_NAME])
             return Keys(authority, own, min(authority.expires, own.expires) - RENEW_MARGIN)
         except (KeyError, TypeError, ValueError):
@@ -67,11 +70,10 @@ class Trust:
             raise Failed("CertificateInvalid", message) from None
 
 
-def encoded(**files: bytes) -> Json:
-    """A Secret's data. `ca_crt` names the key `ca.crt`."""
-    return {name.replace("_", "."): base64.b64encode(body).decode() for name, body in files.items()}
+def secret_data(files: dict[str, bytes]) -> Json:
+    return {name: base64.b64encode(body).decode() for name, body in files.items()}
 
 
-def _fresh() -> Json:
+def _new_authority() -> Json:
     authority = Authority.create("midplan")
-    return {"data": encoded(ca_crt=authority.certificate, ca_key=authority.key)}
+    return {"data": secret_data({"ca.crt": authority.certificate, "ca.key": authority.key})}

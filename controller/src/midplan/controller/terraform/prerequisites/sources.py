@@ -4,17 +4,17 @@ import base64
 import hashlib
 import json
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol
 
 import aiohttp
 
-from midplan.controller.terraform.api import Terraform
-from midplan.controller.terraform.setbacks import Failed, Waiting
 from midplan.kube import Client, Json, Resource
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.proto.v1.runner_pb2 import File
+
+from ..resource.status import Terraform
+from ..resource.transitions import Failed, Waiting
 
 CHUNK = 256 * 1024
 FLUX_SOURCES = {
@@ -30,15 +30,7 @@ _DOWNLOAD = aiohttp.ClientTimeout(total=900, sock_connect=10, sock_read=60)
 Contents = tuple[list[File], AsyncIterator[bytes]]
 
 
-class Source(Protocol):
-    @property
-    def revision(self) -> str: ...
-    @property
-    def digest(self) -> str: ...
-    def open(self) -> AbstractAsyncContextManager[Contents]: ...
-
-
-async def read_source(kube: Client, tf: Terraform) -> Source:
+async def read_source(kube: Client, tf: Terraform) -> "Files | Artifact":
     kind, name = tf.spec.source_ref.kind, tf.spec.source_ref.name
     raw = await kube.find(FLUX_SOURCES.get(kind, CONFIG_MAPS), tf.sibling(name))
     if raw is None:
@@ -68,7 +60,7 @@ class Files:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Contents]:
         async def chunks() -> AsyncIterator[bytes]:
-            for body in self.files.values():  # a ConfigMap holds 1 MiB at most
+            for body in self.files.values():  # Each fits in a message, as a ConfigMap is small.
                 yield body
 
         manifest = [
@@ -80,7 +72,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Artifact:
-    """It streams through to the runner, which checks the digest before it unpacks anything."""
+    """An artifact is streamed to the runner, which checks the digest before it unpacks anything."""
 
     url: str
     revision: str
@@ -100,7 +92,7 @@ class Artifact:
                 file = File(name="artifact.tar.gz", length=length, digest=self.digest, archive=True)
                 yield [file], response.content.iter_chunked(CHUNK)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise self._failed(type(error).__name__) from None  # the text may quote a signed URL
+            raise self._failed(type(error).__name__) from None  # Its text may hold a signed URL.
 
     def _failed(self, cause: str) -> Failed:
         message = f"Could not download the artifact of {self.revision} ({cause})."

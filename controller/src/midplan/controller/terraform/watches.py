@@ -1,38 +1,38 @@
 """Which changes queue which Terraform objects. Our own status writes never queue their object."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from midplan.controller.terraform.api import FINALIZER, RUNNER_LABEL, Terraform
-from midplan.controller.terraform.inputs import references
-from midplan.controller.terraform.parts import Parts
-from midplan.controller.terraform.pod_state import why_gone
-from midplan.controller.terraform.publish import plan_name
-from midplan.controller.terraform.sources import FLUX_SOURCES, artifact_of
 from midplan.kube import Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import CONFIG_MAPS, CRDS, SECRETS
 from midplan.runtime import Change, Controller, Informer, Manager
+from midplan.runtime.index import Index
+
+from .prerequisites.inputs import references
+from .prerequisites.sources import FLUX_SOURCES, artifact_of
+from .resource.status import FINALIZER, RUNNER_LABEL, Terraform
+from .run.pod_status import why_gone
+from .run.pods import RunnerPods
+from .run.publish import plan_name
 
 
-class Triggers:
+class Watches:
     def __init__(
-        self, manager: Manager, controller: Controller, parts: Parts, namespace: str
+        self, manager: Manager, controller: Controller, cache: Informer[Terraform], namespace: str
     ) -> None:
         self._manager = manager
         self._controller = controller
-        self._parts = parts
+        self._cache = cache
         self._namespace = namespace
-        self._users: dict[tuple[str, Key], set[Key]] = defaultdict(set)
+        self._referrers = Index(cache, _referred_to)
 
-    def install(self) -> None:
+    def install(self, pod_cache: Informer[Pod], pods: RunnerPods) -> None:
         manager, controller = self._manager, self._controller
-        self._parts.terraforms.on_change(self._index)
-        controller.watch(self._parts.terraforms, self._terraform_changed)
-        controller.watch(self._parts.pods, self._pod_changed)
-        # Names and versions only: no Secret's or ConfigMap's contents is ever cached.
+        controller.watch(self._cache, self._terraform_changed)
+        controller.watch(pod_cache, partial(self._pod_changed, pods))
+        # Only names and versions are cached, and never the contents of a Secret or a ConfigMap.
         names = Selection(self._namespace, metadata_only=True)
         for resource in CONFIG_MAPS, SECRETS:
             self._watch_references(manager.informer(resource, _version, names))
@@ -42,7 +42,7 @@ class Triggers:
             manager.job(crd, partial(self._watch_while_served, served, Key("", crd), resource))
 
     async def _watch_while_served(self, crds: Informer[bool], crd: Key, resource: Resource) -> None:
-        """Flux may be installed after us, be too old, or go. A missing kind is not polled for."""
+        """Flux can be installed or removed at any time, so its CRDs say when to watch its kinds."""
         while True:
             await crds.until(crd, bool)
             sources = self._manager.informer(resource, artifact_of, Selection(self._namespace))
@@ -56,57 +56,46 @@ class Triggers:
                 self._manager.informers.remove(sources)
 
     def _watch_references(self, informer: Informer[Any], *, initial: bool = False) -> None:
-        def users(change: Change[Any]) -> Iterable[Key]:
-            news = change.old != change.new and (initial or not change.initial)
-            return self._users.get((informer.resource.kind, change.key), ()) if news else ()
+        def referrers(change: Change[Any]) -> list[Key]:
+            if change.old == change.new or (change.initial and not initial):
+                return []
+            return [tf.key for tf in self._referrers.get((informer.resource.kind, change.key))]
 
-        self._controller.watch(informer, users)
+        self._controller.watch(informer, referrers)
 
     def _terraform_changed(self, change: Change[Terraform]) -> Iterator[Key]:
         old, new = change.old, change.new
-        if new and (old is None or _request(old) != _request(new) or _damaged(old, new)):
+        if new and (old is None or _request(old) != _request(new) or _tampered_with(old, new)):
             yield change.key
         if _readiness(old) != _readiness(new) and not change.initial:
-            for key in self._users.get(("Terraform", change.key), ()):
-                if (dependant := self._parts.terraforms.get(key)) and not dependant.ready:
-                    yield key
+            dependants = self._referrers.get(("Terraform", change.key))
+            yield from (dependant.key for dependant in dependants if not dependant.ready)
         if old and (new is None or old.spec.depends_on != new.spec.depends_on):
             for ref in old.spec.depends_on:
-                dependency = self._parts.terraforms.get(old.sibling(ref.name))
+                dependency = self._cache.get(old.sibling(ref.name))
                 if dependency and dependency.deleting:
                     yield dependency.key
 
-    def _pod_changed(self, change: Change[Pod]) -> Iterator[Key]:
+    def _pod_changed(self, pods: RunnerPods, change: Change[Pod]) -> Iterator[Key]:
         pod = change.new or change.old
         assert pod
-        tf = self._parts.terraforms.get(Key(pod.key.namespace, pod.metadata.labels[RUNNER_LABEL]))
-        if tf is None or change.key in self._parts.runners.in_use:
+        tf = self._cache.get(Key(pod.key.namespace, pod.metadata.labels[RUNNER_LABEL]))
+        if tf is None or change.key in pods.in_use:
             return
-        stray = change.old is None  # as from a create that was reported as failed, yet committed
+        stray = change.old is None  # A create that was reported as failed can still commit.
         awaited = any(c.pod_uid == pod.uid and c.call != "Plan" for c in tf.status.calls)
         if stray or (awaited and why_gone(change.new)):
             yield tf.key
 
-    def _index(self, change: Change[Terraform]) -> None:
-        if change.old and change.new and _request(change.old) == _request(change.new):
-            return
-        for kind, name in _watched_by(change.old) if change.old else ():
-            entry = kind, Key(change.key.namespace, name)
-            self._users[entry].discard(change.key)
-            if not self._users[entry]:
-                del self._users[entry]
-        for kind, name in _watched_by(change.new) if change.new else ():
-            self._users[kind, Key(change.key.namespace, name)].add(change.key)
+
+def _referred_to(tf: Terraform) -> list[tuple[str, Key]]:
+    named = [*references(tf.spec), (CONFIG_MAPS.kind, plan_name(tf))]
+    return [(kind, tf.sibling(name)) for kind, name in named]
 
 
-def _watched_by(tf: Terraform) -> Iterator[tuple[str, str]]:
-    yield from references(tf.spec)
-    yield CONFIG_MAPS.kind, plan_name(tf)
-
-
-def _damaged(old: Terraform, new: Terraform) -> bool:
-    """Whether someone else has just edited the status, or taken our finalizer away."""
-    edited = old.status != new.status and not new.status.intact
+def _tampered_with(old: Terraform, new: Terraform) -> bool:
+    """Returns whether someone else has just edited the status, or removed our finalizer."""
+    edited = old.status != new.status and not new.status.unedited
     unguarded = FINALIZER in old.metadata.finalizers and FINALIZER not in new.metadata.finalizers
     return edited or (unguarded and not new.deleting)
 

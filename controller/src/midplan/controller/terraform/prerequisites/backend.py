@@ -1,14 +1,15 @@
-"""Where state lives. By default in a Secret, locked by a Lease, and both outlive any runner."""
+"""The default back end keeps the state in a Secret and its lock in a Lease. Both outlive pods."""
 
 import json
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from midplan.controller.terraform.api import Terraform
-from midplan.controller.terraform.locks import Lock
 from midplan.kube import Client, Conflict, Json, Key
+from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, SECRETS
+
+from ..resource.status import Terraform
 
 _LOCK_INFO = "app.terraform.io/lock-info"
 _MAX_CONFLICTS = 5
@@ -29,17 +30,28 @@ def backend_hcl(tf: Terraform) -> str:
 
 
 @dataclass(frozen=True)
-class ClusterState:
-    """The default back end, reached with no runner."""
+class Lock:
+    id: str
+    owner: str
+    operation: str
+    created: float
+
+    def __str__(self) -> str:
+        return f"{self.id}, taken by {self.owner} for {self.operation} at {timestamp(self.created)}"
+
+
+@dataclass(frozen=True)
+class KubernetesBackend:
+    """The controller can reach this back end by itself, without a runner."""
 
     kube: Client
     tf: Terraform
 
     @staticmethod
-    def of(kube: Client, tf: Terraform) -> "ClusterState | None":
+    def of(kube: Client, tf: Terraform) -> "KubernetesBackend | None":
         if tf.spec.backend_config.disable or tf.spec.backend_config.custom_configuration:
             return None
-        return ClusterState(kube, tf)
+        return KubernetesBackend(kube, tf)
 
     @property
     def secret(self) -> Key:
@@ -53,7 +65,7 @@ class ClusterState:
         return lock_in(await self.kube.find(LEASES, self.lease))
 
     async def unlock(self, lock_id: str) -> bool:
-        """False if that lock was no longer held."""
+        """Returns False if that lock was no longer held."""
         # Whatever the workspace, the first init locks the default one.
         keys = {self.lease, self.tf.sibling(f"lock-tfstate-default-{_suffix(self.tf)}")}
         return any([await self._release(key, lock_id) for key in keys])
@@ -65,7 +77,7 @@ class ClusterState:
                 return False
             del lease["spec"]["holderIdentity"]
             lease["metadata"].get("annotations", {}).pop(_LOCK_INFO, None)
-            with suppress(Conflict):  # its holder may have let go, or it may only have been edited
+            with suppress(Conflict):  # The next round shows whether the holder has changed.
                 await self.kube.update(LEASES, lease)
                 return True
         raise Conflict(409, f"the Lease {key} keeps changing, so its lock could not be released")
@@ -91,6 +103,6 @@ def _suffix(tf: Terraform) -> str:
 
 
 def _quoted(text: str) -> str:
-    """An HCL string that is only text: `${` and `%{` would start a template."""
+    """Quotes text for HCL, in which `${` and `%{` would otherwise start a template."""
     quoted = json.dumps(text, ensure_ascii=False)
     return quoted.replace("${", "$${").replace("%{", "%%{")

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from midplan.controller.terraform.api import TERRAFORMS, Terraform
-from midplan.controller.terraform.setbacks import Stalled, Waiting
 from midplan.kube import Client, Key, Selection
 from midplan.runtime import Informer
+
+from ..resource.status import TERRAFORMS, Terraform
+from ..resource.transitions import Stalled, Waiting
 
 
 async def require_dependencies(kube: Client, cache: Informer[Terraform], tf: Terraform) -> None:
@@ -13,7 +14,7 @@ async def require_dependencies(kube: Client, cache: Informer[Terraform], tf: Ter
         message = f"dependsOn forms a cycle: {' -> '.join(cycle)}. Remove one of its links."
         raise Stalled("DependencyCycle", message)
     for ref in tf.spec.depends_on:
-        raw = await kube.find(TERRAFORMS, tf.sibling(ref.name))  # it may be in another shard
+        raw = await kube.find(TERRAFORMS, tf.sibling(ref.name))  # It may be in another shard.
         dependency = Terraform.model_validate(raw) if raw else None
         if dependency is None or not dependency.ready:
             state = "does not exist"
@@ -24,7 +25,7 @@ async def require_dependencies(kube: Client, cache: Informer[Terraform], tf: Ter
 
 
 async def require_no_dependants(kube: Client, tf: Terraform) -> None:
-    listing = await kube.list(TERRAFORMS, Selection(tf.metadata.namespace))  # every shard's
+    listing = await kube.list(TERRAFORMS, Selection(tf.metadata.namespace))  # All shards count.
     dependants = [
         other.metadata.name
         for other in map(Terraform.model_validate, listing.items)
@@ -36,7 +37,7 @@ async def require_no_dependants(kube: Client, tf: Terraform) -> None:
 
 
 def find_cycle(tf: Terraform, lookup: Callable[[Key], Terraform | None]) -> list[str]:
-    """The shortest chain of names from `tf` back to itself, or none."""
+    """Returns the shortest chain of names from `tf` back to itself, or an empty list."""
     start = tf.metadata.name
     reached_from: dict[str, str] = {}
     frontier = [tf]
@@ -45,7 +46,9 @@ def find_cycle(tf: Terraform, lookup: Callable[[Key], Terraform | None]) -> list
             if ref.name not in reached_from:
                 reached_from[ref.name] = current.metadata.name
                 frontier += filter(None, [lookup(tf.sibling(ref.name))])
-    chain = [start] if start in reached_from else []
-    while chain and (len(chain) == 1 or chain[-1] != start):
+    if start not in reached_from:
+        return []
+    chain = [start, reached_from[start]]
+    while chain[-1] != start:
         chain.append(reached_from[chain[-1]])
     return chain[::-1]

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
-from midplan.controller.terraform.spec import Spec
 from midplan.kube import Key, Model, Object, Resource
 from midplan.kube.models import timestamp
 from midplan.runtime.conditions import REQUESTED_AT, Condition
+
+from .spec import Spec
 
 TERRAFORMS = Resource("midplan.dev/v1alpha1", "Terraform", "terraforms")
 RUNNER_LABEL = "midplan.dev/terraform"
@@ -19,12 +20,9 @@ _SUMMARY = ("Ready", "Reconciling", "Stalled")
 
 
 def _seconds(value: str | float) -> float:
-    moment = (
-        datetime.fromisoformat(value)
-        if isinstance(value, str)
-        else datetime.fromtimestamp(value, UTC)
-    )
-    return moment.timestamp()
+    if isinstance(value, str):
+        return datetime.fromisoformat(value).timestamp()
+    return datetime.fromtimestamp(value, UTC).timestamp()  # This rounds as the API server does.
 
 
 Time = Annotated[
@@ -37,7 +35,7 @@ Call = Literal["Init", "Plan", "Apply"]
 
 
 class Goal(Model):
-    """What a run sets out to do. The digests are keyed, since variables may be secret."""
+    """What a run sets out to do. The digests are keyed, because variables may be secret."""
 
     generation: int
     revision: str
@@ -46,8 +44,13 @@ class Goal(Model):
     destroy: bool = False
 
 
-class CallRecord(Model):
-    """Written before a call that can lock the state, and kept until that lock is settled."""
+class Replaceable(Model):
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class CallRecord(Replaceable):
+    """A call that can lock the state. It is recorded first, and kept until the lock is free."""
 
     call: Call
     run_id: str = Field(alias="runID")
@@ -72,17 +75,17 @@ class CallRecord(Model):
 
     def ended(self, now: float, *, stopped: bool = False) -> Self:
         until = self.until or self.since + (now - self.recorded_at)
-        return self.model_copy(update={"until": until, "stopped": stopped or self.stopped})
+        return self.replace(until=until, stopped=stopped or self.stopped)
 
     def proven_stopped(self, now: float, exited_at: float | None) -> Self:
         """`exited_at` is on the runner's clock. It replaces the time at which the call was lost."""
         until = self.since + (now - self.recorded_at)
         if exited_at and self.since < exited_at < until:
             until = exited_at
-        return self.model_copy(update={"until": until, "stopped": True})
+        return self.replace(until=until, stopped=True)
 
 
-class PlanStatus(Model):
+class PlanStatus(Replaceable):
     pending: str | None = Field(None, description="The plan ID to put in spec.approvePlan.")
     last_applied: str | None = None
     is_destroy_plan: bool | None = None
@@ -96,18 +99,18 @@ class LostState(Model):
     inputs: str = Field(description="A plan for these inputs with no changes shows it restored.")
 
 
-class Rest(Model):
-    """No run is due for this request before `until`, or at all if that is unset."""
+class NextRun(Replaceable):
+    """No run is due for this request before `until`. If that is unset, none is due at all."""
 
     request: str
     until: Time | None = None
-    report: str | None = Field(None, description="Digest of what status reported as it began.")
+    status_digest: str | None = Field(None, alias="report", description="To notice later edits.")
 
-    def covers(self, goal: Goal, now: float) -> bool:
-        return self.request == goal.request and (self.until is None or now < self.until)
+    def is_due(self, goal: Goal, now: float) -> bool:
+        return self.request != goal.request or (self.until is not None and now >= self.until)
 
 
-class Status(Model):
+class Status(Replaceable):
     observed_generation: int = -1
     conditions: tuple[Condition, ...] = ()
     last_handled_reconcile_at: str | None = None
@@ -122,37 +125,34 @@ class Status(Model):
     applies: int = Field(0, description="Applies asked for so far. It is part of each plan ID.")
     converged_inputs: str | None = Field(None, description="A change under these is drift.")
     run_started_at: Time | None = None
-    rest: Rest | None = None
+    next_run: NextRun | None = Field(None, alias="rest")
     kept_runner: str | None = None
     lost_state: LostState | None = None
     outputs_digest: str | None = Field(None, description="Of the outputs Secret, as written.")
     plan_digest: str | None = Field(None, description="Of the plan's ConfigMap, as written.")
     calls: tuple[CallRecord, ...] = ()
 
-    def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
     def condition(self, kind: str) -> Condition | None:
         return next((item for item in self.conditions if item.type == kind), None)
 
     @property
-    def report(self) -> str:
-        """A digest of what people and other controllers act on."""
+    def digest(self) -> str:
+        """A digest of the fields that people and other controllers act on."""
         conditions = [c.wire() for c in map(self.condition, _SUMMARY) if c]
         revisions = self.last_planned_revision, self.last_applied_revision
         facts = conditions, self.observed_generation, self.plan.wire(), self.available_outputs
         return hashlib.sha256(json.dumps([facts, revisions]).encode()).hexdigest()[:16]
 
     @property
-    def intact(self) -> bool:
-        """False if the controller cannot have left it so, because someone else has edited it."""
-        if self.rest and self.rest.report:
-            return self.rest.report == self.report
+    def unedited(self) -> bool:
+        """False if the controller cannot have written this status, so someone else edited it."""
+        if self.next_run and self.next_run.status_digest:
+            return self.next_run.status_digest == self.digest
         ready, *abnormal = map(self.condition, _SUMMARY)
         if ready and ready.status == "True":
-            return self.rest is not None and not any(abnormal)
-        at_work = ready is not None and ready.reason == "Progressing"
-        return ready is not None and any(abnormal) and not (at_work and self.rest)
+            return self.next_run is not None and not any(abnormal)
+        running = ready is not None and ready.reason == "Progressing"
+        return ready is not None and any(abnormal) and not (running and self.next_run)
 
     @property
     def open_apply(self) -> CallRecord | None:

@@ -1,6 +1,6 @@
 import pytest
 
-from midplan.controller.terraform.ledger import Ledger
+from midplan.controller.terraform.resource.writer import StatusWriter
 from midplan.kube import Conflict, Unavailable
 from midplan.runtime import RetryError
 
@@ -30,8 +30,8 @@ def store(terraform):
 
 @pytest.fixture
 def write(terraform, store):
-    ledger = Ledger(store, terraform())
-    return lambda: ledger.write(ledger.status.replace(applies=1))
+    writer = StatusWriter(store, None, terraform(), lambda: 0)
+    return lambda: writer.write(writer.status.replace(applies=1))
 
 
 async def test_an_edit_to_the_spec_does_not_stop_a_status_write(store, write):

@@ -1,0 +1,1 @@
+"""What happens after a runner or the controller has died in the middle of a call."""

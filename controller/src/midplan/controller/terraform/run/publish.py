@@ -1,0 +1,104 @@
+"""What a run leaves for others to read: the outputs Secret and the readable plan.
+
+Status keeps a keyed digest of each as it was written, so that a later edit is noticed.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from midplan.kube import ApiError, Client, Json, Object, Resource, Unavailable
+from midplan.kube.resources import CONFIG_MAPS, SECRETS
+from midplan.proto.v1.runner_pb2 import Output
+
+from ..prerequisites.certificates import Certificates, secret_data
+from ..resource.status import TERRAFORMS, Terraform
+from ..resource.transitions import Failed
+from ..resource.writer import StatusWriter
+
+
+def plan_name(tf: Terraform) -> str:
+    return f"tfplan-{tf.spec.workspace}-{tf.metadata.name}"
+
+
+@dataclass(frozen=True)
+class Publisher:
+    kube: Client
+    certificates: Certificates
+
+    async def write_outputs(self, writer: StatusWriter, outputs: Sequence[Output]) -> list[str]:
+        """Stores strings as they are and other values as JSON. Returns the outputs' names."""
+        tf, wanted = writer.tf, writer.tf.spec.write_outputs_to_secret
+        if wanted is None or tf.deleting or tf.spec.destroy:
+            writer.stage(outputs_digest=None)
+            return []
+        values = {output.name: output.json_value for output in outputs}
+        data = {}
+        for entry in wanted.outputs or values:
+            name, _, key = entry.partition(":")
+            if name not in values:
+                message = f"The module has no output {name}. It has: {', '.join(values) or 'none'}."
+                raise Failed("OutputsWritingFailed", message)
+            value = json.loads(values[name])
+            data[key or name] = (value if isinstance(value, str) else values[name]).encode()
+        metadata = {"name": wanted.name, "labels": wanted.labels, "annotations": wanted.annotations}
+        secret = await self._put(tf, SECRETS, metadata, secret_data(data), "OutputsWritingFailed")
+        writer.stage(outputs_digest=await self._digest(tf, secret))
+        return sorted(values)
+
+    async def write_plan(self, writer: StatusWriter, plan_id: str, readable: str) -> str:
+        """Returns the ConfigMap's name."""
+        tf, data = writer.tf, {"planID": plan_id, "tfplan": readable}
+        stored = await self._put(
+            tf, CONFIG_MAPS, {"name": plan_name(tf)}, data, "PlanWritingFailed"
+        )
+        writer.stage(plan_digest=await self._digest(tf, stored))
+        return plan_name(tf)
+
+    async def was_edited(self, writer: StatusWriter) -> bool:
+        """Returns whether the outputs, or the plan that awaits approval, were edited or deleted."""
+        tf, status = writer.tf, writer.status
+        if status.plan.pending and status.plan_digest:
+            plan = await self.kube.find(CONFIG_MAPS, tf.sibling(plan_name(tf)))
+            return plan is None or await self._digest(tf, plan) != status.plan_digest
+        outputs = tf.spec.write_outputs_to_secret
+        if outputs and tf.ready and (status.outputs_digest or status.available_outputs):
+            secret = await self.kube.find(SECRETS, tf.sibling(outputs.name))
+            if secret is None:
+                return True
+            # The first release kept no digest, so its objects have none until their next run.
+            return status.outputs_digest not in (None, await self._digest(tf, secret))
+        return False
+
+    async def _digest(self, tf: Terraform, stored: Json) -> str:
+        """Covers the data, and only those labels and annotations that the spec names."""
+        outputs = tf.spec.write_outputs_to_secret if stored["kind"] == SECRETS.kind else None
+        ours = [
+            stored["metadata"].get(field, {}).get(name)
+            for field in ("labels", "annotations")
+            for name in sorted(getattr(outputs, field, ()))
+        ]
+        keys = await self.certificates.keys()
+        return keys.digest(tf.uid, sorted(stored.get("data", {}).items()), ours)[:32]
+
+    async def _put(
+        self, tf: Terraform, resource: Resource, metadata: Json, data: Json, reason: str
+    ) -> Json:
+        key = tf.sibling(metadata["name"])
+        metadata |= {"namespace": key.namespace, "ownerReferences": [tf.as_owner(TERRAFORMS)]}
+        what = f"{resource.kind} {key.name}"
+        try:
+            if (old := await self.kube.find(resource, key)) is None:
+                return await self.kube.create(resource, {"metadata": metadata, "data": data})
+            owner = Object.model_validate(old).controller
+            if not owner or (owner.kind, owner.name) != (TERRAFORMS.kind, tf.metadata.name):
+                message = f"The {what} is not this object's. Delete it, or use another name."
+                raise Failed(reason, message)
+            for field in ("labels", "annotations"):  # Entries that others have added are kept.
+                metadata[field] = old["metadata"].get(field, {}) | metadata.get(field, {})
+            new = old | {"metadata": old["metadata"] | metadata, "data": data}
+            return await self.kube.update(resource, new)
+        except Unavailable:
+            raise
+        except ApiError as error:
+            raise Failed(reason, f"Could not write the {what}: {error}") from None
