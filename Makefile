@@ -6,7 +6,7 @@ PROTO := proto/midplan/proto/v1/runner.proto
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTO)
 
-.PHONY: help demo test lint unit clustered e2e matrix soak bench proto clean
+.PHONY: help demo test lint unit go clustered e2e matrix soak bench proto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -14,10 +14,13 @@ help: ## List the targets
 demo: $(READY) ## Show the wedge and the cure side by side
 	@$(BIN)/midplan demo
 
-test: lint unit clustered ## Run every check and test that needs no Docker
+test: lint unit go clustered ## Run every check and test that needs no Docker
 
 unit: $(READY) ## Run the tests that need no cluster
 	$(BIN)/pytest -q controller/tests runner/tests e2e/tests/unit
+
+go: $(READY) ## Run the Go example against real faults. On Debian it fetches Go itself
+	$(BIN)/pytest -q -rs e2e/tests/go
 
 clustered: $(READY)
 	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py e2e/tests/cluster e2e/tests/e2e examples

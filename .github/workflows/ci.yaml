@@ -37,6 +37,17 @@ jobs:
         with:
           path: ~/.cache/midplan
           key: programs-${{ hashFiles('e2e/src/midplan/cluster/binaries.py') }}
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: examples/go/go.mod
+          cache: false
+      - name: Unpack promtool
+        working-directory: ${{ runner.temp }}
+        run: |
+          sudo apt-get update -qq
+          apt-get download -qq prometheus
+          dpkg-deb -x prometheus_*.deb prometheus
+          echo "$PWD/prometheus/usr/bin" >>"$GITHUB_PATH"
       - run: make test
       - uses: actions/upload-artifact@v4
         if: failure()
