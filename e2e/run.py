@@ -32,10 +32,11 @@ KOPF_IMAGES = [
     Image(name, (f"--target={name}", str(KOPF_EXAMPLE)))
     for name in ("report-operator", "report-worker")
 ]
-NAMES_AN_EXPERIMENT = ("FAULT", "AT", "POLICY", "SERVICE_CONFIG", "WAIT_FOR_READY", "CHAOS")
+EXPERIMENT_VARIABLES = ("FAULT", "AT", "POLICY", "SERVICE_CONFIG", "WAIT_FOR_READY", "CHAOS")
 LANES = 3
-"""pytest processes. tests/e2e/conftest.py says which tests share one."""
+"""The number of pytest processes. tests/e2e/conftest.py says which tests share one."""
 NO_TESTS = 5
+"""pytest exits with this status when it has selected no test."""
 STARTED = time.monotonic()
 
 
@@ -45,7 +46,7 @@ def say(line: str) -> None:
 
 
 async def run(settings: TestbedSettings, arguments: list[str]) -> int:
-    just_one = not arguments and any(os.getenv(f"MIDPLAN_{name}") for name in NAMES_AN_EXPERIMENT)
+    just_one = not arguments and any(os.getenv(f"MIDPLAN_{name}") for name in EXPERIMENT_VARIABLES)
     async with AsyncExitStack() as stack:
         name, notice = "local", "make e2e: on the local cluster, as MIDPLAN_CLUSTER asks."
         if settings.cluster != "local":
@@ -73,7 +74,7 @@ async def run(settings: TestbedSettings, arguments: list[str]) -> int:
 
 
 async def suite(*arguments: object) -> int:
-    """Most tests run side by side. Then come those that need the cluster to themselves."""
+    """Runs most tests in parallel, and then those that need the cluster to themselves."""
     lanes = f"--numprocesses={LANES}", "--dist=loadgroup"
     codes = [await pytest(*arguments, *lanes, "-m", "not alone")]
     codes.append(await pytest(*arguments, "-m", "alone"))
@@ -81,7 +82,10 @@ async def suite(*arguments: object) -> int:
 
 
 async def pytest(*arguments: object) -> int:
-    """Each test has a deadline of its own. Nothing that pytest started outlives this call."""
+    """Runs pytest, and leaves none of its processes behind if this call is interrupted.
+
+    The call needs no deadline, because each test has one.
+    """
     stop_with_us = partial(die_with_parent, signal.SIGINT) if sys.platform == "linux" else None
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "pytest", *map(str, arguments), preexec_fn=stop_with_us
@@ -90,13 +94,14 @@ async def pytest(*arguments: object) -> int:
         return abs(await process.wait())
     finally:
         if process.returncode is None:
-            family = psutil.Process().children(recursive=True)
+            descendants = psutil.Process().children(recursive=True)
             with suppress(ProcessLookupError, TimeoutError):
                 process.send_signal(signal.SIGINT)
                 await asyncio.wait_for(process.wait(), 30)
-            for member in family:  # or a test could inject a fault after the clean-up
+            # A process that survived could inject a fault after the clean-up.
+            for descendant in descendants:
                 with suppress(psutil.NoSuchProcess):
-                    member.kill()
+                    descendant.kill()
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""How soon a dead runner's call fails, and how soon the next Plan runs."""
+"""Measures how soon a call to a dead runner fails, and how soon the next Plan runs."""
 
 import asyncio
 import json
@@ -23,7 +23,9 @@ async def kills(stage: Stage, rounds: int) -> list[Figure]:
     figures = []
     again = Figure("kill to the next Plan running", "a new object's first Plan", "s", 1.75)
     for policy in "fail-fast", "hardened":
-        failed = Figure(f"kill to the call failing, {policy}", "bare client", "ms", 50, True)
+        failed = Figure(
+            f"kill to the call failing, {policy}", "bare client", "ms", 50, additive=True
+        )
         async with open_reference(stage, "kill", Setup(policies.resolve(policy))) as sandbox:
             await sandbox.leader()
             for number in range(3 * rounds):
@@ -49,7 +51,8 @@ async def silence(stage: Stage, rounds: int) -> list[Figure]:
         assert keepalive
         for number in range(rounds):
             pod, _ = await _held_in_plan(sandbox, f"o{number}")
-            await asyncio.sleep((3 + number / rounds) * keepalive.time)  # each phase of the pings
+            # Each round freezes the runner at a different moment between two pings.
+            await asyncio.sleep((3 + number / rounds) * keepalive.time)
             frozen = time.time()
             await sandbox.cluster.signal(pod, signal.SIGSTOP, everything=True)
             floor = keepalive.time + keepalive.timeout + sandbox.policy.connect_timeout
@@ -66,7 +69,7 @@ async def _held_in_plan(sandbox: ReferenceSandbox, name: str) -> tuple[Pod, floa
 
 
 async def _kill_under_a_bare_call(sandbox: ReferenceSandbox, pod: Pod) -> tuple[float, float]:
-    """When the pod was killed, and when a plain grpc.aio call to that same pod failed."""
+    """Returns when the pod was killed, and when a plain grpc.aio call to that pod failed."""
     keys = await Certificates(sandbox.kube, sandbox.namespace, time.time).keys()
     own = keys.controller
     credentials = grpc.ssl_channel_credentials(keys.authority.certificate, own.key, own.certificate)
@@ -78,7 +81,7 @@ async def _kill_under_a_bare_call(sandbox: ReferenceSandbox, pod: Pod) -> tuple[
             health_pb2.HealthCheckRequest(), timeout=60
         )
         await call.read()
-        # Directly, since the cluster's own method would first spend time looking the process up.
+        # The signal is sent directly, because `cluster.signal` would first look the process up.
         pid = int(pod.status.container_statuses[0].container_id.removeprefix("process://"))
         killed = time.time()
         os.kill(pid, signal.SIGKILL)
@@ -87,7 +90,10 @@ async def _kill_under_a_bare_call(sandbox: ReferenceSandbox, pod: Pod) -> tuple[
 
 
 async def _lost_at(sandbox: ReferenceSandbox, name: str) -> float:
-    """By the controller's log, which shares our clock. It is read once the object has recovered."""
+    """Returns when the controller logged RunnerLost, by the clock that it shares with us.
+
+    The log is read after the object has recovered.
+    """
     await sandbox.ready(name)
     assert await sandbox.leaks(name) == []
     lines = map(json.loads, (await sandbox.cluster.logs(await sandbox.leader())).splitlines())

@@ -10,7 +10,7 @@ class Figure:
     baseline_name: str
     unit: str
     target: float | None
-    """The most that the ratio of the medians may be, or their difference if `additive`."""
+    """The upper limit on the ratio of the medians, or on their difference if `additive`."""
     additive: bool = False
     ours: list[float] = field(default_factory=list)
     baseline: list[float] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the controller adds to tofu's own time, and what kills add to a fleet's."""
+"""Measures what the controller adds to tofu's own time, and what kills add to a fleet's."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""`make bench`: each figure beside its baseline, in one run, as medians with their range."""
+"""`make bench` measures each figure and its baseline in one run, and prints medians and ranges."""
 
 import argparse
 import asyncio
@@ -33,7 +33,7 @@ async def measure(names: list[str], rounds: int) -> list[Figure]:
     figures = []
     for name in names:
         print(f"Measuring {name}...", file=sys.stderr)
-        # A cluster each, so that none pays for clearing up after another.
+        # Each benchmark gets a new cluster, so that none is slowed by another's clean-up.
         async with open_stage(TestbedSettings.load(cluster="local")) as stage:
             figures += await BENCHMARKS[name](stage, rounds)
     return figures

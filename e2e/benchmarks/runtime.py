@@ -1,4 +1,4 @@
-"""`midplan.runtime` beside kopf and a bare loop, and how it grows with the number of keys."""
+"""Compares `midplan.runtime` with kopf and a bare loop, and measures how it scales with keys."""
 
 import asyncio
 import os
@@ -41,8 +41,11 @@ async def queue_operations(_: Stage, rounds: int) -> list[Figure]:
 
 
 async def _operate(queue: Queue, size: int) -> float:
-    """Half the keys are ready, and half wait on timers. No key is visited twice, at any size: a
-    second visit would merge into the timer that the first one left, which is cheaper."""
+    """Returns the microseconds of CPU that one operation takes on a queue of this size.
+
+    Half the keys are ready, and half wait on timers. No key is visited twice, at any size, because
+    a second visit would merge into the timer that the first one left, which is cheaper.
+    """
     keys = [Key("bench", str(number)) for number in range(size)]
     for key in keys[::2]:
         queue.add(key, "event")
@@ -60,7 +63,7 @@ async def _operate(queue: Queue, size: int) -> float:
 
 
 async def against_kopf(stage: Stage, rounds: int) -> list[Figure]:
-    await stage.stand_in_for(WIDGETS)
+    await stage.install_stub_crd(WIDGETS)
     job = "1,000 status writes"
     kinds = [("CPU", "s", 1 / 3), ("peak RSS", "MiB", 1 / 2), ("time", "s", 0.7)]
     to_kopf = [Figure(f"{job}: {what}", "kopf", unit, target) for what, unit, target in kinds]
@@ -96,7 +99,7 @@ async def _populate(stage: Stage, namespace: str, count: int) -> None:
 
 
 async def _run(stage: Stage, program: str, namespace: str) -> Cost:
-    """From the program's start until each object's status has this run's token."""
+    """Measures a program from its start until every object's status has this run's token."""
     token, converged = secrets.token_hex(4), asyncio.Event()
 
     def has_token(raw: Json) -> bool:

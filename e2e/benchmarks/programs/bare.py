@@ -1,4 +1,4 @@
-"""One status write on each Widget, with aiohttp alone: no queue, cache, retry or metric."""
+"""Writes each Widget's status once, with aiohttp alone: no queue, cache, retry or metric."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""One status write on each Widget, on midplan.runtime."""
+"""Writes each Widget's status once, with midplan.runtime."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""One status write on each Widget, with kopf. It adds a write of its own, to track the object."""
+"""Writes each Widget's status once, with kopf, which adds a write to track the object."""
 
 import logging
 import sys
@@ -10,7 +10,7 @@ namespace, token = sys.argv[1:]
 
 @kopf.on.startup()
 async def configure(settings: kopf.OperatorSettings, **_: object) -> None:
-    settings.posting.enabled = False  # no Events, which the others do not write either
+    settings.posting.enabled = False  # The other programs post no Events either.
 
 
 @kopf.on.create("bench.midplan.dev", "v1", "widgets")

@@ -6,7 +6,7 @@ from rich.console import Console
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import documented
 from midplan.testbed.reference import Reference
-from midplan.testbed.report import story
+from midplan.testbed.report import run_details
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.verdict.judge import judge
 
@@ -19,6 +19,6 @@ async def test_the_chosen_experiment_ends_as_documented_or_else_well(midplan_exp
     subject.notice_budget = settings.notice_budget or subject.notice_budget
     chosen = subject, settings.fault, settings.at, settings.seed
     outcome = await midplan_experiment(*chosen)
-    Console().print(story(outcome))
+    Console().print(run_details(outcome))
     expected = outcome.recording.model_copy(update={"expected": documented(Experiment(*chosen))})
     assert judge(expected).passed, outcome

@@ -109,8 +109,8 @@ def target(folder, flaw, **keys):
 class KillBoth(Kill):
     """Stands for a controller that crashes when its runner dies."""
 
-    async def strike(self, victim):
-        async for proof in super().strike(victim):
+    async def inject(self, victim):
+        async for proof in super().inject(victim):
             await victim.cluster.signal(await victim.controller(), signal.SIGKILL)
             yield proof
 

@@ -18,19 +18,19 @@ pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 class KillAndLoseTheLock(Kill):
     """Someone else has the lock by the time that the next runner wants it."""
 
-    async def strike(self, victim):
+    async def inject(self, victim):
         kube, key = victim.cluster.kube, Key(victim.pod.key.namespace, "lock-tfstate-default-demo")
         lease = await kube.get(LEASES, key)
         notes = lease["metadata"]["annotations"]
         info = json.loads(notes["app.terraform.io/lock-info"]) | {"ID": "theirs", "Who": "a@laptop"}
         notes["app.terraform.io/lock-info"] = json.dumps(info)
         await kube.update(LEASES, lease | {"spec": {"holderIdentity": "theirs"}})
-        async for proof in super().strike(victim):
+        async for proof in super().inject(victim):
             yield proof
 
 
 class PartitionUnderALongApply(Partition):
-    spares_run = False
+    run_can_finish = False
 
 
 CASES = {
@@ -49,7 +49,7 @@ CASES = {
 
 
 async def test_each_known_bad_controller_is_unsafe_for_its_own_reason(midplan_experiment):
-    patient = Timers(lasts=30, tidy=3)
+    patient = Timers(fault_duration=30, cleanup=3)
     runs = {
         name: midplan_experiment(Reference("hardened", command=command(name), timers=patient), *aim)
         for name, (*aim, _) in CASES.items()

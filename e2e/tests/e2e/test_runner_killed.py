@@ -85,7 +85,7 @@ async def test_a_fault_that_misses_is_inconclusive(midplan_experiment):
     class Dud(Fault):
         name = "dud"
 
-        async def strike(self, victim):
+        async def inject(self, victim):
             await victim.cluster.signal(victim.pod, signal.SIGCONT)
             if await victim.cluster.process_state(victim.pod) != "gone":
                 raise Missed("the runner lives")

@@ -1,7 +1,7 @@
 import pytest
 
 from midplan.testbed.reference.sandbox import Setup
-from midplan.testbed.soak.storm import soak
+from midplan.testbed.soak.run import soak
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 

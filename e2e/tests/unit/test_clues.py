@@ -3,7 +3,7 @@
 import pytest
 
 from midplan.testbed.external.goroutines import parked_goroutine
-from midplan.testbed.stage.last_error import last_error
+from midplan.testbed.stage.pods import last_error
 from midplan.testbed.verdict.advice import what_to_fix
 
 FRAMES = "".join(f'  File "step{n}.py", line 1\n' for n in range(40))

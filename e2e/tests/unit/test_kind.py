@@ -25,7 +25,7 @@ from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests
 from midplan.kube import Listing
 from midplan.kube.resources import NODES
-from midplan.testbed.stage.opening import refuse_rivals
+from midplan.testbed.stage.opening import refuse_other_controllers
 
 GREP, SLEEP = shutil.which("grep"), shutil.which("sleep")
 
@@ -345,6 +345,6 @@ def cluster_with(**install):
 
 async def test_a_reused_cluster_is_refused_if_a_controller_in_it_watches_every_namespace():
     with pytest.raises(MidplanError, match="--namespace midplan-system scale deployment"):
-        await refuse_rivals(cluster_with())
-    await refuse_rivals(cluster_with(replicas=0))
-    await refuse_rivals(cluster_with(variables={"MIDPLAN_NAMESPACE": "other"}))
+        await refuse_other_controllers(cluster_with())
+    await refuse_other_controllers(cluster_with(replicas=0))
+    await refuse_other_controllers(cluster_with(variables={"MIDPLAN_NAMESPACE": "other"}))

@@ -9,20 +9,20 @@ from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup
 from midplan.testbed.stage import Stage
 
-TIDY = 0.05
+CLEANUP = 0.05
 
 
 class SlowSandbox(ReferenceSandbox):
     def __init__(self, *slots):
         stage = Stage(SimpleNamespace(kube=None))
-        super().__init__(stage, "ns", None, Setup(timers=Timers(tidy=TIDY)))
+        super().__init__(stage, "ns", None, Setup(timers=Timers(cleanup=CLEANUP)))
         self.slots = list(slots)
 
     async def leader(self):
         return None
 
     async def metrics(self, pod):
-        await asyncio.sleep(2 * TIDY)
+        await asyncio.sleep(2 * CLEANUP)
         return {"midplan_runs_in_progress": self.slots.pop(0)}
 
 

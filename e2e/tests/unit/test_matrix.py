@@ -25,7 +25,7 @@ from midplan.testbed.experiment.target import Operator, Snapshot
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference import Reference
 from midplan.testbed.stage import Stage, WaitTimeout
-from midplan.testbed.verdict.advice import LESSONS
+from midplan.testbed.verdict.advice import ADVICE
 from midplan.testbed.verdict.entries import PodChanged
 
 STAGE = Stage(
@@ -33,7 +33,9 @@ STAGE = Stage(
         name="made-up", stand_ins="all", spare_nodes=1, reach=lambda *_, **__: nullcontext()
     )
 )
-QUICK = Timers(keepalive_time=0.001, bound=0.2, deadline=0.2, nudge=0.01, recovery=0.2, settle=0)
+QUICK = Timers(
+    keepalive_time=0.001, bound=0.2, deadline=0.2, nudge=0.01, recovery=0.2, stay_ready=0
+)
 
 
 class Scripted(Operator):
@@ -82,7 +84,7 @@ def script(monkeypatch, tmp_path):
     """Says what every Reference does under a fault, and gives the faults that were deployed."""
     deployed = []
 
-    async def strike(victim):
+    async def inject(victim):
         yield "it landed"
 
     @asynccontextmanager
@@ -95,17 +97,17 @@ def script(monkeypatch, tmp_path):
             deployed.append(trial.fault.name)
             yield Scripted(trial, acts.get(trial.fault.name))
 
-        def admit(self, fault, cluster):
+        def check_supported(self, fault, cluster):
             self.timers = QUICK
             if acts.get(fault.name) == "skip":
                 raise Unsupported("it cannot be aimed")
 
         monkeypatch.setattr(Reference, "deploy", deploy)
-        monkeypatch.setattr(Reference, "admit", admit)
+        monkeypatch.setattr(Reference, "check_supported", check_supported)
         return deployed
 
     for fault in FAULTS.values():
-        monkeypatch.setattr(fault, "strike", strike)
+        monkeypatch.setattr(fault, "inject", inject)
     monkeypatch.setattr("midplan.cli.live.stage_for", stage_for)
     monkeypatch.setattr("midplan.base.logs.configure_logs", lambda level: None)
     monkeypatch.chdir(tmp_path)
@@ -239,7 +241,7 @@ async def test_a_cell_that_would_only_queue_is_passed_over(script, monkeypatch):
 
 
 def test_every_fault_names_the_bug_that_it_looks_for():
-    assert list(LESSONS) == list(FAULTS)
+    assert list(ADVICE) == list(FAULTS)
 
 
 @pytest.mark.parametrize("error", [WaitTimeout("waited in vain"), TimeoutError()])

@@ -12,7 +12,7 @@ from midplan.base.variables import KNOWN
 from midplan.chaos.faults import FAULTS
 from midplan.controller.settings import ControllerSettings
 from midplan.testbed.settings import TestbedSettings
-from midplan.testbed.soak.schedule import schedule
+from midplan.testbed.soak.faults import schedule
 
 ROOT = Path(__file__).parents[3]
 PORTIONS = [ROOT / top / "midplan" for top in ("proto", "controller/src", "runner/src", "e2e/src")]

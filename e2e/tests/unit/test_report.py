@@ -15,9 +15,18 @@ import pytest
 from rich.console import Console
 
 from midplan.base.errors import UsageError
-from midplan.testbed.report import load, saved, story, summary, table, to_html, to_json, to_junit
+from midplan.testbed.report import (
+    load,
+    run_details,
+    saved,
+    summary,
+    table,
+    to_html,
+    to_json,
+    to_junit,
+)
+from midplan.testbed.report.common import STYLES
 from midplan.testbed.report.lanes import lanes
-from midplan.testbed.report.words import LOOKS
 from midplan.testbed.verdict.entries import FaultMissed
 from midplan.testbed.verdict.judge import judge
 from midplan.testbed.verdict.outcome import VERDICTS
@@ -48,7 +57,7 @@ def shown(renderable, width=80):
 def render_everything(outcomes):
     shown(table(outcomes)).encode()
     for outcome in outcomes:
-        shown(story(outcome)).encode()
+        shown(run_details(outcome)).encode()
     ElementTree.fromstring(to_junit(outcomes, lambda outcome: False).encode())
     to_html(outcomes).encode()
 
@@ -69,7 +78,7 @@ def test_the_report_needs_neither_kubernetes_nor_grpc():
 
 
 def test_every_verdict_has_a_sign_of_its_own():
-    assert len({LOOKS[verdict].sign for verdict in VERDICTS}) == len(VERDICTS)
+    assert len({STYLES[verdict].sign for verdict in VERDICTS}) == len(VERDICTS)
 
 
 def test_version_1_recordings_keep_their_verdicts():
@@ -237,13 +246,13 @@ def test_the_table_has_a_part_for_each_point_and_hides_no_repeat():
 
 def test_recorded_text_is_neither_markup_nor_an_escape_sequence():
     outcome = edited(missed(AWKWARD), policy=AWKWARD, replay=AWKWARD, not_checked=(AWKWARD,))
-    for text, times in [(shown(table([outcome]), 200), 1), (shown(story(outcome), 200), 5)]:
+    for text, times in [(shown(table([outcome]), 200), 1), (shown(run_details(outcome), 200), 5)]:
         assert text.count("[/bold][red]<a>") == times
         assert "\x1b" not in text
 
 
 def test_the_story_of_a_wedge():
-    text = " ".join(shown(story(edited(WEDGED, not_checked=("the lock",)))).split())
+    text = " ".join(shown(run_details(edited(WEDGED, not_checked=("the lock",)))).split())
     told = [
         "+0.00s fault kill injected",
         "exited 137",
@@ -261,7 +270,7 @@ def test_the_story_of_a_wedge():
 
 
 def test_the_story_of_a_recovery_is_short():
-    text = shown(story(RECOVERED), 200)
+    text = shown(run_details(RECOVERED), 200)
     assert len(text.splitlines()) < 25 < len(RECOVERED.recording.timeline)
     assert all(phrase in text for phrase in ("Lost the runner", "requeued", "free", "Ready in"))
 

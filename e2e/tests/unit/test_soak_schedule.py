@@ -2,8 +2,7 @@ import pytest
 
 from midplan.base.errors import UsageError
 from midplan.cli.soak import soak
-from midplan.testbed.soak.nodes import NODE_STRIKES
-from midplan.testbed.soak.schedule import NODE_FAULTS, schedule
+from midplan.testbed.soak.faults import NODE_FAULTS, NODE_STRIKES, schedule
 
 
 @pytest.mark.parametrize("rate", [1, 3])

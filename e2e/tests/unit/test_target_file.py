@@ -138,7 +138,7 @@ def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
     def skipped(target):
         for name, fault in CHOICES.items():
             try:
-                target.admit(fault, LocalCluster.__new__(LocalCluster))
+                target.check_supported(fault, LocalCluster.__new__(LocalCluster))
             except Unsupported as error:
                 yield name in str(error) and name
 
@@ -147,7 +147,7 @@ def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
     installed = load_target(write("command: [python, main.py]\n", ""))
     assert set(skipped(installed)) == always | {"partition", "controller-kill"}
     with pytest.raises(UsageError, match="line 2: command: runs only on the local cluster"):
-        load_target(write()).admit(FAULTS["delete"], SimpleNamespace())
+        load_target(write()).check_supported(FAULTS["delete"], SimpleNamespace())
 
 
 @pytest.mark.parametrize("command", ["run", "matrix"])

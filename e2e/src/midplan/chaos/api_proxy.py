@@ -36,17 +36,17 @@ from midplan.kube import Json
 from midplan.kube.credentials import CredentialSource
 
 _RETRY_AFTER = 1
-_UPSTREAM_TIMEOUT = 90.0  # longer than the API server's own limit on a request
-_PASSED_ON = ("Accept", "Content-Type", "Retry-After", "User-Agent")
+_UPSTREAM_TIMEOUT = 90.0  # This is longer than the API server's own limit on a request.
+_FORWARDED_HEADERS = ("Accept", "Content-Type", "Retry-After", "User-Agent")
 _RPC_UNAVAILABLE = "rpc error: code = Unavailable desc = error reading from server: EOF"
 _ETCD_TIMEOUT = "etcdserver: request timed out"
 
 
 class ApiFault(StrEnum):
     NONE = "none"
-    """Only counts the calls."""
+    """Nothing fails, and the calls are only counted."""
     THROTTLE = "throttle"
-    """429, with Retry-After: 1."""
+    """The call is answered with 429 and `Retry-After: 1`."""
     PLAIN_503 = "plain-503"
     RPC_UNAVAILABLE = "rpc-unavailable"
     ETCD_TIMEOUT = "etcd-timeout"
@@ -56,10 +56,10 @@ class ApiFault(StrEnum):
     FAIL_THEN_COMMIT = "fail-then-commit"
     """The call is held back until `Injection.commit`."""
     GONE_STATUS = "gone-status"
-    """410 to a new watch. Like the next, it passes over other calls."""
+    """A new watch is answered with 410. This fault and GONE_EVENT affect no other call."""
     GONE_EVENT = "gone-event"
     CLOSE_WATCHES = "close-watches"
-    """Like the next, it strikes the watches that are open when it is injected, and no others."""
+    """This fault and SILENCE_WATCHES affect only the watches that are open at the injection."""
     SILENCE_WATCHES = "silence-watches"
 
 
@@ -89,17 +89,17 @@ class Injection:
         self._held: list[Callable[[], Awaitable[int]]] = []
 
     def clear(self) -> None:
-        """Later calls pass. One that has been silenced stays so."""
+        """Lets later calls pass. A call that has already been silenced stays silent."""
         self._times = 0
 
     async def commit(self) -> list[int]:
-        """Sends on what FAIL_THEN_COMMIT has held back, and gives the API server's statuses."""
+        """Forwards the calls that FAIL_THEN_COMMIT held back, and returns their HTTP statuses."""
         held, self._held = self._held, []
         return [await send() for send in held]
 
-    def _strikes(self, call: Call) -> bool:
-        spent = self._times is not None and self.hits >= self._times
-        if spent or (self.fault in _ON_NEW_WATCHES and not call.watch) or not self._when(call):
+    def _try_hit(self, call: Call) -> bool:
+        used_up = self._times is not None and self.hits >= self._times
+        if used_up or (self.fault in _ON_NEW_WATCHES and not call.watch) or not self._when(call):
             return False
         self.hits += 1
         return True
@@ -113,7 +113,7 @@ class _Stream:
 
 
 class _Upstream:
-    """The real API server."""
+    """Forwards requests to the real API server."""
 
     def __init__(self, session: aiohttp.ClientSession, credentials: CredentialSource) -> None:
         self.admin_token = secrets.token_urlsafe()
@@ -129,7 +129,7 @@ class _Upstream:
         authorization, tls = admin.authorization, admin.tls
         if not secrets.compare_digest(token.encode(errors="replace"), self.admin_token.encode()):
             authorization, tls = f"Bearer {token}", self._without_certificate(admin.tls)
-        headers = _passed_on(request.headers)
+        headers = _forwarded_headers(request.headers)
         async with asyncio.timeout(_UPSTREAM_TIMEOUT):
             response = await self._session.request(
                 request.method,
@@ -148,7 +148,11 @@ class _Upstream:
             return response.status
 
     def _without_certificate(self, admin: ssl.SSLContext) -> ssl.SSLContext:
-        """The API server prefers a client certificate to a token, which would lift RBAC."""
+        """Returns a TLS context that has no client certificate.
+
+        The API server prefers a certificate to a token, so the admin's would bypass the caller's
+        RBAC.
+        """
         if self._no_certificate is None:
             self._no_certificate = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             self._no_certificate.load_verify_locations(cadata=b"".join(admin.get_ca_certs(True)))
@@ -156,7 +160,7 @@ class _Upstream:
 
 
 class ApiProxy:
-    """Made by `api_proxy`."""
+    """A running proxy, into which faults can be injected. `api_proxy` creates it."""
 
     def __init__(self, upstream: _Upstream, url: str, authority: bytes, folder: Path) -> None:
         self.url = url
@@ -174,7 +178,7 @@ class ApiProxy:
 
     @property
     def watches(self) -> list[Call]:
-        """Those that are open and being passed on."""
+        """The watches that are open and still being forwarded."""
         return [stream.call for stream in self._streams if stream.call.watch and not stream.cut_by]
 
     def inject(
@@ -183,13 +187,16 @@ class ApiProxy:
         when: Callable[[Call], object] = lambda _: True,
         times: int | None = None,
     ) -> Injection:
-        """Fails the next `times` calls that `when` is true of, or all. The oldest fault wins."""
+        """Fails the next `times` calls that `when` matches, or all of them if `times` is None.
+
+        If several faults match a call, the oldest one applies.
+        """
         injection = Injection(ApiFault(fault), when, times)
         if injection.fault not in _ON_OPEN_WATCHES:
             self._injections.append(injection)
             return injection
         for stream in self._streams:
-            if stream.call.watch and not stream.cut_by and injection._strikes(stream.call):
+            if stream.call.watch and not stream.cut_by and injection._try_hit(stream.call):
                 stream.cut_by = injection.fault
                 stream.deadline.reschedule(0)
         return injection
@@ -204,7 +211,7 @@ class ApiProxy:
         try:
             match injection:
                 case None:
-                    return await self._pass_on(request, body, call)
+                    return await self._forward(request, body, call)
                 case Injection(fault=ApiFault.RESET):
                     return _reset(request)
                 case Injection(fault=ApiFault.SILENCE):
@@ -213,24 +220,28 @@ class ApiProxy:
                     await self._upstream.send(request, body)
                 case Injection(fault=ApiFault.FAIL_THEN_COMMIT):
                     injection._held.append(partial(self._upstream.send, request, body))
-        except (aiohttp.ClientError, OSError):  # the real server's failure, shown as ours
+        except (aiohttp.ClientError, OSError):
+            # The real server failed, and the caller sees that as a reset connection.
             return _reset(request)
         return _answer(injection.fault)
 
     def _injection_for(self, call: Call) -> Injection | None:
         for counter in self._injections:
             if counter.fault is ApiFault.NONE:
-                counter._strikes(call)
+                counter._try_hit(call)
         faults = (each for each in self._injections if each.fault is not ApiFault.NONE)
-        return next((each for each in faults if each._strikes(call)), None)
+        return next((each for each in faults if each._try_hit(call)), None)
 
-    async def _pass_on(
+    async def _forward(
         self, request: web.BaseRequest, body: bytes, call: Call
     ) -> web.StreamResponse:
         async with self._upstream.open(request, body) as answer:
-            response = web.StreamResponse(status=answer.status, headers=_passed_on(answer.headers))
+            response = web.StreamResponse(
+                status=answer.status, headers=_forwarded_headers(answer.headers)
+            )
             await response.prepare(request)
-            stream = _Stream(call, asyncio.timeout(None))  # it is the caller who sets a limit
+            # The proxy sets no limit on a stream, because the caller has its own.
+            stream = _Stream(call, asyncio.timeout(None))
             self._streams.append(stream)
             try:
                 async with stream.deadline:
@@ -288,9 +299,12 @@ def _bearer(request: web.BaseRequest) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
-    # Dropping a request to act as someone else would run it with the caller's greater rights.
-    names = [*_PASSED_ON, *(name for name in headers if name.lower().startswith("impersonate-"))]
+def _forwarded_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    # Impersonation headers must be forwarded, or the call would run with the caller's own rights.
+    names = [
+        *_FORWARDED_HEADERS,
+        *(name for name in headers if name.lower().startswith("impersonate-")),
+    ]
     return {name: headers[name] for name in names if name in headers}
 
 
@@ -309,7 +323,7 @@ def _answer(fault: ApiFault) -> web.Response:
         case ApiFault.GONE_EVENT:
             event = {"type": "ERROR", "object": _status(410, "Expired", "too old resource version")}
             return web.json_response(text=json.dumps(event) + "\n")
-        case _:  # also how a write that commits is reported as failed
+        case _:  # COMMIT_THEN_FAIL and FAIL_THEN_COMMIT also answer with the etcd timeout.
             return _failure(500, "", _ETCD_TIMEOUT)
 
 
@@ -325,13 +339,14 @@ def _failure(code: int, reason: str, message: str) -> web.Response:
 def _reset(request: web.BaseRequest) -> web.Response:
     if transport := request.transport:
         if connection := transport.get_extra_info("socket"):
-            no_linger = struct.pack("ii", 1, 0)  # so that the close sends RST, and not FIN
+            # A linger time of 0 makes the close send RST instead of FIN.
+            no_linger = struct.pack("ii", 1, 0)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
         transport.abort()
     return web.Response()
 
 
 async def _until_the_caller_leaves() -> NoReturn:
-    """The server cancels a handler when its connection closes, and when the proxy stops."""
+    """Blocks until the server cancels the handler, as the connection closes or the proxy stops."""
     await asyncio.Event().wait()
     raise AssertionError("nothing sets that event")

@@ -1,4 +1,4 @@
-"""The faults. To add one, write a small class like these and put it in FAULTS."""
+"""The faults that can be injected. To add one, write a class like these and put it in FAULTS."""
 
 import asyncio
 import signal
@@ -15,33 +15,43 @@ from midplan.kube.transport import Request
 
 
 class Fault:
-    """The class's docstring is what `midplan list` prints."""
+    """The base class of faults. `midplan list` prints the docstring of each subclass."""
 
     name: ClassVar[str]
     points: ClassVar[tuple[str, ...]] = tuple(POINTS)
     harmless = False
-    """A good policy does not even notice it."""
+    """True if a run under a good policy should not even notice the fault."""
     silent = False
-    """No socket closes. It lands after some quiet, since pings have been known to stop early."""
+    """True if the fault closes no socket.
+
+    It is injected after the call has been quiet for a while, because keepalive pings have been
+    known to stop early.
+    """
     lasting = False
-    """It ends some time after it has been noticed, and a safe controller may wait for that."""
-    spares_run = False
-    """The run under it can still finish, so the witness lets go of it afterwards."""
+    """True if the fault lasts until some time after it is noticed.
+
+    A safe controller may wait for it to end.
+    """
+    run_can_finish = False
+    """True if the run can still finish, so the witness releases it after the fault."""
     reaches: Literal["", "worker", "network", "controller"] = ""
-    """What it must get at on a node. The others need only the API server."""
+    """What the fault needs access to on a node. It is empty if the API server is enough."""
     needs_node = False
     needs_runner = False
-    """It works through our runner or our witness, so it cannot be aimed at another operator."""
+    """True if the fault works through our runner or witness, so no other operator can have it."""
 
     def applies_at(self, point: str) -> bool:
         return point in (*self.points, BUSY.name, IDLE.name)
 
-    def chaos(self, point: Point, scale: float) -> str:
-        """MIDPLAN_CHAOS for the victim."""
+    def chaos_rules(self, point: Point, scale: float) -> str:
+        """Returns the value of MIDPLAN_CHAOS that the victim must start with."""
         return ""
 
-    def strike(self, victim: Victim) -> AsyncIterator[str]:
-        """Injects the fault, and yields the proof that it landed. The code after that ends it."""
+    def inject(self, victim: Victim) -> AsyncIterator[str]:
+        """Injects the fault, and yields the proof that it landed.
+
+        The code after the yield ends the fault.
+        """
         raise NotImplementedError
 
 
@@ -51,7 +61,7 @@ class Kill(Fault):
     name = "kill"
     reaches = "worker"
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         await victim.cluster.signal(victim.pod, signal.SIGKILL)
         yield await victim.prove_process("gone")
 
@@ -62,14 +72,14 @@ class Vanish(Fault):
     name = "vanish"
     reaches = "worker"
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         cluster, pod = victim.cluster, victim.pod
-        # The pod goes before its process, or the kubelet could restart it. The process is stopped
-        # meanwhile, or it could act on the kubelet's SIGTERM.
+        # The pod is deleted before its process is killed, or the kubelet could restart the process.
+        # The process is stopped first, or it could act on the kubelet's SIGTERM.
         await cluster.signal(pod, signal.SIGSTOP, everything=True)
         if not await cluster.kube.delete(PODS, pod.key, uid=pod.uid, grace=0):
             raise Missed("the pod had already gone")
-        with suppress(MidplanError):  # the kubelet's own SIGKILL may have come first
+        with suppress(MidplanError):  # The kubelet's own SIGKILL may have come first.
             await cluster.signal(pod, signal.SIGKILL, everything=True)
         yield await victim.prove_process("gone") + ", and its pod is deleted"
 
@@ -80,7 +90,7 @@ class Delete(Fault):
     name = "delete"
     grace: int | None = None
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         pod = victim.pod
         if not await victim.cluster.kube.delete(PODS, pod.key, uid=pod.uid, grace=self.grace):
             raise Missed("the pod had already gone")
@@ -99,7 +109,7 @@ class Evict(Fault):
 
     name = "evict"
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         key = victim.pod.key
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": key._asdict()}
         await victim.cluster.kube.request(
@@ -114,7 +124,7 @@ class NodeLoss(Fault):
     name = "node-loss"
     silent = lasting = needs_node = True
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         node, kube = victim.node, victim.cluster.kube
         if node is None or victim.pod.spec.node_name != node.name:
             raise Missed("the worker is not on the node that was to be lost")
@@ -122,7 +132,8 @@ class NodeLoss(Fault):
         async def noticed() -> bool:
             return not Node.model_validate(await kube.get(NODES, Key("", node.name))).ready
 
-        # Or the replacement could be sent there too, before the node is known to be lost.
+        # The node is cordoned, or the replacement pod could be scheduled there before the node is
+        # known to be lost.
         await kube.patch(NODES, Key("", node.name), {"spec": {"unschedulable": True}})
         await node.silence()
         await victim.prove_process("stopped")
@@ -138,7 +149,7 @@ class Freeze(Fault):
     reaches = "worker"
     silent = True
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         await victim.cluster.signal(victim.pod, signal.SIGSTOP, everything=True)
         yield await victim.prove_process("stopped")
 
@@ -148,9 +159,9 @@ class Partition(Fault):
 
     name = "partition"
     reaches = "network"
-    silent = lasting = spares_run = True
+    silent = lasting = run_can_finish = True
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         async with victim.cluster.partition(victim.pod, await victim.controller()):
             yield "packets are dropped, and " + await victim.prove_process("running")
 
@@ -161,10 +172,11 @@ class Hang(Fault):
     name = "hang"
     silent = True
 
-    def chaos(self, point: Point, scale: float) -> str:
-        return "Upload:hang" if point.name == "upload" else ""  # elsewhere, the hold never ends
+    def chaos_rules(self, point: Point, scale: float) -> str:
+        # At the other points no rule is needed, because the witness never releases its hold.
+        return "Upload:hang" if point.name == "upload" else ""
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         victim.start_call()
         if victim.hang:
             yield f"{await victim.hang()}, and {await victim.prove_process('running')}"
@@ -179,16 +191,16 @@ class ControllerKill(Fault):
 
     name = "controller-kill"
     reaches = "controller"
-    spares_run = True
+    run_can_finish = True
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         controller = await victim.controller()
         await victim.cluster.signal(controller, signal.SIGKILL)
         yield await victim.prove_process("gone", controller)
 
 
 class Harmless(Fault):
-    harmless = spares_run = needs_runner = True
+    harmless = run_can_finish = needs_runner = True
 
 
 class Blip(Harmless):
@@ -196,15 +208,15 @@ class Blip(Harmless):
 
     name = "blip"
 
-    def chaos(self, point: Point, scale: float) -> str:
+    def chaos_rules(self, point: Point, scale: float) -> str:
         return "Apply:drop" if point.name == "after-apply" else f"{point.call}:unavailable*2"
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         victim.start_call()
-        dropped = victim.point.name == "after-apply"
-        yield await (
-            victim.prove_chaos("drop") if dropped else victim.prove_chaos("unavailable", 2)
-        )
+        if victim.point.name == "after-apply":
+            yield await victim.prove_chaos("drop")
+        else:
+            yield await victim.prove_chaos("unavailable", 2)
 
 
 class SlowStart(Harmless):
@@ -212,10 +224,10 @@ class SlowStart(Harmless):
 
     name = "slow-start"
 
-    def chaos(self, point: Point, scale: float) -> str:
+    def chaos_rules(self, point: Point, scale: float) -> str:
         return f"Start:delay@{5 * scale:g}s"
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         yield await victim.prove_chaos("delay")
 
 
@@ -225,7 +237,7 @@ class SlowPlan(Harmless):
     name = "slow-plan"
     points = tuple(name for name in POINTS if name != "upload")
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         await asyncio.sleep(8 * victim.keepalive_time)
         yield f"the witness kept the call quiet for {8 * victim.keepalive_time:g}s"
 
@@ -234,18 +246,29 @@ class NoFault(Fault):
     """Nothing is harmed. An operator must finish this run before it can be judged."""
 
     name = "none"
-    harmless = spares_run = True
+    harmless = run_can_finish = True
 
-    async def strike(self, victim: Victim) -> AsyncIterator[str]:
+    async def inject(self, victim: Victim) -> AsyncIterator[str]:
         yield f"{victim.pod.metadata.name} was left alone"
 
 
 FAULTS: dict[str, Fault] = {
     fault.name: fault()
     for fault in (
-        *(Kill, Vanish, Delete, ForceDelete, Evict, NodeLoss, Freeze, Partition, Hang),
-        *(ControllerKill, Blip, SlowStart, SlowPlan),
+        Kill,
+        Vanish,
+        Delete,
+        ForceDelete,
+        Evict,
+        NodeLoss,
+        Freeze,
+        Partition,
+        Hang,
+        ControllerKill,
+        Blip,
+        SlowStart,
+        SlowPlan,
     )
 }
 CHOICES: dict[str, Fault] = {NoFault.name: NoFault()} | FAULTS
-"""All that `--fault` takes."""
+"""These are the names that `--fault` accepts."""

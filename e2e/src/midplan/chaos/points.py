@@ -1,4 +1,4 @@
-"""Where in a reconcile a fault can be aimed."""
+"""The points in a reconcile at which a fault can be injected."""
 
 from dataclasses import dataclass
 
@@ -22,6 +22,6 @@ POINTS = {
     ]
 }
 
-# The points that can be seen in another operator.
+# Only these two points can be observed in another operator.
 BUSY = Point("busy", "", "while the worker is busy, by the target file's sign")
 IDLE = Point("idle", "", "while the worker is idle, before the target file's trigger")

@@ -1,4 +1,4 @@
-"""What a fault is aimed at, and the means to prove that it landed."""
+"""The victim is the pod that a fault is aimed at. Its methods prove that the fault landed."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -22,19 +22,22 @@ class Victim:
     cluster: Cluster
     point: Point
     pod: Pod
-    """The worker, busy at that point."""
+    """The worker pod, which has reached the point."""
     controller: Callable[[], Awaitable[Pod]]
     start_call: Callable[[], None]
-    """At `upload` the call has not begun. This lets it, and elsewhere does nothing."""
+    """Lets the call begin at the point `upload`, where it is held. Elsewhere it does nothing."""
     node: SpareNode | None
     keepalive_time: float
     scale: float
     seed: int
     hang: Callable[[], Awaitable[str]] | None = None
-    """For another operator: makes its work hang, and says how."""
+    """Makes another operator's work hang, and returns a sentence that says how."""
 
     async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
-        """Returns `claim` once it is true. Raises Missed."""
+        """Polls `check` until it is true, and returns `claim`.
+
+        It raises Missed if time runs out.
+        """
         await poll(
             check,
             Missed(f"it never became true that {claim}"),
@@ -64,5 +67,6 @@ class Victim:
 
 
 def chaos_firings(log: str, action: str) -> int:
+    """Counts how often a runner's log says that a chaos rule with this action fired."""
     lines = (json.loads(line) for line in log.splitlines() if '"event": "chaos.fired"' in line)
     return sum(line.get("action") == action for line in lines)

@@ -25,18 +25,20 @@ _EFFECT = (
 
 @dataclass
 class Visit:
+    """One request from tofu to a gate, which is the witness's URL for one step of a run."""
+
     number: int
     name: str
     gate: str
     held: bool
     world: str
-    """For a side effect: how many drifts the plan behind it had seen."""
+    """For a side effect, this is the count of drifts that its plan had seen."""
     outcome: Literal["open", "answered", "hung-up"] = "open"
 
 
 @dataclass
 class Hold:
-    """Holds the next visit to one gate."""
+    """Withholds the answer to the next visit to one gate, until it is released."""
 
     reached: asyncio.Event = field(default_factory=asyncio.Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
@@ -51,16 +53,16 @@ class Hold:
 
 
 class Witness:
-    """Each object that it serves has a `name` of its own."""
+    """One witness serves many Terraform objects, and tells them apart by `name`."""
 
     def __init__(self) -> None:
         self.url = ""
         self.visits: list[Visit] = []
         self.on_visit: Callable[[Visit], None] = lambda visit: None
-        """Called as a visit starts, and as it ends."""
+        """This is called when a visit starts, and again when it ends."""
         self.artifacts: dict[str, bytes] = {}
-        self.dwell = 0.0
-        """How long a visit that is not held takes."""
+        self.delay = 0.0
+        """The seconds for which the witness delays a visit that is not held."""
         self._holds: dict[tuple[str, str], Hold] = {}
         self._drifts: Counter[str] = Counter()
 
@@ -69,15 +71,18 @@ class Witness:
         return self._holds[name, gate]
 
     def drift(self, name: str) -> None:
-        """Changes the world, so that the next plan wants to make the side effect again."""
+        """Simulates drift, so that the object's next plan wants to make the side effect again."""
         self._drifts[name] += 1
 
     def effects(self, name: str) -> list[str]:
-        """The outcome of each side effect so far."""
+        """Returns the outcome of each of the object's side effects so far."""
         return [v.outcome for v in self.visits if (v.name, v.gate) == (name, "apply")]
 
     def module(self, name: str, *, init_gate: bool = False) -> dict[str, str]:
-        """A module that calls in during Plan and Apply, and during Init if asked."""
+        """Returns a module that calls the witness in Plan and Apply.
+
+        With `init_gate`, it calls in Init too.
+        """
         base = f"{self.url}/{name}"
         text = f"""
 data "terraform_remote_state" "world" {{
@@ -110,9 +115,10 @@ resource "terraform_data" "effect" {{
             if hold:
                 hold.visit = visit
                 hold.reached.set()
-                await hold.released.wait()  # until the caller hangs up, which cancels us
+                # If the caller hangs up first, the server cancels this handler.
+                await hold.released.wait()
             else:
-                await asyncio.sleep(self.dwell)
+                await asyncio.sleep(self.delay)
             visit.outcome = "answered"
         except asyncio.CancelledError:
             visit.outcome = "hung-up"

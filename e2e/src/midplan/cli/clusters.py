@@ -72,7 +72,7 @@ def manifests(
         runner_namespaces=runner_namespace or install.runner_namespaces,
         replicas=replicas,
     )
-    # Through JSON, since YAML would turn the parts that objects share into anchors.
+    # The round trip through JSON copies shared parts, which YAML would print as anchors.
     objects = json.loads(json.dumps(manifests.manifests(install)))
     echo(yaml.safe_dump_all(objects, sort_keys=False), nl=False)
 

@@ -1,4 +1,4 @@
-"""`midplan run`, `midplan matrix` and `midplan report`."""
+"""`midplan demo`, `midplan run`, `midplan matrix`, `midplan report` and `midplan list`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, echo, secho
 
 from midplan.base.errors import UsageError, choose
 from midplan.cli import options
@@ -17,6 +17,43 @@ if TYPE_CHECKING:
     from midplan.testbed.verdict.outcome import Outcome
 
 Expect = Annotated[str | None, Option(metavar="VERDICT", help="Exit 0 on this verdict alone.")]
+
+_DEMO_CELLS = [
+    ("incident", "kill"),
+    ("fail-fast", "kill"),
+    ("fail-fast", "freeze"),
+    ("hardened", "kill"),
+    ("hardened", "freeze"),
+]
+
+
+def demo(cluster: options.Cluster = None) -> None:
+    """Show the wedge and the cure side by side, on a real control plane."""
+    from rich.console import Console
+
+    from midplan.base.errors import UsageError
+    from midplan.cli.demo_summary import demo_summary
+    from midplan.cli.live import run_with_progress
+    from midplan.testbed.experiment.matrix import cells
+    from midplan.testbed.reference import Reference
+    from midplan.testbed.settings import TestbedSettings
+
+    settings = TestbedSettings.load(cluster=cluster)
+    experiments = [
+        cells([Reference(policy)], [fault], ["plan"])[0] for policy, fault in _DEMO_CELLS
+    ]
+    if not all(experiment.target.preset for experiment in experiments):
+        raise UsageError(
+            "the demo compares the presets as they are. "
+            "Unset MIDPLAN_SERVICE_CONFIG and MIDPLAN_WAIT_FOR_READY, or use `midplan run`"
+        )
+    outcomes = run_with_progress(settings, experiments, len(experiments))
+    console = Console(markup=False, highlight=False)
+    if unexpected := [outcome for outcome in outcomes if not outcome.passed]:
+        for outcome in unexpected:
+            console.print(f"Not as documented: {outcome}")
+        raise Exit(1)
+    console.print(demo_summary(outcomes))
 
 
 def run(
@@ -46,12 +83,11 @@ def run(
     """
     from rich.console import Console
 
-    from midplan.cli.live import watch
-    from midplan.cli.scenario import play
+    from midplan.cli.live import run_scenario, run_with_progress
     from midplan.testbed.experiment import Experiment
     from midplan.testbed.external import load_target
     from midplan.testbed.reference import Reference
-    from midplan.testbed.report import story
+    from midplan.testbed.report import run_details
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
     from midplan.testbed.verdict.outcome import VERDICTS, exit_code
@@ -71,19 +107,19 @@ def run(
             raise UsageError(
                 f"{scenario} takes only --cluster and --json: the rest is for {EXPERIMENT}"
             )
-        raise Exit(play(scenario, settings, json_file))
-    wanted = expect and choose("verdict", expect, VERDICTS)
+        raise Exit(run_scenario(scenario, settings, json_file))
+    wanted = choose("verdict", expect, VERDICTS) if expect else None
     tested = (
         load_target(target) if target else Reference(policy, settings.chaos, as_written=as_written)
     )
     point = at if target else settings.at
     chosen = settings.fault if "fault" in settings.model_fields_set else None
     experiment = Experiment(tested, chosen, point, settings.seed, settings.notice_budget)
-    if wanted:  # the verdict alone decides, unless a budget was asked for too
+    if wanted:  # With --expect the verdict alone decides, unless the user also set a budget.
         experiment.expected = tuple(verdict for verdict in VERDICTS if verdict == wanted)
         experiment.notice_budget = settings.notice_budget
-    (outcome,) = watch(settings, [experiment], 1, where)
-    Console().print(story(outcome))
+    (outcome,) = run_with_progress(settings, [experiment], 1, where)
+    Console().print(run_details(outcome))
     if json_file:
         options.save(json_file, json.dumps(outcome.to_json(), indent=1))
     _save([outcome], None, html, junit)
@@ -121,7 +157,7 @@ def matrix(
     preset's and is as documented.
     """
     from midplan.chaos.faults import CHOICES, FAULTS
-    from midplan.cli.live import watch
+    from midplan.cli.live import run_with_progress
     from midplan.controller.policies import PRESETS
     from midplan.testbed.experiment.matrix import cells
     from midplan.testbed.external import load_target
@@ -138,18 +174,19 @@ def matrix(
         for name in dict.fromkeys(policy or PRESETS)
     ]
     every = [point.name for each in targets for point in each.points]
-    points = every if at == ["all"] else at or (every if target else [settings.at])
+    default_points = every if target else [settings.at]
+    points = every if at == ["all"] else at or default_points
     faults = fault or list(FAULTS if all(each.preset for each in targets) else CHOICES)
     experiments = cells(targets, faults, points, settings.seed, settings.notice_budget)
 
     def publish(outcomes: Sequence[Outcome]) -> None:
         try:
             _show_matrix(outcomes)
-        finally:  # the terminal may have gone
+        finally:  # The files are saved even if the terminal has gone.
             _save(outcomes, json_file, html, junit)
 
     jobs = jobs or min(4 * (os.cpu_count() or 1), 16)
-    outcomes = watch(settings, experiments, jobs, where, salvage=publish)
+    outcomes = run_with_progress(settings, experiments, jobs, where, on_abort=publish)
     publish(outcomes)
     raise Exit(exit_code(outcomes))
 
@@ -163,15 +200,46 @@ def report(
     """Judge a saved run again, and render it. It needs no cluster."""
     from rich.console import Console
 
-    from midplan.testbed.report import load, story
+    from midplan.testbed.report import load, run_details
 
     options.check_writable(json_file, html, junit)
     outcomes = load(file)
     if len(outcomes) == 1:
-        Console().print(story(outcomes[0]))
+        Console().print(run_details(outcomes[0]))
     else:
         _show_matrix(outcomes)
     _save(outcomes, json_file, html, junit)
+
+
+def list_all() -> None:
+    """List the scenarios, faults, points and policies."""
+    from midplan.chaos.faults import CHOICES
+    from midplan.chaos.points import BUSY, IDLE, POINTS
+    from midplan.controller.policies import PRESETS, resolve
+    from midplan.link import Policy
+    from midplan.testbed.scenarios import SCENARIOS
+
+    def guards(policy: Policy) -> str:
+        waits = any(entry.get("waitForReady") for entry in policy.service_config["methodConfig"])
+        has = {
+            "keepalive": policy.keepalive,
+            "deadlines": policy.deadlines,
+            "pod watch": policy.pod_watch,
+        }
+        return ", ".join(
+            [f"waitForReady {str(waits).lower()}", *(n for n, on in has.items() if on)]
+        )
+
+    sections = {
+        "Scenarios": SCENARIOS,
+        "Faults": {name: type(fault).__doc__ or "" for name, fault in CHOICES.items()},
+        "Points": {name: point.summary for name, point in POINTS.items()},
+        "Points of a target": {point.name: point.summary for point in (BUSY, IDLE)},
+        "Policies": {name: guards(resolve(name)) for name in PRESETS},
+    }
+    for title, rows in sections.items():
+        secho(title, bold=True)
+        echo("".join(f"  {name:<19}{text}\n" for name, text in rows.items()))
 
 
 def _show_matrix(outcomes: Sequence[Outcome]) -> None:

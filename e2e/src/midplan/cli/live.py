@@ -1,9 +1,13 @@
-"""Running experiments while a person watches."""
+"""Runs experiments and scenarios, and shows their progress in the terminal."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict
+from pathlib import Path
 
+import typer
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -15,18 +19,19 @@ from rich.progress import (
 )
 from rich.table import Column
 
-from midplan.cli.options import KubeContext
+from midplan.cli.options import KubeContext, save
 from midplan.cluster.existing import existing_cluster
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import run_all
+from midplan.testbed.scenarios import SCENARIOS, ScenarioResult, load_scenario
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.opening import open_stage
 from midplan.testbed.verdict.entries import Entry
 from midplan.testbed.verdict.outcome import Outcome
 
-errors = Console(stderr=True, markup=False, highlight=False)
-_WORTH_A_LINE = (
+stderr = Console(stderr=True, markup=False, highlight=False)
+_LOGGED_KINDS = (
     *("aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready"),
     *("exited", "aborted", "comparing", "triggered", "resumed", "gave-up", "probed", "sibling"),
 )
@@ -39,24 +44,25 @@ async def stage_for(
     if context is not None:
         opened = existing_cluster(context.name, helper_image=context.helper_image)
         async with opened as cluster, AsyncExitStack() as cleanup:
-            errors.print(f"Using the context {context.name}, in namespaces of midplan's own...")
-            yield Stage(cluster, settings.time_scale, say=errors.print, cleanup=cleanup)
+            stderr.print(f"Using the context {context.name}, in namespaces of midplan's own...")
+            yield Stage(cluster, settings.time_scale, say=stderr.print, cleanup=cleanup)
         return
-    errors.print(f"Starting the {settings.cluster or 'local'} cluster...")
-    async with open_stage(settings, errors.print, our_images=our_images) as stage:
+    stderr.print(f"Starting the {settings.cluster or 'local'} cluster...")
+    async with open_stage(settings, stderr.print, our_images=our_images) as stage:
         yield stage
 
 
-def watch(
+def run_with_progress(
     settings: TestbedSettings,
     experiments: Sequence[Experiment],
     jobs: int,
     context: KubeContext | None = None,
-    salvage: Callable[[list[Outcome]], None] = lambda outcomes: None,
+    on_abort: Callable[[list[Outcome]], None] = lambda outcomes: None,
 ) -> list[Outcome]:
-    """A few experiments get a live line each. Many get one bar.
+    """Runs the experiments, with a progress line each, or one bar if they outnumber `jobs`.
 
-    If Ctrl-C or an error ends it early, `salvage` gets every cell: the unfinished as inconclusive.
+    If Ctrl-C or an error ends the run after some have finished, `on_abort` gets an outcome for
+    every experiment. The unfinished ones are inconclusive.
     """
     finished: dict[Experiment, Outcome] = {}
 
@@ -75,10 +81,37 @@ def watch(
             except BaseException:
                 if finished:
                     why = "the matrix was stopped before this cell had finished"
-                    salvage([finished.get(one) or one.abandoned(stage, why) for one in experiments])
+                    on_abort(
+                        [finished.get(one) or one.abandoned(stage, why) for one in experiments]
+                    )
                 raise
 
     return asyncio.run(main())
+
+
+def run_scenario(name: str, settings: TestbedSettings, json_file: Path | None) -> int:
+    """Runs a scenario, prints its results, and returns the exit status."""
+
+    async def main() -> list[ScenarioResult]:
+        async with stage_for(settings) as stage:
+            with stderr.status(f"Playing {name}"):
+                return await load_scenario(name)(stage)
+
+    results = asyncio.run(main())
+    typer.echo(f"{name}: {SCENARIOS[name]}")
+    for number, result in enumerate(results, 1):
+        verdict = "as described" if result.as_described else f"NOT as described ({result.expected})"
+        typer.secho(f"\n{number}. {result.title}: {result.observed}, {verdict}", bold=True)
+        for line in "\n".join(result.evidence).splitlines():
+            typer.echo(f"   {line}")
+    passed = all(result.as_described for result in results)
+    if json_file:
+        result_json = {"version": 1, "scenario": name, "as_described": passed}
+        save(
+            json_file,
+            json.dumps(result_json | {"acts": [asdict(result) for result in results]}, indent=1),
+        )
+    return 0 if passed else 1
 
 
 def _label(experiment: Experiment) -> str:
@@ -103,8 +136,8 @@ class _Lines:
         text = entry.text.partition("\n")[0]
         if entry.kind not in ("visit", "event"):
             self.progress.update(self._tasks[experiment], now=text)
-        if not errors.is_terminal and entry.kind in _WORTH_A_LINE:
-            errors.print(f"{entry.t:5.1f}s {_label(experiment)}: {text[:120]}", soft_wrap=True)
+        if not stderr.is_terminal and entry.kind in _LOGGED_KINDS:
+            stderr.print(f"{entry.t:5.1f}s {_label(experiment)}: {text[:120]}", soft_wrap=True)
 
     def outcome(self, experiment: Experiment, outcome: Outcome) -> None:
         self.progress.update(self._tasks[experiment], now=outcome.verdict, completed=1)
@@ -122,11 +155,11 @@ class _Bar:
     def outcome(self, experiment: Experiment, outcome: Outcome) -> None:
         line = f"{_label(experiment)}: {outcome.verdict}"
         self.progress.update(self._task, advance=1, description=line)
-        if not errors.is_terminal:
+        if not stderr.is_terminal:
             task = self.progress.tasks[0]
-            errors.print(f"[{task.completed:.0f}/{task.total}] {line}", soft_wrap=True)
+            stderr.print(f"[{task.completed:.0f}/{task.total}] {line}", soft_wrap=True)
 
 
 def _progress(*columns: ProgressColumn) -> Progress:
-    quiet = not errors.is_terminal
-    return Progress(*columns, console=errors, transient=True, expand=True, disable=quiet)
+    quiet = not stderr.is_terminal
+    return Progress(*columns, console=stderr, transient=True, expand=True, disable=quiet)

@@ -1,4 +1,4 @@
-"""The `midplan` program: its commands, and how it ends."""
+"""The entry point of `midplan`. It lists the commands, and turns errors into exit statuses."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ import typer
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.variables import refuse_unknown
-from midplan.cli import clusters, demo, experiments, lint, listing, soak, targets
+from midplan.cli import clusters, experiments, lint, soak, targets
 from midplan.cluster.signals import sigterm_as_interrupt
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    demo.demo,
+    experiments.demo,
     experiments.run,
     experiments.matrix,
     experiments.report,
@@ -33,7 +33,7 @@ for command in (
     clusters.manifests,
 ):
     app.command()(command)
-app.command("list")(listing.list_all)
+app.command("list")(experiments.list_all)
 
 
 @app.callback()

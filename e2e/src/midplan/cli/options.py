@@ -47,7 +47,7 @@ JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Save 
 class KubeContext:
     name: str
     helper_image: str | None = None
-    """None allows no helper pods."""
+    """The image for helper pods, or None if helper pods are not allowed."""
 
 
 def kube_context(name: str | None, helper_pods: bool, image: str | None) -> KubeContext | None:
@@ -73,7 +73,7 @@ def check_target(target: object, policy: object, context: str | None, cluster: s
 
 
 def check_writable(*paths: Path | None) -> None:
-    """Before a run, so that its result is not lost to a mistyped path."""
+    """Checks output paths before a run, so that its result is not lost to a mistyped path."""
     for path in filter(None, paths):
         if not path.parent.is_dir():
             raise UsageError(

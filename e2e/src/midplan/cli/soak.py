@@ -28,16 +28,16 @@ def soak(
     json_file: options.JsonFile = None,
     rate: Annotated[float, Option(help="Faults a second, on average.")] = 1.0,
 ) -> None:
-    """Run a seeded storm of runner, node, controller and API faults, and check that all ends well.
+    """Inject seeded runner, node, controller and API faults, and check that every object recovers.
 
     The seed replays the schedule of faults, but not their exact timing.
     """
     import asyncio
 
-    from midplan.cli.live import errors, stage_for
+    from midplan.cli.live import stage_for, stderr
     from midplan.testbed.reference import Reference
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.soak import storm
+    from midplan.testbed.soak.run import soak as run_soak
 
     settings = TestbedSettings.load(seed=seed, cluster=cluster)
     setup, seconds = Reference(policy).setup, _seconds(duration)
@@ -47,9 +47,9 @@ def soak(
 
     async def main() -> SoakResult:
         async with stage_for(settings) as stage:
-            errors.print(f"Bringing {objects} objects to Ready, then {duration} of faults...")
-            with errors.status("Creating objects") as status:
-                return await storm.soak(
+            stderr.print(f"Bringing {objects} objects to Ready, then {duration} of faults...")
+            with stderr.status("Creating objects") as status:
+                return await run_soak(
                     stage,
                     setup,
                     seed=settings.seed,

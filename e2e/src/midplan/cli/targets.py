@@ -71,7 +71,8 @@ def init(
         "resource": _relative(resource, folder),
     }
     given: Json = {key: value for key, value in keys.items() if value}
-    _draft(given, wait, output)  # finds a mistake before a cluster is made
+    # This call only validates, so that a mistake is found before a cluster is made.
+    _draft(given, wait, output)
 
     async def main() -> None:
         where = options.kube_context(context, False, None)
@@ -92,7 +93,7 @@ def schema() -> None:
 
 
 def _draft(given: Json, wait: str, output: Path) -> TargetFile:
-    """A target file with placeholders for what is yet to be learned."""
+    """Returns a target file with placeholders for the keys that `init` has yet to infer."""
     from midplan.testbed.external.file import target_file_from
 
     unknown = {"workers": "midplan.dev/unknown", "busy": "create", "done": "create"}
@@ -100,7 +101,9 @@ def _draft(given: Json, wait: str, output: Path) -> TargetFile:
 
 
 async def _only_namespace(stage: Stage, file: TargetFile) -> Json:
-    """An operator with no cluster-wide rights can serve no namespace but its own."""
+    """Returns the `namespace` key for an operator that has no cluster-wide rights, since it can
+    serve only its own namespace.
+    """
     from midplan.kube import Key
     from midplan.testbed.external.file.objects import runs_pods
     from midplan.testbed.external.render import render

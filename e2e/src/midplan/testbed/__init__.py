@@ -1,6 +1,6 @@
-"""Experiments: run one, judge it, and report it.
+"""The testbed runs experiments, judges them and reports them.
 
-The names load on first use, since pytest imports this package in every run.
+The public names are imported on first use, because pytest imports this package in every run.
 """
 
 from importlib import import_module

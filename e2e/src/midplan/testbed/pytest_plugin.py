@@ -28,7 +28,8 @@ try:
 
     _session_fixture: Any = _async_fixture(scope="session", loop_scope="session")
     _test_fixture: Any = _async_fixture(loop_scope="session")
-except (ImportError, TypeError):  # it is missing or too old, and pytest says so on first use
+except (ImportError, TypeError):
+    # pytest-asyncio is missing or too old, which pytest reports when a fixture is first used.
     _session_fixture, _test_fixture = pytest.fixture(scope="session"), pytest.fixture
 
 _FAILED = pytest.StashKey[bool]()
@@ -42,7 +43,8 @@ async def midplan_stage(pytestconfig: pytest.Config) -> AsyncIterator[Stage]:
     from midplan.testbed.stage.diagnostics import Diagnostics
     from midplan.testbed.stage.opening import open_stage
 
-    def say(line: str) -> None:  # or kind's minutes of set-up would look like a hang
+    # Prints past pytest's capture, or the minutes that kind takes to set up would look like a hang.
+    def say(line: str) -> None:
         capture = pytestconfig.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             print(line, file=sys.stderr, flush=True)
@@ -84,7 +86,8 @@ def midplan_experiment(
         at: str | None = None,
         seed: int = 0,
     ) -> Outcome:
-        if isinstance(target, str | os.PathLike):  # a target file, relative to the test's own
+        # A path names a target file, relative to the test's own file.
+        if isinstance(target, str | os.PathLike):
             from midplan.testbed.external import load_target
 
             target = load_target(request.path.parent / target)
@@ -95,14 +98,15 @@ def midplan_experiment(
 
     yield run
     if outcomes and request.node.stash.get(_FAILED, False):
-        print(*outcomes, sep="\n\n")  # pytest cuts an assertion's message short
+        # The reports are printed here because pytest cuts an assertion's message short.
+        print(*outcomes, sep="\n\n")
         page = _artifact(request, ".html")
         page.write_text(to_html(outcomes), encoding="utf-8")
         print(f"The timelines and logs are in {page}")
 
 
 def skip_or_fail(reason: str) -> NoReturn:
-    """For a fault that cannot be injected. In CI, or on a cluster chosen by name, that fails."""
+    """Skips a test whose fault cannot be injected, or fails it if CI or MIDPLAN_CLUSTER is set."""
     if os.environ.get("CI", "").lower() in ("true", "1") or os.environ.get("MIDPLAN_CLUSTER"):
         pytest.fail(f"{reason}\nA skip is not a pass when CI or MIDPLAN_CLUSTER is set.", False)
     pytest.skip(reason)

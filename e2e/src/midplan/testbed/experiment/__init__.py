@@ -1,4 +1,4 @@
-"""Running experiments. The reference and other people's operators take the same path."""
+"""This package runs experiments, in the same way for the reference and for other operators."""
 
 from midplan.testbed.experiment.run import Experiment
 

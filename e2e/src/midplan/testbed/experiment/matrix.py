@@ -1,4 +1,4 @@
-"""Many experiments on one cluster, and the outcomes that the presets are documented to have."""
+"""Runs many experiments on one cluster, and lists the verdicts that the presets should get."""
 
 import asyncio
 from collections import Counter
@@ -32,19 +32,22 @@ def cells(
     seed: int = 0,
     notice_budget: float | None = None,
 ) -> list[Experiment]:
-    """Every combination that applies, each expecting what the docs promise. Raises UsageError."""
+    """Returns an experiment for each combination of target, fault and point that applies.
+
+    Each expects the verdict that the docs promise. A wrong name raises UsageError.
+    """
     names = [target.policy for target in targets]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"two rows are named {twice}. Give each file a name of its own")
     faults = list(dict.fromkeys(choose("fault", fault, CHOICES) for fault in faults))
     known = {point.name: point for target in targets for point in target.points}
     points = list(dict.fromkeys(choose("point", point, known) for point in points))
-    aims = [(fault, at) for at in points for fault in faults]
-    # If none applies, making the first one says why.
-    aims = [(fault, at) for fault, at in aims if CHOICES[fault].applies_at(at)] or aims
+    pairs = [(fault, at) for at in points for fault in faults]
+    # If no fault applies, all are kept, so that creating the first experiment raises the reason.
+    pairs = [(fault, at) for fault, at in pairs if CHOICES[fault].applies_at(at)] or pairs
     found = [
         Experiment(one, fault, at, seed, notice_budget)
-        for fault, at in aims
+        for fault, at in pairs
         for one in targets
         if known[at] in one.points
     ]
@@ -54,7 +57,7 @@ def cells(
 
 
 def documented(experiment: Experiment) -> tuple[Verdict, ...]:
-    """The verdicts that the docs promise of a preset. Empty for any other operator."""
+    """Returns the verdicts that the docs promise of a preset, or none for another operator."""
     if not experiment.target.preset:
         return ()
     wedges = experiment.fault.name in _WEDGES[experiment.target.policy]
@@ -72,9 +75,10 @@ async def run_all(
     on_entry: Callable[[Experiment, Entry], None] = lambda experiment, entry: None,
     on_outcome: Callable[[Experiment, Outcome], None] = lambda experiment, outcome: None,
 ) -> list[Outcome]:
-    """The outcomes, in the order given. At most `jobs` experiments run at once.
+    """Runs at most `jobs` experiments at once, and returns their outcomes in the order given.
 
-    An operator with several cells first runs once unharmed. If it cannot, its cells are not run.
+    An operator with several cells first runs once with no fault. If that run fails, its cells are
+    not run.
     """
     outcomes: dict[Experiment, Outcome] = {}
     baselines: dict[tuple[Target, str], Unharmed] = {}
@@ -95,32 +99,38 @@ async def run_all(
     sizes = Counter(map(baseline_of, experiments))
     unharmed = {baseline_of(one): one.unharmed() for one in experiments}
     unharmed |= {baseline_of(e): e for e in reversed(experiments) if isinstance(e.fault, NoFault)}
-    await _share_out(stage, run_unharmed, [unharmed[key] for key in sizes if sizes[key] > 1], jobs)
-    # The slowest go first, so that the run does not end with one of them on its own.
+    await _run_in_parallel(
+        stage, run_unharmed, [unharmed[key] for key in sizes if sizes[key] > 1], jobs
+    )
+    # The slowest are sorted to the end of the list, so they start first and the matrix does not
+    # finish with one of them running alone.
     waiting = [experiment for experiment in experiments if experiment not in outcomes]
     waiting.sort(key=lambda e: (e.fault.needs_node, e.fault.name == "hang", e.fault.silent))
-    await _share_out(stage, run_cell, waiting, jobs)
+    await _run_in_parallel(stage, run_cell, waiting, jobs)
     return [outcomes[experiment] for experiment in experiments]
 
 
-async def _share_out(
+async def _run_in_parallel(
     stage: Stage,
     run: Callable[[Experiment], Awaitable[object]],
     waiting: list[Experiment],
     jobs: int,
 ) -> None:
-    """Empties `waiting` from its end, `jobs` at a time, passing over any that would have to queue.
+    """Runs the experiments in `waiting` from the last to the first, `jobs` at a time.
 
-    Each wait ends because an experiment is running, and that has deadlines of its own.
+    It passes over any that would only block on its operator or on a spare node. Its own waits need
+    no deadline, because they last only while an experiment runs, and that has deadlines.
     """
-    under_way: list[Experiment] = []
+    in_progress: list[Experiment] = []
     changed = asyncio.Condition()
 
     def can_start(one: Experiment) -> bool:
-        if one.target.one_at_a_time and any(each.target is one.target for each in under_way):
+        if one.target.one_at_a_time and any(each.target is one.target for each in in_progress):
             return False
-        lent = sum(each.fault.needs_node for each in under_way)
-        return not (one.fault.needs_node and lent and lent >= stage.cluster.spare_nodes)
+        nodes_in_use = sum(each.fault.needs_node for each in in_progress)
+        return not (
+            one.fault.needs_node and nodes_in_use and nodes_in_use >= stage.cluster.spare_nodes
+        )
 
     async def work() -> None:
         while True:
@@ -129,10 +139,10 @@ async def _share_out(
                 if not (one := next(filter(can_start, reversed(waiting)), None)):
                     return
                 waiting.remove(one)
-                under_way.append(one)
+                in_progress.append(one)
             await run(one)
             async with changed:
-                under_way.remove(one)
+                in_progress.remove(one)
                 changed.notify_all()
 
     await together(*(work() for _ in range(jobs)))

@@ -22,7 +22,7 @@ from midplan.testbed.verdict.timeline import Recording, Timeline, Unharmed, firs
 
 
 class Experiment:
-    """Making one checks its names, so that a mistake is found before anything starts."""
+    """The constructor checks the names, so that a mistake is found before anything starts."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Experiment:
     ) -> None:
         self.target, self.seed = target, seed
         self.notice_budget = notice_budget or target.notice_budget
-        self.expected: tuple[str, ...] = target.also_passes and (*GOOD, *target.also_passes)
+        self.expected: tuple[str, ...] = (*GOOD, *target.also_passes) if target.also_passes else ()
         """The verdicts that pass, if they are not survived and recovered."""
         fault = fault or target.default_fault
         self.fault = CHOICES[choose("fault", fault, CHOICES)] if isinstance(fault, str) else fault
@@ -49,19 +49,23 @@ class Experiment:
         on_entry: Callable[[Entry], None] = lambda entry: None,
         unharmed: Unharmed | None = None,
     ) -> Outcome:
-        """With no `unharmed` given, it also makes that run if the verdict depends on it."""
+        """Runs the experiment and judges it.
+
+        `unharmed` is the result of a run with no fault. If it is not given and the verdict depends
+        on it, that run is made too.
+        """
         timeline, snapshot, logs = Timeline(on_entry), Snapshot(), dict[str, str]()
-        with _noting_errors(timeline):
-            self.target.admit(self.fault, stage.cluster)
+        with _recording_errors(timeline):
+            self.target.check_supported(self.fault, stage.cluster)
             if not unharmed and self.target.unharmed_first and not isinstance(self.fault, NoFault):
                 unharmed = await self._run_unharmed(stage, timeline)
                 timeline = Timeline(on_entry)
-        admitted = not timeline.last("missed", "aborted")
-        if admitted and not (unharmed and unharmed.problem):
-            with _noting_errors(timeline):
+        supported = not timeline.last("missed", "aborted")
+        if supported and not (unharmed and unharmed.problem):
+            with _recording_errors(timeline):
                 snapshot, logs = await self._run_trial(stage, timeline, unharmed)
         entries = timeline.entries
-        # What follows the last look is the testbed tidying up, and is no evidence.
+        # Entries after `finished` come from the testbed's own clean-up, so they are not evidence.
         end = next((i + 1 for i, e in enumerate(entries) if e.kind == "finished"), len(entries))
         seen = {"logs": logs, "resource": snapshot.resource, "pods": snapshot.pods}
         recording = self._recording(stage, entries[:end]).model_copy(update=seen)
@@ -70,16 +74,20 @@ class Experiment:
         return judge(recording.model_copy(update={"unharmed": unharmed}))
 
     def unharmed(self) -> "Experiment":
-        """The experiment with no fault that this one is compared with."""
+        """Returns the experiment with no fault that this one is compared with."""
         return Experiment(self.target, NoFault(), self.target.unharmed_point(self.point))
 
     def abandoned(self, stage: Stage, why: str) -> Outcome:
-        """Stands for it in a report, if it was never run to its end."""
+        """Returns an inconclusive outcome, for the report of an experiment that did not finish."""
         entry = Entry(t=0, lane="fault", kind="aborted", text=why)
         return judge(self._recording(stage, [entry]))
 
     def _needs_baseline(self, outcome: Outcome) -> bool:
-        """A clean recovery shows that the operator can finish, and the presets are known to."""
+        """Returns whether the verdict depends on how the operator behaves with no fault.
+
+        A clean recovery does not, since it shows that the operator can finish. Nor does a wedge of
+        a preset, since the presets are known to finish.
+        """
         if isinstance(self.fault, NoFault):
             return False
         ready = outcome.entries("ready")
@@ -98,7 +106,7 @@ class Experiment:
     async def _run_trial(
         self, stage: Stage, timeline: Timeline, unharmed: Unharmed | None
     ) -> tuple[Snapshot, dict[str, str]]:
-        """Returns what the last look found, and the pods' logs."""
+        """Returns the final snapshot and the pods' logs."""
         async with AsyncExitStack() as stack:
             node = None
             if self.fault.needs_node:
@@ -106,18 +114,20 @@ class Experiment:
             trial = Trial(stage, timeline, self.fault, self.point, node, unharmed)
             operator = await stack.enter_async_context(self.target.deploy(trial))
             timers, snapshot = self.target.timers.scaled(stage.scale), Snapshot()
-            with _noting_errors(timeline):
+            with _recording_errors(timeline):
                 snapshot = await Steps(
                     trial, operator, timers, self._bound(timers), self.seed
                 ).run()
             return snapshot, await operator.logs()
 
     def _bound(self, timers: Timers) -> float:
+        """Returns the seconds within which the operator must react to the fault."""
         if self.fault.harmless:
             return timers.recovery
         if isinstance(self.fault, ControllerKill):
             return timers.bound + 2 * timers.lease_duration
-        if extra := self.target.extra_bound(self.point):  # past the budget it has failed anyway
+        # The extra time is capped at the budget, because a run that takes longer has failed anyway.
+        if extra := self.target.extra_bound(self.point):
             return timers.bound + min(extra, self.notice_budget or extra)
         if isinstance(self.fault, Hang) and timers.deadline:
             return timers.deadline + timers.bound / 2
@@ -135,6 +145,7 @@ class Experiment:
         return None if seconds is None else round(min(seconds, LONGEST_RUN), 3)
 
     def _replay(self, stage: Stage) -> str:
+        """Returns the command line that repeats this experiment."""
         words = [f"MIDPLAN_TIME_SCALE={stage.scale:g}"] if stage.scale != 1 else []
         words.append(f"{self.target.command} --fault {self.fault.name} --at {self.point.name}")
         if self.seed:
@@ -147,7 +158,8 @@ class Experiment:
             words.append(f"--context {shlex.quote(stage.cluster.context)}")
             if image := stage.cluster.helper_image:
                 words.append("--helper-pods")
-                words += [f"--helper-image {shlex.quote(image)}"] if image != IMAGE else []
+                if image != IMAGE:
+                    words.append(f"--helper-image {shlex.quote(image)}")
         return " ".join(words)
 
     def _recording(self, stage: Stage, entries: list[Entry]) -> Recording:
@@ -164,7 +176,7 @@ class Experiment:
             bound=self._bound(target.timers.scaled(stage.scale)),
             not_checked=target.not_checked,
             notice_seconds=self._time_to_notice(entries, stage.scale),
-            notice_budget=self.notice_budget and min(self.notice_budget, LONGEST_RUN),
+            notice_budget=min(self.notice_budget, LONGEST_RUN) if self.notice_budget else None,
             expected=self.expected,
             replay=self._replay(stage),
             timeline=tuple(entries),
@@ -172,8 +184,11 @@ class Experiment:
 
 
 @contextmanager
-def _noting_errors(timeline: Timeline) -> Iterator[None]:
-    """Only the user's mistake is raised. Any other ends this experiment, and spares the rest."""
+def _recording_errors(timeline: Timeline) -> Iterator[None]:
+    """Records an error in the timeline, so that it ends this experiment and no other.
+
+    Only a UsageError, which is the user's mistake, is raised.
+    """
     try:
         yield
     except UsageError:

@@ -1,4 +1,4 @@
-"""The steps of a trial: aim, strike, prove it, watch what follows, and take a last look."""
+"""The steps of a trial: pick the victim, inject the fault, watch, and record the end state."""
 
 import asyncio
 import json
@@ -31,11 +31,14 @@ class Steps:
         async with running(self._keep_sampling(), operator.follow()):
             pod = await operator.victim()
             timeline.add(Aimed(text=f"{pod.key.name} is at {self.trial.point.name}", uid=pod.uid))
-            async with await self._reach(pod):
-                return await self._strike(await self._aim(pod))
+            async with await self._open_node_access(pod):
+                return await self._inject_and_observe(await self._prepare_victim(pod))
 
-    async def _reach(self, pod: Pod) -> AbstractAsyncContextManager[None]:
-        """Where the fault goes through a helper pod, that lives as long as the trial can last."""
+    async def _open_node_access(self, pod: Pod) -> AbstractAsyncContextManager[None]:
+        """Opens the access to a node that the fault needs.
+
+        If that takes a helper pod, the pod lives for as long as the trial can last.
+        """
         trial, timers = self.trial, self.timers
         if not (reaches := trial.fault.reaches):
             return nullcontext()
@@ -43,7 +46,7 @@ class Steps:
         pod = await self.operator.controller() if reaches == "controller" else pod
         return trial.stage.cluster.reach(pod, longest, network=reaches == "network")
 
-    async def _aim(self, pod: Pod) -> Victim:
+    async def _prepare_victim(self, pod: Pod) -> Victim:
         trial, operator = self.trial, self.operator
         if trial.fault.silent and trial.point.name != "upload":
             await asyncio.sleep(QUIET_PERIODS * self.timers.keepalive_time)
@@ -63,33 +66,34 @@ class Steps:
             operator.hang,
         )
 
-    async def _strike(self, victim: Victim) -> Snapshot:
+    async def _inject_and_observe(self, victim: Victim) -> Snapshot:
         operator, timeline, fault = self.operator, self.trial.timeline, self.trial.fault
         timeline.note("fault", "injected", f"{fault.name} injected")
-        async with asynccontextmanager(fault.strike)(victim) as proof:
+        async with asynccontextmanager(fault.inject)(victim) as proof:
             timeline.note("fault", "landed", proof)
             operator.start_call()
             await operator.trigger()
             if fault.harmless:
                 await operator.release()
-            if not await self._reacts() and not await self._goes_on_when_nudged():
-                return await self._last_look()
+            if not await self._reacts() and not await self._may_go_on_after_nudge():
+                return await self._finish()
             if fault.lasting and timeline.seen(*REACTIONS):
-                await timeline.wait_for("ready", within=self.timers.lasts)
+                await timeline.wait_for("ready", within=self.timers.fault_duration)
         if fault.lasting:
             timeline.note("fault", "ended", f"{fault.name} ended")
-        if fault.spares_run:
+        if fault.run_can_finish:
             await operator.release()
-        if await self._reacts():  # one that was only waiting gets a second bound
-            await self._await_the_end()
-        return await self._last_look()
+        if await self._reacts():  # An operator that was only waiting gets a second bound here.
+            await self._wait_for_result()
+        return await self._finish()
 
     async def _reacts(self) -> bool:
         if isinstance(self.trial.fault, NoFault):
             return True
         return await self.trial.timeline.wait_for(*REACTIONS, within=self.bound)
 
-    async def _goes_on_when_nudged(self) -> bool:
+    async def _may_go_on_after_nudge(self) -> bool:
+        """Nudges an operator that missed the bound, and returns whether it may still recover."""
         operator, timeline = self.operator, self.trial.timeline
         await operator.sample()
         timeline.note("fault", "overdue", "the bound has passed")
@@ -98,8 +102,8 @@ class Steps:
         await timeline.wait_for("nudge-handled", *REACTIONS, within=self.timers.nudge)
         return await operator.may_be_waiting() or timeline.seen(*REACTIONS)
 
-    async def _await_the_end(self) -> None:
-        """The end is Ready, or a sign of failure that stays while nothing more is tried."""
+    async def _wait_for_result(self) -> None:
+        """Waits until the object is Ready, or the operator has given up and tries nothing more."""
         timeline, timers = self.trial.timeline, self.timers
 
         def gave_up() -> bool:
@@ -111,12 +115,12 @@ class Steps:
             lambda: timeline.seen("ready") or gave_up(), within=deadline - timeline.now()
         ):
             if timeline.seen("ready"):
-                await asyncio.sleep(timers.settle)
+                await asyncio.sleep(timers.stay_ready)
                 return
             if not await timeline.until(lambda: not gave_up(), within=timers.nudge / 2):
                 return
 
-    async def _last_look(self) -> Snapshot:
+    async def _finish(self) -> Snapshot:
         operator, timeline = self.operator, self.trial.timeline
         await operator.conclude()
         last = timeline.last("ready", "not-ready")
@@ -126,7 +130,7 @@ class Steps:
         failed_unharmed = isinstance(self.trial.fault, NoFault) and not ready
         pods = await operator.describe_pods() if failed_unharmed else ""
         snapshot = await operator.snapshot()
-        stack = await operator.examine()
+        stack = await operator.run_final_probes()
         await operator.sample()
         status = (snapshot.resource or {}).get("status")
         timeline.add(

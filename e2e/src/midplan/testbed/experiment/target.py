@@ -1,4 +1,4 @@
-"""What an experiment needs of an operator. The reference is one Target among others."""
+"""The interfaces between an experiment and an operator. The reference is one Target of many."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -25,19 +25,19 @@ class Trial:
     fault: Fault
     point: Point
     node: SpareNode | None
-    """Where the first worker should run, if the fault needs a node to lose."""
+    """The node for the first worker, if the fault needs a node to take down."""
     unharmed: Unharmed | None = None
     """What the operator did with no fault, if that is known already."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What there is at the last look. It is all deleted soon afterwards."""
+    """The objects as they are at the end of a trial, just before the sandbox is deleted."""
 
     resource: Json | None = None
     pods: tuple[Json, ...] = ()
     error: str = ""
-    """The last one in the operator's log."""
+    """The last error in the operator's log."""
 
 
 class Operator(ABC):
@@ -47,11 +47,14 @@ class Operator(ABC):
     """
 
     hang: Callable[[], Awaitable[str]] | None = None
-    """Makes the work hang and says how, where the witness does not."""
+    """Makes the work hang, and returns how. It is None if the witness causes the hang."""
 
     @abstractmethod
     async def victim(self) -> Pod:
-        """Creates the resource, and returns its worker once that is at the point. Raises Missed."""
+        """Creates the resource, and returns its worker pod once that has reached the point.
+
+        It raises Missed if no worker does.
+        """
 
     @abstractmethod
     async def controller(self) -> Pod: ...
@@ -73,34 +76,43 @@ class Operator(ABC):
         """Lets the held run go on."""
 
     async def sample(self) -> None:  # noqa: B027
-        """Notes whatever must be polled for."""
+        """Records in the timeline whatever cannot be watched and must be polled."""
 
     async def follow(self) -> None:  # noqa: B027
-        """Runs beside the experiment, for what is too brief to be sampled."""
+        """Runs in the background during the trial, to catch what is too brief for `sample`."""
 
     async def may_be_waiting(self) -> bool:
-        """After the nudge: whether it could yet go on by itself, as after a back-off."""
+        """Returns whether, after the nudge, the operator could still go on by itself.
+
+        It could if it is only backing off, for example.
+        """
         return False
 
     async def conclude(self) -> None:  # noqa: B027
-        """Notes what can be told only at the last look."""
+        """Records the conclusions that can be drawn only at the end of the trial."""
 
     async def leaks(self) -> list[str]:
         return []
 
     async def leftovers(self) -> list[str]:
-        """Worker pods that remain, and are leaks only if an unharmed run leaves fewer."""
+        """Returns the worker pods that remain.
+
+        They are leaks only if a run with no fault leaves fewer.
+        """
         return []
 
     async def snapshot(self) -> Snapshot:
         return Snapshot()
 
-    async def examine(self) -> str:
-        """Makes the tests that would have disturbed the run. Returns where it is parked."""
+    async def run_final_probes(self) -> str:
+        """Runs the probes that would have disturbed the trial if they had come earlier.
+
+        It returns the stack in which the operator is blocked, if that is known.
+        """
         return ""
 
     async def describe_pods(self) -> str:
-        """Their state and last log lines."""
+        """Returns the state and the last log lines of the trial's pods."""
         return ""
 
     async def logs(self) -> dict[str, str]:
@@ -108,48 +120,53 @@ class Operator(ABC):
 
 
 class Target(ABC):
+    """Describes an operator that can be tested, and knows how to deploy it."""
+
     name: str
     policy: str
-    """The row that it has in a matrix."""
+    """The name under which the target appears in a matrix."""
     command: str
-    """The command line that runs an experiment on it, up to the fault."""
+    """The start of the command line that runs an experiment on the target, before `--fault`."""
     timers: Timers
     preset: bool = False
-    """Its outcomes are documented, so a matrix can hold it to them."""
+    """True if the target's verdicts are documented, so that a matrix can check them."""
     notice_budget: float | None = None
     """The longest time to notice that passes, unless the user sets another."""
     not_checked: tuple[str, ...] = ()
     also_passes: tuple[str, ...] = ()
-    """Verdicts that pass beside survived and recovered."""
+    """The verdicts that pass in addition to survived and recovered."""
     points: tuple[Point, ...] = tuple(POINTS.values())
     default_point = "plan"
     default_fault = "kill"
     unharmed_first = False
-    """An experiment on it needs the unharmed run's findings while it runs."""
+    """True if the run with no fault must come first, because a trial uses its results."""
     one_at_a_time = False
-    """Its experiments would only wait for each other."""
+    """True if the target's experiments cannot overlap, so a matrix starts one at a time."""
     needs_our_images = True
 
     def point(self, name: str | None) -> Point:
-        """Raises UsageError."""
+        """Returns the point of that name, or the default one. An unknown name raises UsageError."""
         known = {point.name: point for point in self.points}
         return known[choose("point", name or self.default_point, known)]
 
     def unharmed_point(self, point: Point) -> str:
-        """The point of the unharmed run with which a run at `point` is compared."""
+        """Returns the point of the run with no fault that a run at `point` is compared with."""
         return self.default_point
 
-    def admit(self, fault: Fault, cluster: Cluster) -> None:  # noqa: B027
+    def check_supported(self, fault: Fault, cluster: Cluster) -> None:  # noqa: B027
         """Raises Unsupported, before anything is started, for a fault that cannot apply."""
 
     def extra_bound(self, point: Point) -> float:
-        """How much longer than the testbed's bound its timers may take to run out."""
+        """Returns how far beyond the testbed's bound the target's own timers may run."""
         return 0.0
 
     def time_to_notice(
         self, fault: Fault, point: Point, scale: float, failed: Entry | None, took: float
     ) -> float | None:
-        """Under its own timers. It `took` this long to fail the call, or was wedged for as long."""
+        """Returns how long the fault would go unnoticed under the target's own timers, if known.
+
+        `took` is how long the call took to fail in this run, or else how long it stayed wedged.
+        """
         return took if failed else None
 
     @abstractmethod
@@ -157,4 +174,4 @@ class Target(ABC):
 
     @abstractmethod
     def deploy(self, trial: Trial) -> AbstractAsyncContextManager[Operator]:
-        """Starts it in a sandbox. Raises Unsupported for a fault that cannot apply."""
+        """Starts the operator in a sandbox. It raises Unsupported if the fault cannot apply."""

@@ -8,7 +8,7 @@ from midplan.link import Keepalive, Policy
 
 @dataclass(frozen=True)
 class Timers:
-    keepalive_time: float = 1.0  # gRPC pings no faster
+    keepalive_time: float = 1.0  # gRPC does not ping more often than this.
     keepalive_timeout: float = 3.0
     connect_timeout: float = 2.0
     deadline: float = 20.0
@@ -19,12 +19,12 @@ class Timers:
     bound: float = 12.0
     """How long a death may go unnoticed, beyond any deadline or Lease that has to run out."""
     nudge: float = 3.0
-    lasts: float = 5.0
+    fault_duration: float = 5.0
     """How long a lasting fault goes on once it has been noticed."""
     recovery: float = 60.0
-    tidy: float = 20.0
-    """How long it may take to clear up after a run."""
-    settle: float = 1.0
+    cleanup: float = 20.0
+    """How long the operator may take to clean up after a run."""
+    stay_ready: float = 1.0
     """How long Ready must last."""
 
     def scaled(self, scale: float) -> Self:
@@ -47,7 +47,7 @@ class Timers:
 
 
 class AsWritten(Timers):
-    """Leaves the policy's timers alone."""
+    """Timers for `--timers-as-written`, which do not shorten the policy's own."""
 
     def shorten(self, policy: Policy) -> Policy:
         return policy

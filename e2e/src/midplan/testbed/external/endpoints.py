@@ -10,7 +10,7 @@ from midplan.testbed.external.goroutines import parked_goroutine
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.stage import together
-from midplan.testbed.stage.metrics import parse_metrics
+from midplan.testbed.stage.pods import parse_metrics
 
 _LONGEST = "workqueue_longest_running_processor_seconds"
 _MOST_PORTS = 8

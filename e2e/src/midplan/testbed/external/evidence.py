@@ -119,7 +119,7 @@ class Evidence:
         if self._redone or isinstance(self._fault, NoFault) or not self._timeline.last("ready"):
             return
         victim = self._followed[self._victim]
-        if self._fault.spares_run:
+        if self._fault.run_can_finish:
             if _succeeded(victim) or (self._could_finish and not self._replaced):
                 return
             if self._replaced:

@@ -19,11 +19,11 @@ from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.external.work import Work
 from midplan.testbed.external.workers import Logs, Workers, left_behind, the_only
 from midplan.testbed.stage import WaitTimeout, running
-from midplan.testbed.stage.last_error import last_error
 from midplan.testbed.stage.pods import (
     Exits,
     describe,
     describe_crash_loops,
+    last_error,
     restarts,
     state,
 )
@@ -153,15 +153,15 @@ class ExternalOperator(Operator):
             return len(left_behind(sandbox.workers())) <= usual
 
         with suppress(WaitTimeout):
-            await sandbox.stage.eventually("tidiness", tidy, min(self._keys.bound, Timers.tidy))
+            await sandbox.stage.eventually("tidiness", tidy, min(self._keys.bound, Timers.cleanup))
         return [f"{pod.metadata.name} ({state(pod)})" for pod in left_behind(sandbox.workers())]
 
     async def snapshot(self) -> Snapshot:
         logs = [await self._logs.new(pod) or "" for pod in self._own.now()]
         error = next(filter(None, map(last_error, logs)), "")
-        return Snapshot(self._work.subject_now(), await self._sandbox.whole_pods(), error)
+        return Snapshot(self._work.subject_now(), await self._sandbox.raw_pods(), error)
 
-    async def examine(self) -> str:
+    async def run_final_probes(self) -> str:
         self._watching = False  # what the operator does with a probe is no part of its recovery
         probes, within, timeline = self._work.probes, self._timers.nudge, self._timeline
         probing = self._keys.version > 1
@@ -202,7 +202,7 @@ class ExternalOperator(Operator):
 
     async def _victim_was_busy_again(self) -> bool:
         hung = isinstance(self._trial.fault, Hang)
-        if not (self._victim and self._busy_log and (hung or self._trial.fault.spares_run)):
+        if not (self._victim and self._busy_log and (hung or self._trial.fault.run_can_finish)):
             return False
         # At idle, the first line after the fault is from the very call that hangs.
         return await self._logs.has(self._victim, self._busy_log, 2 if hung and self._idle else 1)

@@ -25,8 +25,7 @@ from midplan.testbed.external.file.objects import (
 from midplan.testbed.external.file.signs import Pods, selects
 from midplan.testbed.external.install import Installation
 from midplan.testbed.external.shared import share_of_cluster
-from midplan.testbed.stage import Stage, running
-from midplan.testbed.stage.sandbox import Sandbox
+from midplan.testbed.stage import Sandbox, Stage, running
 
 _TIDY_TIMEOUT = 10.0
 

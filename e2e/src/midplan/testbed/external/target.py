@@ -17,7 +17,7 @@ from midplan.testbed.external.file import TargetFile, read_target_file
 from midplan.testbed.external.file.keys import ALLOWANCES
 from midplan.testbed.external.operator import ExternalOperator
 from midplan.testbed.external.sandbox import open_sandbox
-from midplan.testbed.verdict.advice import LESSONS
+from midplan.testbed.verdict.advice import ADVICE
 
 _TIME_TO_ANSWER = 10.0
 
@@ -43,7 +43,7 @@ class External(Target):
         self.default_point = self.points[0].name
         self.one_at_a_time = not keys.concurrent
         if not keys.hang:
-            self.not_checked += (f"{LESSONS['hang'].bug}: the file does not say how to hang",)
+            self.not_checked += (f"{ADVICE['hang'].bug}: the file does not say how to hang",)
         self.not_checked += tuple(
             f"{ALLOWANCES[word]}: its file allows {word}" for word in keys.allow
         )
@@ -70,7 +70,7 @@ class External(Target):
     def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
         return {"wait": self._file.keys.wait * scale}
 
-    def admit(self, fault: Fault, cluster: Cluster) -> None:
+    def check_supported(self, fault: Fault, cluster: Cluster) -> None:
         keys, name = self._file.keys, fault.name
         if keys.command and not isinstance(cluster, LocalCluster):
             problem = "runs only on the local cluster. Start the operator with manifests instead"

@@ -18,7 +18,7 @@ from midplan.runtime.queue import QUEUES
 Release = dict[str, str]
 
 TRIGGERS = {
-    # The bug: cleaning up makes another attempt worthwhile, and tells nobody.
+    # This is the bug. A clean-up makes another attempt worthwhile, but it triggers no reconcile.
     "silent": ("wanted",),
     "eventful": ("wanted", "cleaned"),
 }
@@ -37,7 +37,8 @@ def add_controller(manager: Manager, key: Key, queue: str, triggers: str, interv
     releases = manager.informer(CONFIG_MAPS, lambda raw: Release(raw["data"]), only_ours)
 
     async def reconcile(key: Key) -> Result | None:
-        # Not from the cache, where a run that follows the clean-up closely would not see it yet.
+        # This reads the API server, because the cache may not show a clean-up that has only just
+        # happened.
         release = (await manager.kube.get(CONFIG_MAPS, key))["data"]
         wanted = release["wanted"]
         if release["installed"] != wanted:

@@ -64,8 +64,11 @@ class Observer:
         )
 
     async def sample(self, controller: Pod) -> dict[str, float]:
-        """Returns the controller's metrics, or none if it did not answer."""
-        with suppress(MidplanError):  # a controller that was killed answers nothing for a while
+        """Records the controller's call and metrics.
+
+        It returns the metrics, or an empty dict if the controller did not answer.
+        """
+        with suppress(MidplanError):  # A controller that was killed does not answer for a while.
             workers = await self._sandbox.workers(controller)
             self._worker(
                 next((w for w in workers if w["key"] == str(self._sandbox.key(self._name))), {})
@@ -134,7 +137,8 @@ class Observer:
             self._add_if_new(LockChanged.model_validate({"text": text, **fields}))
         elif change.key.name.startswith(NAME) and change.old and change.new:
             old, new = (lease["spec"].get("holderIdentity") for lease in (change.old, change.new))
-            if new and new != old:  # the old leader's calls died with it, and a new one lists all
+            # The old leader's calls ended with its process, and the new leader queues every object.
+            if new and new != old:
                 self._timeline.add(CallFailed(text="a new leader took over", reason="NewLeader"))
                 self._timeline.note("queue", "requeued", "the new leader queued every object")
 

@@ -1,4 +1,4 @@
-"""A controller of one's own, in a namespace of its own, with a witness and ways to look at both."""
+"""A sandbox with its own namespace, controller and witness, and methods to observe them."""
 
 import asyncio
 import hashlib
@@ -26,10 +26,8 @@ from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.experiment.timers import Timers
-from midplan.testbed.stage import Stage, WaitTimeout, running
-from midplan.testbed.stage.metrics import parse_metrics
-from midplan.testbed.stage.pods import describe, is_running
-from midplan.testbed.stage.sandbox import Sandbox
+from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running
+from midplan.testbed.stage.pods import describe, is_running, parse_metrics
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,10 @@ class Setup:
 
 
 class ReferenceSandbox(Sandbox):
-    """Made by `open_reference`. Objects are named within its namespace."""
+    """`open_reference` creates this sandbox.
+
+    Its methods take the names of objects in its namespace.
+    """
 
     def __init__(self, stage: Stage, namespace: str, witness: Witness, setup: Setup) -> None:
         super().__init__(stage, namespace)
@@ -64,7 +65,11 @@ class ReferenceSandbox(Sandbox):
         return await self.kube.apply(resource, {"metadata": self.key(name)._asdict(), **body})
 
     async def create(self, name: str, files: Mapping[str, str] | None = None, **spec: Any) -> None:
-        """A Terraform object. Its source is a ConfigMap of `files`: by default, the witness's."""
+        """Creates a Terraform object.
+
+        Unless `spec` names a source, the source is a ConfigMap of `files`, or by default of the
+        witness's module.
+        """
         if "sourceRef" not in spec:
             await self.put(CONFIG_MAPS, name, data=files or self.witness.module(name))
         defaults = {
@@ -80,9 +85,12 @@ class ReferenceSandbox(Sandbox):
     async def publish(
         self, name: str, files: Mapping[str, str | bytes], kind: str = "GitRepository"
     ) -> Json:
-        """Plays Flux's source-controller, with the witness as its server. Gives a sourceRef."""
+        """Publishes an artifact as Flux's source-controller would, and returns its sourceRef.
+
+        The witness serves the artifact.
+        """
         resource = FLUX_SOURCES[kind]
-        await self.stage.stand_in_for(resource)
+        await self.stage.install_stub_crd(resource)
         body = self.witness.artifacts[name] = archive(files)
         digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
         url, revision = f"{self.witness.url}/{name}/upload", f"main@{digest[:19]}"
@@ -140,7 +148,7 @@ class ReferenceSandbox(Sandbox):
         return [pod for pod in self.pods.values() if pod.metadata.labels.get(RUNNER_LABEL) == name]
 
     async def runner(self, name: str) -> Pod:
-        """The one runner pod that is running and is not on its way out."""
+        """Waits until the object has exactly one runner pod that is running and not terminating."""
 
         def find() -> Pod | None:
             live = [p for p in self.runners(name) if is_running(p) and not p.deleting]
@@ -158,7 +166,7 @@ class ReferenceSandbox(Sandbox):
     async def leader(self) -> Pod:
         async def find() -> Pod | None:
             for pod in await self.controllers():
-                with suppress(MidplanError):  # it may have just died
+                with suppress(MidplanError):  # The pod may have just died.
                     if (await self.metrics(pod)).get("leader_election_master_status"):
                         return pod
             return None
@@ -179,7 +187,7 @@ class ReferenceSandbox(Sandbox):
         return lock_in(await self.kube.find(LEASES, self.lease(name)))
 
     def lease(self, name: str) -> Key:
-        """The Lease that locks the object's state."""
+        """Returns the key of the Lease that locks the object's state."""
         if tf := self.terraforms.get(self.key(name)):
             return KubernetesBackend(self.kube, tf).lease
         return self.key(f"lock-tfstate-default-{name}")
@@ -192,16 +200,16 @@ class ReferenceSandbox(Sandbox):
         return await self.stage.eventually(f"the event {reason} on {name}", find)
 
     async def leaks(self, *names: str) -> list[str]:
-        """What these objects have left behind, once they have had time to tidy up."""
-        # No timeout scope: a look that was cut short would pass for one that found nothing.
-        # Each call in a look has a deadline of its own.
-        deadline = time.monotonic() + self.timers.tidy
+        """Returns what these objects have left behind, once they have had time to clean up."""
+        # This loop does not use `poll`, whose timeout could cut a check short and make it look
+        # clean. Each API call within a check has its own deadline.
+        deadline = time.monotonic() + self.timers.cleanup
         while True:
-            last_look = time.monotonic() >= deadline
+            final_check = time.monotonic() >= deadline
             found = [leak for name in names for leak in await self._leaks(name)]
             if (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
                 found.append("a slot")
-            if last_look or not found:
+            if final_check or not found:
                 return found
             await asyncio.sleep(0.1 * self.stage.scale)
 
@@ -209,7 +217,8 @@ class ReferenceSandbox(Sandbox):
         return [pod for pod in self.pods.values() if LABELS.items() <= pod.metadata.labels.items()]
 
     async def _leaks(self, name: str) -> list[str]:
-        # A pod that a lost node cannot confirm the end of is not the controller's leak.
+        # A terminating pod is not the controller's leak, since a lost node may never confirm its
+        # end.
         pods = self.runners(name)
         leaks = [f"the pod {pod.metadata.name}" for pod in pods if not pod.deleting]
         for resource in SECRETS, LEASES:
@@ -234,7 +243,7 @@ async def open_reference(
         addresses = stage.cluster.host_address, stage.cluster.advertised_address
         witness = await stack.enter_async_context(serve_witness(*addresses))
         sandbox = ReferenceSandbox(stage, namespace, witness, setup)
-        stack.push_async_callback(_dismantle, sandbox)
+        stack.push_async_callback(_tear_down, sandbox)
         informers: list[Informer[Any]] = [
             sandbox.terraforms,
             sandbox.pods,
@@ -270,9 +279,13 @@ def _objects(sandbox: ReferenceSandbox, setup: Setup) -> list[Json]:
     if setup.kubeconfig:
         variables["KUBECONFIG"] = "/midplan/policy/kubeconfig"
     variables["MIDPLAN_NAMESPACE"] = sandbox.namespace
-    homes = sandbox.namespace, [sandbox.namespace]
     install = Install(
-        sandbox.policy, *homes, variables, command=setup.command, replicas=setup.replicas
+        sandbox.policy,
+        namespace=sandbox.namespace,
+        runner_namespaces=[sandbox.namespace],
+        variables=variables,
+        command=setup.command,
+        replicas=setup.replicas,
     )
     objects = controller_objects(install)
     if setup.kubeconfig:
@@ -285,12 +298,15 @@ def _objects(sandbox: ReferenceSandbox, setup: Setup) -> list[Json]:
     return objects
 
 
-async def _dismantle(sandbox: ReferenceSandbox) -> None:
-    """The controller goes with the namespace, so nobody would be left to remove its finalizers."""
+async def _tear_down(sandbox: ReferenceSandbox) -> None:
+    """Deletes the controller and its objects, and removes their finalizers.
+
+    The controller is deleted with the namespace, so nothing else would remove them.
+    """
     kube = sandbox.kube
-    with suppress(MidplanError):  # the error that ended the block matters more
+    with suppress(MidplanError):  # An error here must not hide the one that ended the block.
         await kube.delete(DEPLOYMENTS, sandbox.key(NAME))
-        # Deleted first: a finalizer cannot be added back to an object that is being deleted.
+        # The objects are deleted first, because a finalizer cannot be added back during a deletion.
         await kube.delete_collection(TERRAFORMS, sandbox.here)
         for raw in (await kube.list(TERRAFORMS, sandbox.here)).items:
             with suppress(MidplanError):

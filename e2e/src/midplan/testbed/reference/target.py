@@ -1,4 +1,7 @@
-"""The reference under a policy, and the holds at which its runs wait for a fault."""
+"""The reference controller under one policy, as a Target.
+
+The witness holds its run at the point until the fault is injected.
+"""
 
 import math
 import os
@@ -12,7 +15,7 @@ from typing import Any
 
 from midplan.base.errors import MidplanError
 from midplan.base.variables import PREFIX
-from midplan.chaos.faults import ControllerKill, Fault
+from midplan.chaos.faults import ControllerKill, Fault, Hang
 from midplan.chaos.points import Point
 from midplan.chaos.victim import Missed, chaos_firings
 from midplan.chaos.witness import Gate, Hold
@@ -22,15 +25,14 @@ from midplan.controller.settings import ControllerSettings
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Json, Pod
 from midplan.kube.resources import CONFIG_MAPS
+from midplan.link import Policy
 from midplan.lint.service_config import entry_for
 from midplan.testbed.experiment.target import Operator, Snapshot, Target, Trial
 from midplan.testbed.experiment.timers import AsWritten, Timers
-from midplan.testbed.reference import notice
 from midplan.testbed.reference.observer import Observer
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.stage import WaitTimeout
-from midplan.testbed.stage.last_error import last_error
-from midplan.testbed.stage.pods import describe, read_log
+from midplan.testbed.stage.pods import describe, last_error, read_log
 from midplan.testbed.verdict.entries import Entry, LockChanged, latest
 
 NAME = "demo"
@@ -45,8 +47,11 @@ class Reference(Target):
     def __init__(
         self, policy: str | None = None, chaos: str = "", *, as_written: bool = False, **setup: Any
     ) -> None:
-        """The controller's own MIDPLAN_* variables apply. `chaos` arms the first runner,
-        `as_written` keeps the policy's own timers, and `setup` overrides fields of `Setup`."""
+        """The controller's own MIDPLAN_* variables apply.
+
+        `chaos` is MIDPLAN_CHAOS for the first runner. `as_written` keeps the policy's own timers.
+        `setup` overrides fields of `Setup`.
+        """
         settings = ControllerSettings.load(policy=policy)
         self.setup = replace(
             Setup(settings.resolved_policy(), variables=settings.variables()), **setup
@@ -76,7 +81,7 @@ class Reference(Target):
     def extra_bound(self, point: Point) -> float:
         if not isinstance(self.timers, AsWritten):
             return 0.0
-        return notice.slowest_guard(self.setup.policy, self._limit(point))
+        return _longest_timer(self.setup.policy, self._limit(point))
 
     def time_to_notice(
         self, fault: Fault, point: Point, scale: float, failed: Entry | None, took: float
@@ -85,7 +90,7 @@ class Reference(Target):
         if not failed:
             return limit if limit and limit > took else None
         in_force = self.timers.scaled(scale).shorten(written)
-        return notice.time_to_notice(written, in_force, fault, limit, took, failed.text)
+        return estimate_time_to_notice(written, in_force, fault, limit, took, failed.text)
 
     def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
         timers = self._timers_under(fault).scaled(scale)
@@ -113,7 +118,7 @@ class Reference(Target):
             yield _ReferenceOperator(sandbox, trial, controller, self._chaos)
 
     def _limit(self, point: Point) -> float | None:
-        """The longest that the call at this point may last, as the user wrote it."""
+        """Returns the longest that the call at this point may last, under the user's own timers."""
         policy = self.setup.policy
         timeout = entry_for(policy.service_config, policies.RUNNER.name, point.call).get("timeout")
         limits = [
@@ -126,19 +131,18 @@ class Reference(Target):
     def _timers_under(self, fault: Fault) -> Timers:
         if isinstance(fault, ControllerKill):
             return self.timers
-        return replace(self.timers, lease_duration=60)  # load could expire a short Lease
+        # The Lease is long for all other faults, because load could make a short one expire.
+        return replace(self.timers, lease_duration=60)
 
 
 class _ReferenceOperator(Operator):
     def __init__(
         self, sandbox: ReferenceSandbox, trial: Trial, controller: Pod, chaos: str
     ) -> None:
-        self._sandbox, self._trial, self._controller, self._chaos = (
-            sandbox,
-            trial,
-            controller,
-            chaos,
-        )
+        self._sandbox = sandbox
+        self._trial = trial
+        self._controller = controller
+        self._chaos = chaos
         self._at = trial.point.name
         self._observer = Observer(sandbox, NAME, trial.timeline)
         self._holds: list[Hold] = []
@@ -151,10 +155,10 @@ class _ReferenceOperator(Operator):
             if self._at == "drift":
                 await self._create()
                 await sandbox.ready(NAME)
-                await self._arm()
+                await self._set_holds_and_rules()
                 await sandbox.nudge(NAME)
             else:
-                await self._arm()
+                await self._set_holds_and_rules()
                 await self._create()
             await self._reach_point()
             self._worker = await sandbox.runner(NAME)
@@ -162,18 +166,20 @@ class _ReferenceOperator(Operator):
             last = self._trial.timeline.last("status")
             pods = await self.describe_pods()
             raise Missed(f"{error}; last seen: {last and last.text}\n{pods}") from None
-        await sandbox.kube.delete(
-            CONFIG_MAPS, sandbox.key("chaos")
-        )  # the next runner is left in peace
+        # Without this ConfigMap, the next runner starts with no chaos rules.
+        await sandbox.kube.delete(CONFIG_MAPS, sandbox.key("chaos"))
         if self._at in ("plan", "drift", "apply"):
-            await self._see_lock()
+            await self._wait_for_lock()
         return self._worker
 
     async def controller(self) -> Pod:
         return self._controller
 
     async def nudge(self) -> None:
-        """Silence alone is not absorption: the controller must be seen to queue the nudge."""
+        """Nudges the object, and waits until the metrics show that the controller queued it.
+
+        Without that, silence would not prove that the nudge was absorbed.
+        """
         observer, adds = self._observer, "workqueue_adds_total"
         before = (await observer.sample(self._controller)).get(adds, math.inf)
         observer.nudge = token = secrets.token_hex(4)
@@ -199,7 +205,8 @@ class _ReferenceOperator(Operator):
         for hold in self._holds:
             hold.release()
         if self._at == "after-apply" and self._worker:
-            with suppress(MidplanError):  # it may have answered a re-attached call, and gone
+            # The runner may have answered a re-attached call and exited already.
+            with suppress(MidplanError):
                 await self._sandbox.cluster.signal(self._worker, signal.SIGUSR1)
 
     async def sample(self) -> None:
@@ -212,7 +219,7 @@ class _ReferenceOperator(Operator):
         sandbox = self._sandbox
         resource = await sandbox.kube.find(TERRAFORMS, sandbox.key(NAME))
         log = await read_log(sandbox.cluster, self._controller) or ""
-        return Snapshot(resource, await sandbox.whole_pods(), last_error(log))
+        return Snapshot(resource, await sandbox.raw_pods(), last_error(log))
 
     async def describe_pods(self) -> str:
         return await describe(self._sandbox.cluster, self._sandbox.pods.values())
@@ -220,26 +227,30 @@ class _ReferenceOperator(Operator):
     async def logs(self) -> dict[str, str]:
         return await self._sandbox.logs()
 
-    async def _see_lock(self) -> None:
-        """Waits for the watch too, so that the lock is in the timeline before the fault is."""
+    async def _wait_for_lock(self) -> None:
+        """Checks that tofu holds the state lock.
+
+        It also waits for the watch to show the lock, so that the timeline has the lock before the
+        fault.
+        """
         if not (lock := await self._sandbox.lock(NAME)):
             raise Missed("tofu does not hold the state lock")
 
-        def noted() -> object:
-            return (
-                last := latest(self._trial.timeline.entries, LockChanged)
-            ) and last.id == lock.id
+        def noted() -> bool:
+            last = latest(self._trial.timeline.entries, LockChanged)
+            return last is not None and last.id == lock.id
 
         await self._sandbox.stage.eventually("the watch to show the lock", noted)
 
-    async def _arm(self) -> None:
+    async def _set_holds_and_rules(self) -> None:
         trial, witness = self._trial, self._sandbox.witness
-        rules = [self._chaos, trial.fault.chaos(trial.point, trial.stage.scale)]
+        rules = [self._chaos, trial.fault.chaos_rules(trial.point, trial.stage.scale)]
         if self._at == "after-apply":
             rules.append("Apply:pause")
         else:
             self._holds.append(witness.hold(NAME, _GATES.get(self._at, "plan")))
-        if self._at == "upload" and trial.fault.harmless:  # keeps the pod until its log is read
+        # A second hold keeps the pod alive until its log has been read.
+        if self._at == "upload" and trial.fault.harmless:
             self._holds.append(witness.hold(NAME, "plan"))
         await self._sandbox.put(CONFIG_MAPS, "chaos", data={"rules": ",".join(filter(None, rules))})
 
@@ -250,14 +261,15 @@ class _ReferenceOperator(Operator):
         await sandbox.create(NAME, files, runnerPodTemplate={"spec": self._pod_spec()}, **source)
 
     def _pod_spec(self) -> Json:
-        # Through a ConfigMap, since editing the spec to disarm it would itself queue the object.
+        # The rules come from a ConfigMap, because removing them from the spec would queue the
+        # object.
         rules = {"configMapKeyRef": {"name": "chaos", "key": "rules", "optional": True}}
         spec: Json = {"env": [{"name": "MIDPLAN_CHAOS", "valueFrom": rules}]}
         if node := self._trial.node:
             there = {"matchExpressions": [{"key": SPARE, "operator": "In", "values": [node.name]}]}
-            wish = [{"weight": 100, "preference": there}]
+            preference = [{"weight": 100, "preference": there}]
             spec["affinity"] = {
-                "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}
+                "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preference}
             }
             spec["tolerations"] = [{"key": SPARE, "value": node.name, "effect": "NoSchedule"}]
         return spec
@@ -273,3 +285,35 @@ class _ReferenceOperator(Operator):
             return chaos_firings(await sandbox.cluster.logs(await sandbox.runner(NAME)), "pause")
 
         await sandbox.stage.eventually(f"the run to reach {self._at}", reached, 90)
+
+
+def estimate_time_to_notice(
+    written: Policy, in_force: Policy, fault: Fault, limit: float | None, took: float, cause: str
+) -> float:
+    """Estimates how long a fault would go unnoticed under the policy as it was written.
+
+    The testbed shortens the policy's timers. The estimate is the time that the call `took` to fail,
+    plus what was cut from each timer that may have had to run out. `limit` is the longest that the
+    call may last as written, and `cause` is why it failed.
+    """
+    if isinstance(fault, ControllerKill) or "(POD_WATCH)" in cause:
+        return took
+    if isinstance(fault, Hang) or "(DEADLINE_EXCEEDED)" in cause:
+        return max(took, limit or 0)
+    cut = _keepalive_seconds(written) - _keepalive_seconds(in_force) if fault.silent else 0.0
+    # In these cases a retry dials the dead worker again, and waits for the connect timeout.
+    if fault.silent or took >= in_force.connect_timeout:
+        cut += written.connect_timeout - in_force.connect_timeout
+    return took + cut if limit is None else max(took, min(took + cut, limit))
+
+
+def _longest_timer(written: Policy, limit: float | None) -> float:
+    """Returns the time after a fault by which all of the policy's timers have run out.
+
+    A call that is still pending then will never fail.
+    """
+    return max(_keepalive_seconds(written) + written.connect_timeout, limit or 0)
+
+
+def _keepalive_seconds(policy: Policy) -> float:
+    return policy.keepalive.time + policy.keepalive.timeout if policy.keepalive else 0.0

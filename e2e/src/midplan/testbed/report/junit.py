@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from midplan.testbed.report.words import gaps, notice, printable, title
-from midplan.testbed.verdict.moments import moments, origin
+from midplan.testbed.report.common import gaps, notice, printable, title
+from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
 
@@ -29,7 +29,7 @@ def to_junit(
 
 
 def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
-    run, zero = outcome.recording, origin(outcome.recording)
+    run, zero = outcome.recording, injection_time(outcome.recording)
     case = Element(
         "testcase", classname=run.target, name=title(run), time=f"{_duration(outcome):.3f}"
     )
@@ -41,7 +41,7 @@ def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
         advice = [f"{heading}: {text}" for heading, text in outcome.advice.items()]
         failure = SubElement(case, "failure", type=kind, message=message)
         failure.text = "\n".join([*outcome.why, *advice, f"Replay: {run.replay}"])
-    steps = [f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in moments(run)]
+    steps = [f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in key_entries(run)]
     if own := notice(outcome):
         notes = [f"Time to notice under its own timers: {own}", *notes]
     SubElement(case, "system-out").text = "\n".join([*steps, message, *notes])

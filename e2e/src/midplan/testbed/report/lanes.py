@@ -1,4 +1,4 @@
-"""Turns a timeline's changes into swim lanes: what lasted, what happened, and what climbed."""
+"""Turns a timeline into swim lanes: bars for states, marks for events and curves for gauges."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,14 +28,14 @@ E = TypeVar("E", bound=Entry)
 class Bar:
     start: float
     end: float | None
-    """None if it was still so at the last look."""
+    """None if the state still held at the end of the run."""
     label: str
     tone: Tone
 
 
 @dataclass(frozen=True)
 class Row:
-    """Holds bars, or marks, or a curve."""
+    """One row of a lane. It holds either bars, marks or a curve."""
 
     name: str
     bars: Sequence[Bar] = ()
@@ -46,7 +46,7 @@ class Row:
 
 
 def lanes(run: Recording) -> dict[str, list[Row]]:
-    """Leaves out what the target did not report."""
+    """Returns the rows of each lane, and leaves out those for which nothing was recorded."""
     entries = run.timeline
     found = {
         "Fault": [*_fault(entries)],
@@ -90,7 +90,7 @@ def _by(entries: Sequence[E], key: Callable[[E], object]) -> Iterable[list[E]]:
 
 
 def _bars(changes: Sequence[E], state_of: Callable[[E], State], merge: bool = True) -> list[Bar]:
-    """Each state lasts until the next change. A state of None leaves a gap."""
+    """Returns a bar for each state, up to the next change. A state of None leaves a gap."""
     bars: list[Bar] = []
     previous: State = None
     for entry, following in zip_longest(changes, changes[1:]):
@@ -104,7 +104,10 @@ def _bars(changes: Sequence[E], state_of: Callable[[E], State], merge: bool = Tr
 
 
 def _sampled(entries: Entries, state_of: Callable[[CallSampled], State]) -> list[Bar]:
-    """Calls are polled, so a failure tells when one ended better than the next sample does."""
+    """Returns bars for the sampled calls.
+
+    A bar ends at a failure if there is one, because that time is more exact than the next sample's.
+    """
     failures = [entry.t for entry in _of(entries, "failed")]
     return [
         replace(bar, end=next((t for t in failures if bar.start < t < bar.end), bar.end))
@@ -120,7 +123,8 @@ def _pending(bar: Bar) -> Bar:
 
 def _marks(entries: Entries, kind: Kind, label: str, tone: Tone = "plain") -> Row:
     marks = [entry.t for entry in _of(entries, kind)]
-    label += f", {len(marks)} times" * (len(marks) > 1)
+    if len(marks) > 1:
+        label += f", {len(marks)} times"
     return Row("", marks=marks, label=label, tone=tone)
 
 
@@ -172,7 +176,8 @@ def _longest_running(entries: Entries) -> Row:
     curve: list[tuple[float, float]] = []
     for entry in select(entries, MetricsSampled):
         value = entry.longest
-        if curve and value < curve[-1][1]:  # the gauge drops as a reconcile ends, and never slopes
+        # The gauge drops to 0 at once when a reconcile ends, so the curve must not slope down.
+        if curve and value < curve[-1][1]:
             drop = max(curve[-1][0], entry.t - value)
             curve += [(drop, curve[-1][1]), (drop, 0.0)]
         curve.append((entry.t, value))

@@ -1,18 +1,22 @@
 """The report as one web page, with no script and nothing to fetch."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from midplan.chaos.points import POINTS
-from midplan.testbed.report import words
-from midplan.testbed.report.axis import Axis
-from midplan.testbed.report.grid import grids
+from midplan.testbed.report import common
+from midplan.testbed.report.common import grids
 from midplan.testbed.report.lanes import lanes
-from midplan.testbed.verdict.moments import moments
+from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
+from midplan.testbed.verdict.timeline import Recording
+
+_MOST_TICKS = 8
 
 
 def to_html(outcomes: Sequence[Outcome]) -> str:
@@ -23,15 +27,58 @@ def to_html(outcomes: Sequence[Outcome]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=words, axis_of=Axis.of, lanes=lanes, moments=moments)
+    environment.globals.update(common=common, axis_of=Axis.of, lanes=lanes, key_entries=key_entries)
     page = environment.get_template("page.html").render(
         outcomes=outcomes,
         grids=grids(outcomes),
         counts=Counter(outcome.verdict for outcome in outcomes),
         points=POINTS,
     )
-    return words.printable(page)
+    return common.printable(page)
 
 
 def _template(name: str) -> str:
     return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The time axis of a chart. Positions are percentages, so the page resizes with no script."""
+
+    start: float
+    end: float
+    zero: float
+    injected: float | None
+    bound: float | None
+
+    @classmethod
+    def of(cls, run: Recording) -> "Axis":
+        times = [entry.t for entry in run.timeline] or [0.0]
+        first = {entry.kind: entry.t for entry in reversed(run.timeline)}
+        bound = first["landed"] + run.bound if "landed" in first else None
+        end = max(times[-1], times[0] + 1)
+        return cls(times[0], end, injection_time(run), first.get("injected"), bound)
+
+    def x(self, t: float | None) -> float:
+        """Returns the position of a time, in percent. None means the right edge."""
+        share = 1 if t is None else (t - self.start) / (self.end - self.start)
+        return round(100 * min(max(share, 0), 1), 2)
+
+    def since(self, t: float) -> str:
+        return f"{t - self.zero:+.2f}s"
+
+    def ticks(self) -> list[tuple[float, str]]:
+        least = (self.end - self.start) / _MOST_TICKS
+        power = 10 ** math.floor(math.log10(least))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+        first, last = (self.start - self.zero) / step, (self.end - self.zero) / step
+        return [
+            (self.x(self.zero + n * step), f"{n * step:+g}s" if n else "0")
+            for n in range(math.ceil(first), math.floor(last) + 1)
+        ]
+
+    def area(self, curve: Sequence[tuple[float, float]]) -> str:
+        """Returns the points of an SVG polygon under the curve, in a box of 100 by 100."""
+        peak = max(value for _, value in curve) or 1
+        closed = [(curve[0][0], 0), *curve, (curve[-1][0], 0)]
+        return " ".join(f"{self.x(t)},{100 - 100 * value / peak:.1f}" for t, value in closed)

@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from midplan.testbed.report import words
-from midplan.testbed.report.grid import Grid, grids
-from midplan.testbed.verdict.moments import moments, origin
+from midplan.testbed.report import common
+from midplan.testbed.report.common import Grid, grids
+from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
 
@@ -20,43 +20,44 @@ def table(outcomes: Sequence[Outcome]) -> RenderableType:
         "Under a verdict: time to detect / time to recover. Both run from the injection:\n"
         "until the operator first reacted, and until the resource was Ready."
     )
-    if any(map(words.notice, outcomes)):
+    if any(map(common.notice, outcomes)):
         key += "\nown: the time to notice under the operator's own timers."
     tables = (_table(grid, outcomes) for grid in grids(outcomes))
     return Group(*tables, Text(key, "dim"))
 
 
 def summary(outcomes: Sequence[Outcome]) -> RenderableType:
-    """What was not tested, and why cells failed. Those that share a reason have it told once."""
+    """Says what was not tested, and why cells failed. Cells that share a reason are grouped."""
     skipped = [each for each in outcomes if each.verdict == "skipped"]
     failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
     reasons: dict[str, list[str]] = {}
     for each in failed:
         reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *_advice(each)])
-        reasons.setdefault(reason, []).append(words.title(each.recording))
+        reasons.setdefault(reason, []).append(common.title(each.recording))
     count = (
         f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
         f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
     )
     told = (_text(f"{', '.join(titles)}: {reason}\n") for reason, titles in reasons.items())
-    return Group(*map(_text, words.gaps(outcomes)), *told, Text(count))
+    return Group(*map(_text, common.gaps(outcomes)), *told, Text(count))
 
 
-def story(outcome: Outcome) -> RenderableType:
-    run, zero = outcome.recording, origin(outcome.recording)
+def run_details(outcome: Outcome) -> RenderableType:
+    """Describes one run: its key entries, its verdict, and the command that replays it."""
+    run, zero = outcome.recording, injection_time(outcome.recording)
     steps = Table.grid(
         Column(justify="right", no_wrap=True),
         Column(style="dim", no_wrap=True),
         Column(overflow="fold"),
         padding=(0, 2),
     )
-    for entry in moments(run):
+    for entry in key_entries(run):
         style = "bold" if entry.kind in ("injected", "failed", "overdue", "ready") else ""
         steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, _text(entry.text, style))
-    own = words.notice(outcome)
-    timers = ", ".join(f"{name} {value}" for name, value in words.timers(run))
+    own = common.notice(outcome)
+    timers = ", ".join(f"{name} {value}" for name, value in common.timers(run))
     return Group(
-        _text(words.title(run), "bold"),
+        _text(common.title(run), "bold"),
         steps,
         Text(),
         _verdict(outcome).append(_times(outcome), "not bold default"),
@@ -86,8 +87,8 @@ def _table(grid: Grid, outcomes: Sequence[Outcome]) -> Table:
 def _cell(outcome: Outcome) -> Text:
     cell, times = _verdict(outcome), (outcome.detect_seconds, outcome.recover_seconds)
     if times != (None, None):
-        cell.append("\n" + " / ".join(map(words.seconds, times)), "not bold default")
-    if own := words.notice(outcome):
+        cell.append("\n" + " / ".join(map(common.seconds, times)), "not bold default")
+    if own := common.notice(outcome):
         cell.append(f"\nown {own}", "not bold default")
     if outcome.over_budget:
         cell.append("\n✗ over budget", "bold red")
@@ -95,15 +96,15 @@ def _cell(outcome: Outcome) -> Text:
 
 
 def _verdict(outcome: Outcome) -> Text:
-    look = words.LOOKS[outcome.verdict]
-    return Text(f"{look.sign} {outcome.verdict}", f"bold {look.colour}")
+    style = common.STYLES[outcome.verdict]
+    return Text(f"{style.sign} {outcome.verdict}", f"bold {style.colour}")
 
 
 def _times(outcome: Outcome) -> str:
     times = {"detected": outcome.detect_seconds, "Ready": outcome.recover_seconds}
-    told = "".join(f", {what} in {words.seconds(t)}" for what, t in times.items() if t is not None)
-    return told and f"{told}, counted from the fault"
+    told = "".join(f", {what} in {common.seconds(t)}" for what, t in times.items() if t is not None)
+    return f"{told}, counted from the fault" if told else ""
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(words.printable(text), style)
+    return Text(common.printable(text), style)

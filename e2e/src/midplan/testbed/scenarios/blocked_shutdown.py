@@ -1,19 +1,20 @@
-"""Controllers that SIGTERM cannot stop, the error that says where they wait, and the cure.
+"""Shows controllers that SIGTERM cannot stop, the error that says where they wait, and the cure.
 
-From kubernetes-sigs/controller-runtime#3337. The controllers are in `known_bad.stoppers`.
+The incident is kubernetes-sigs/controller-runtime#3337. The controllers are in
+`known_bad.shutdown`.
 """
 
 import asyncio
 
 from midplan.kube.resources import CONFIG_MAPS
-from midplan.testbed.known_bad import stoppers
-from midplan.testbed.scenarios.result import ScenarioResult
+from midplan.testbed.known_bad import shutdown
+from midplan.testbed.scenarios import ScenarioResult
 from midplan.testbed.stage import Stage, together
 from midplan.testbed.stage.launch import launch
 
 GRACE = 3.0
 
-_ACTS = {
+_CASES = {
     "deaf-queue": ("a queue whose shutdown wakes no waiting worker", "overruns"),
     "stubborn": ("a reconcile that swallows its cancellation", "overruns"),
     "idle": ("the reference queue, with its worker waiting", "stops"),
@@ -25,12 +26,12 @@ async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.namespace("blocked-shutdown") as namespace:
         metadata = {"namespace": namespace, "name": "work", "labels": {"work": "yes"}}
         await stage.cluster.kube.create(CONFIG_MAPS, {"metadata": metadata})
-        return await together(*(_terminate(stage, namespace, variant) for variant in _ACTS))
+        return await together(*(_terminate(stage, namespace, variant) for variant in _CASES))
 
 
 async def _terminate(stage: Stage, namespace: str, variant: str) -> ScenarioResult:
     grace, clock = GRACE * stage.scale, asyncio.get_running_loop().time
-    async with launch(stage, "-m", stoppers.__name__, variant, namespace, grace) as controller:
+    async with launch(stage, "-m", shutdown.__name__, variant, namespace, grace) as controller:
         await controller.until_logged("reconciling")
         sent = clock()
         controller.process.terminate()
@@ -41,4 +42,4 @@ async def _terminate(stage: Stage, namespace: str, variant: str) -> ScenarioResu
     else:
         observed = "stops" if code == 0 else f"exits {code}"
     summary = f"exit code {code}, {took:.2f}s after SIGTERM, with a grace period of {grace:g}s"
-    return ScenarioResult(*_ACTS[variant], observed, (summary, *controller.text))
+    return ScenarioResult(*_CASES[variant], observed, (summary, *controller.text))

@@ -1,6 +1,6 @@
-"""A reconciler that converges only by luck, and stalls when a queue merges its timer away.
+"""Shows a reconciler that converges only by luck, and stalls when a queue merges its timer away.
 
-From fluxcd/helm-controller#1393. The reconciler is in `known_bad.releases`.
+The incident is fluxcd/helm-controller#1393. The reconciler is in `known_bad.releases`.
 """
 
 import asyncio
@@ -9,14 +9,14 @@ from datetime import datetime
 from midplan.kube import Json, Key
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.known_bad import releases
-from midplan.testbed.scenarios.result import ScenarioResult
+from midplan.testbed.scenarios import ScenarioResult
 from midplan.testbed.stage import Stage, together
 from midplan.testbed.stage.launch import Launched, launch
 
 INTERVAL = 6.0
 """The edit must reach the controller while this timer is still pending."""
 
-_ACTS = {
+_CASES = {
     "priority-silent": ("priority queue: the edit swallows the timer", "stalls"),
     "classic-silent": ("classic queue, same code: the old timer hides the bug", "converges"),
     "priority-eventful": ("priority queue: the clean-up emits an event", "converges"),
@@ -26,7 +26,7 @@ _ACTS = {
 
 async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.namespace("lost-requeue") as namespace:
-        keys = [Key(namespace, name) for name in _ACTS]
+        keys = [Key(namespace, name) for name in _CASES]
         for key in keys:
             release = {"metadata": key._asdict(), "data": {"wanted": "v1", "installed": "v1"}}
             await stage.cluster.kube.create(CONFIG_MAPS, release)
@@ -59,7 +59,7 @@ async def _upgrade(stage: Stage, controllers: Launched, key: Key) -> ScenarioRes
     if observed == "stalls":
         state += f", and no reconcile for {1.5 * INTERVAL * stage.scale:g}s, well past the timer"
     lines = [_describe(line, trace()[0]) for line in trace() if line["event"] != "queue.ready"]
-    return ScenarioResult(*_ACTS[key.name], observed, (*lines, state))
+    return ScenarioResult(*_CASES[key.name], observed, (*lines, state))
 
 
 def _describe(line: Json, first: Json) -> str:

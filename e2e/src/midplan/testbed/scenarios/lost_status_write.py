@@ -11,7 +11,7 @@ from midplan.controller.terraform.resource.status import Terraform
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
-from midplan.testbed.scenarios.result import ScenarioResult
+from midplan.testbed.scenarios import ScenarioResult
 from midplan.testbed.stage import Stage, together
 
 TIMEOUT = 3.0
@@ -24,14 +24,15 @@ async def play(stage: Stage) -> list[ScenarioResult]:
 
 async def _known_bad(stage: Stage) -> list[ScenarioResult]:
     async with _after_the_lost_write(stage, command("forgetful")) as (sandbox, fault):
-        # Set only now, or on a busy machine it could end the run before the write is lost.
+        # The timeout is set only now, or on a busy machine it could end the run before the write is
+        # lost.
         await sandbox.edit("first", timeout=format_duration(TIMEOUT * stage.scale))
-        started = (
-            await sandbox.until("first", lambda tf: tf.status.run_started_at)
-        ).status.run_started_at
+        tf = await sandbox.until("first", lambda tf: tf.status.run_started_at)
+        started = tf.status.run_started_at
         assert started
         await asyncio.sleep(started + TIMEOUT * stage.scale - time.time())
-        tf = await sandbox.handled("first")  # so that what we read was decided after the deadline
+        # The nudge makes sure that the status which is read was decided after the deadline.
+        tf = await sandbox.handled("first")
         postponed = tf.status.condition("Reconciling") and _reason(tf) == "Postponed"
         result = ScenarioResult(
             "A controller that logs and drops a failed status write",
@@ -74,7 +75,11 @@ async def _reference(stage: Stage) -> list[ScenarioResult]:
 async def _after_the_lost_write(
     stage: Stage, program: Sequence[str]
 ) -> AsyncIterator[tuple[ReferenceSandbox, Injection]]:
-    """`first` has applied but could not say so. `second` then takes the one slot, and keeps it."""
+    """Sets up the incident.
+
+    The object `first` has applied, but its status write was lost. `second` then takes the only
+    slot, and keeps it.
+    """
     api_timeout = format_duration(4 * stage.scale)
     variables = {"MIDPLAN_MAX_PARALLEL_RUNS": "1", "MIDPLAN_API_TIMEOUT": api_timeout}
     async with api_proxy(stage.cluster) as proxy:
@@ -101,9 +106,8 @@ async def _after_the_lost_write(
             applying.release()
 
             async def given_up() -> object:
-                errors = (await sandbox.metrics(leader))[
-                    "controller_runtime_reconcile_errors_total"
-                ]
+                metrics = await sandbox.metrics(leader)
+                errors = metrics["controller_runtime_reconcile_errors_total"]
                 return fault.hits and (errors or planning.reached.is_set())
 
             await stage.eventually("the status write to be given up", given_up)

@@ -21,12 +21,11 @@ from midplan.kube import Json, Key, Node, Pod, Selection
 from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS, NODES, PODS
 from midplan.runtime import Informer, Manager
-from midplan.testbed.scenarios.result import ScenarioResult
-from midplan.testbed.stage import Stage, WaitTimeout, running
-from midplan.testbed.stage.sandbox import Sandbox
+from midplan.testbed.scenarios import ScenarioResult
+from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running
 
 GRACE = 2.0
-PATIENCE = 20.0
+TIMEOUT = 20.0
 _STORAGE = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
 _SIZE = {"storage": "1Mi"}
 
@@ -35,8 +34,9 @@ async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.cluster.spare_node() as node, stage.namespace("stale-pods") as namespace:
         sandbox = _JanitorSandbox(stage, namespace)
         web, batch = await _run(sandbox, *_restartable_workloads(namespace, node))
-        await _lose(sandbox, node)
-        await sandbox.set_phase(web, "Failed")  # what a kubelet reports as its machine shuts down
+        await _silence_node(sandbox, node)
+        # A kubelet reports this phase as its machine shuts down.
+        await sandbox.set_phase(web, "Failed")
         await node.reboot()
         await stage.eventually("the Job's pod to fail", lambda: sandbox.is_now(batch, "Failed"))
         await stage.eventually("the Deployment's new pod", lambda: sandbox.ready_pod("web"))
@@ -46,7 +46,7 @@ async def play(stage: Stage) -> list[ScenarioResult]:
             results.append(await _stale_pods_go(janitor, web, batch))
             await stage.cluster.apply([await stage.owned_by(namespace, _volume(namespace))])
             cache, db = await _run(sandbox, *_stateful_workloads(namespace, node))
-            await _lose(sandbox, node)
+            await _silence_node(sandbox, node)
             await sandbox.set_phase(cache, "Unknown")
             await sandbox.set_phase(db, "Unknown")
             results.append(await _lost_node_is_left(janitor, node, cache, db))
@@ -56,7 +56,7 @@ async def play(stage: Stage) -> list[ScenarioResult]:
 
 
 class _JanitorSandbox(Sandbox):
-    """The namespace, as the API server has it now."""
+    """A sandbox whose methods read the API server directly, so they never see a stale cache."""
 
     async def ready_pod(self, app: str) -> Pod | None:
         listing = await self.stage.cluster.kube.list(PODS, Selection(self.namespace, f"app={app}"))
@@ -97,22 +97,25 @@ class _Janitor:
     pods: Informer[Pod]
 
     async def has_seen_the_change_to(self, *pods: Pod) -> bool:
-        """Whether none of them is still Running in its cache. By then it has queued their keys."""
+        """Returns whether the janitor's cache shows none of these pods as Running.
+
+        By then the janitor has queued their keys.
+        """
         cached = {pod.uid: pod.status.phase for pod in self.pods.values()}
         return all(cached.get(pod.uid) != "Running" for pod in pods)
 
-    async def verdicts(self, *pods: Pod, each: int) -> list[str]:
-        """Its events, once every pod has `each` of them and no work or timer is left."""
+    async def final_events(self, *pods: Pod, each: int) -> list[str]:
+        """Returns the janitor's Events, once every pod has `each` of them and its queue is idle."""
 
         async def events() -> list[list[str]]:
             return [await self.sandbox.events(pod, self.name) for pod in pods]
 
         async def finished() -> bool:
-            told = all(len(about_one) >= each for about_one in await events())
+            reported = all(len(about_one) >= each for about_one in await events())
             queue = self.manager.metrics.queues["janitor"].statistics()
-            return told and not (any(queue.depth.values()) or queue.waiting or queue.working)
+            return reported and not (any(queue.depth.values()) or queue.waiting or queue.working)
 
-        await self.sandbox.stage.eventually("the janitor to finish", finished, PATIENCE)
+        await self.sandbox.stage.eventually("the janitor to finish", finished, TIMEOUT)
         return [event for about_one in await events() for event in about_one]
 
     def counts(self) -> list[str]:
@@ -126,7 +129,7 @@ class _Janitor:
 
 async def _without_a_janitor(sandbox: _JanitorSandbox, web: Pod, batch: Pod) -> ScenarioResult:
     async with _janitor(sandbox, dry_run=True) as janitor:
-        events = await janitor.verdicts(web, batch, each=1)
+        events = await janitor.final_events(web, batch, each=1)
     return ScenarioResult(
         "After a reboot, with the janitor only watching, stale pods linger",
         expected="web Failed, batch Failed",
@@ -137,12 +140,12 @@ async def _without_a_janitor(sandbox: _JanitorSandbox, web: Pod, batch: Pod) -> 
 
 async def _stale_pods_go(janitor: _Janitor, web: Pod, batch: Pod) -> ScenarioResult:
     sandbox = janitor.sandbox
-    events = await janitor.verdicts(web, batch, each=1)
+    events = await janitor.final_events(web, batch, each=1)
     with suppress(
         WaitTimeout
     ):  # A Job's finalizer holds its pod until the failure has been counted.
         await sandbox.stage.eventually(
-            "batch to go", lambda: sandbox.is_now(batch, "gone"), PATIENCE
+            "batch to go", lambda: sandbox.is_now(batch, "gone"), TIMEOUT
         )
     return ScenarioResult(
         "The janitor deletes them",
@@ -156,8 +159,8 @@ async def _lost_node_is_left(
     janitor: _Janitor, node: SpareNode, cache: Pod, db: Pod
 ) -> ScenarioResult:
     seen = partial(janitor.has_seen_the_change_to, cache, db)
-    await janitor.sandbox.stage.eventually("the janitor to see the pods", seen, PATIENCE)
-    await janitor.verdicts(cache, db, each=0)
+    await janitor.sandbox.stage.eventually("the janitor to see the pods", seen, TIMEOUT)
+    await janitor.final_events(cache, db, each=0)
     if not await janitor.sandbox.node_is(node, ready=False):
         raise MidplanError(f"{node.name} came back too soon to show anything")
     return ScenarioResult(
@@ -169,7 +172,8 @@ async def _lost_node_is_left(
 
 
 async def _claim_is_respected(janitor: _Janitor, cache: Pod, db: Pod) -> ScenarioResult:
-    events = await janitor.verdicts(cache, db, each=2)  # a delete, and what follows if it hangs
+    # Each pod gets one Event for the delete, and one for what follows when the delete hangs.
+    events = await janitor.final_events(cache, db, each=2)
     process = await janitor.sandbox.stage.cluster.process_state(db)
     return ScenarioResult(
         "That node is Ready again but hung: only the pod with no claim is force-deleted",
@@ -190,7 +194,7 @@ async def _janitor(sandbox: _JanitorSandbox, *, dry_run: bool) -> AsyncIterator[
         yield _Janitor(sandbox, name, manager, pods)
 
 
-async def _lose(sandbox: _JanitorSandbox, node: SpareNode) -> None:
+async def _silence_node(sandbox: _JanitorSandbox, node: SpareNode) -> None:
     await node.silence()
     lost = partial(sandbox.node_is, node, ready=False)
     await sandbox.stage.eventually("the node controller to miss the node", lost, within=120)
@@ -251,7 +255,8 @@ def _workload(namespace: str, kind: str, app: str, node: SpareNode, **spec: Any)
         "restartPolicy": "Never" if kind == "Job" else "Always",
         "terminationGracePeriodSeconds": 1,
         "nodeSelector": {SPARE: node.name},
-        # A lost node's taints too: with no eviction, only the janitor deletes these pods.
+        # The pod tolerates a lost node's taints too, so it is not evicted and only the janitor
+        # deletes it.
         "tolerations": [{"operator": "Exists"}],
         "securityContext": {"runAsNonRoot": True, "runAsUser": 65532}
         | {"seccompProfile": {"type": "RuntimeDefault"}},

@@ -1,1 +1,1 @@
-"""A seeded storm of faults over many objects, after which all must be well."""
+"""A soak injects a seeded schedule of faults into many objects, and checks that all recover."""

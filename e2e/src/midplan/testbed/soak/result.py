@@ -5,7 +5,7 @@ from dataclasses import dataclass
 MEMORY_GROWTH = 1.15
 SPARE_TASKS = 4
 SPARE_DESCRIPTORS = 12
-"""Idle connections to the API server come and go."""
+"""The descriptor count has some slack, because idle connections to the API server come and go."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class SoakResult:
     not_ready: list[str]
     violations: list[str]
     before: Footprint
-    """At rest, after each object's first run."""
+    """The controller's footprint at rest, after each object's first run."""
     midway: Footprint
-    """Under load, halfway through: the same process as `after`."""
+    """The footprint under load, halfway through. It is of the same process as `after`."""
     after: Footprint
 
     @property

@@ -10,9 +10,11 @@ from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster, Unsupported
 from midplan.cluster.namespaces import OURS, new_namespace
 from midplan.cluster.waiting import poll
-from midplan.kube import Json, Key, Object, Resource
-from midplan.kube.resources import CRDS, NAMESPACES
+from midplan.kube import Json, Key, Object, Pod, Resource, Selection
+from midplan.kube.resources import CRDS, NAMESPACES, PODS
+from midplan.runtime import Informer
 from midplan.testbed.stage.diagnostics import Diagnostics
+from midplan.testbed.stage.pods import read_log
 
 T = TypeVar("T")
 
@@ -25,18 +27,21 @@ class WaitTimeout(MidplanError):
 class Stage:
     cluster: Cluster
     scale: float = 1.0
-    """MIDPLAN_TIME_SCALE: every timer of the testbed is multiplied by it."""
+    """This is MIDPLAN_TIME_SCALE, by which every timer of the testbed is multiplied."""
     diagnostics: Diagnostics | None = None
     say: Callable[[str], None] = lambda line: None
-    """Is told of slow steps, such as installing an operator."""
+    """This is called with a line about each slow step, such as installing an operator."""
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
-    """For what outlives an experiment. Whoever opens the stage closes this before the cluster."""
+    """Holds the clean-up of whatever outlives an experiment.
+
+    Whoever opens the stage closes this stack before the cluster.
+    """
 
     @asynccontextmanager
     async def namespace(
         self, prefix: str, pod_security: str | None = "restricted"
     ) -> AsyncIterator[str]:
-        """A new namespace, as `new_namespace` makes it, whose logs a failing test can save."""
+        """Makes a new namespace, and records its logs for a failing test to save."""
         async with (
             new_namespace(self.cluster.kube, prefix, pod_security) as name,
             self.diagnostics.recording(name) if self.diagnostics else nullcontext(),
@@ -44,13 +49,16 @@ class Stage:
             yield name
 
     async def owned_by(self, namespace: str, manifest: Json) -> Json:
-        """A copy of a cluster-scoped object's manifest that is deleted with the namespace."""
+        """Returns a copy of a cluster-scoped manifest that the namespace owns.
+
+        The object is then deleted with the namespace.
+        """
         owner = Object.model_validate(await self.cluster.kube.get(NAMESPACES, Key("", namespace)))
         metadata = manifest["metadata"] | {"ownerReferences": [owner.as_owner(NAMESPACES)]}
         return manifest | {"metadata": metadata}
 
-    async def stand_in_for(self, resource: Resource) -> None:
-        """Defines a kind that takes any spec and status, but never over the real thing."""
+    async def install_stub_crd(self, resource: Resource) -> None:
+        """Installs a CRD that accepts any spec and status, but never replaces a real CRD."""
         crd = _loose_crd(resource)
         found = await self.cluster.kube.find(CRDS, Key.of(crd))
         if found and not OURS.items() <= found["metadata"].get("labels", {}).items():
@@ -83,6 +91,40 @@ class Stage:
         )
 
 
+class Sandbox:
+    """An experiment's share of the stage: a namespace, and a view of the experiment's pods."""
+
+    def __init__(self, stage: Stage, namespace: str) -> None:
+        self.stage, self.namespace = stage, namespace
+        self.cluster, self.kube = stage.cluster, stage.cluster.kube
+        self.here = Selection(namespace)
+        self.pods = Informer(self.kube, PODS, self.decode_pod, self.here)
+
+    def key(self, name: str) -> Key:
+        return Key(self.namespace, name)
+
+    def decode_pod(self, raw: Json) -> Pod:
+        return Pod.model_validate(raw)
+
+    def all_pods(self) -> list[Pod]:
+        return self.pods.values()
+
+    async def raw_pods(self) -> tuple[Json, ...]:
+        """Returns the pods of `all_pods` with every field, as the API server has them now."""
+        found = await together(*(self.kube.find(PODS, pod.key) for pod in self.all_pods()))
+        return tuple(filter(None, found))
+
+    async def logs(self) -> dict[str, str]:
+        """Returns the pods' logs, for people to read.
+
+        A log that is slow to come is left out, so no verdict may depend on the result.
+        """
+        # The timeout is short because a pod's node may be lost.
+        pods, timeout = self.all_pods(), 2 * self.stage.scale
+        logs = await together(*(read_log(self.cluster, pod, within=timeout) for pod in pods))
+        return {pod.key.name: log for pod, log in zip(pods, logs, strict=True) if log is not None}
+
+
 @asynccontextmanager
 async def running(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Runs `jobs` as long as the block does. Unlike a TaskGroup, it leaves errors unwrapped."""
@@ -98,7 +140,10 @@ async def running(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 
 
 async def together(*jobs: Coroutine[Any, Any, T]) -> list[T]:
-    """Their results. The first to fail ends the others, and its error is raised unwrapped."""
+    """Runs `jobs` concurrently, and returns their results.
+
+    The first to fail cancels the others, and its error is raised unwrapped.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]

@@ -78,7 +78,7 @@ class Diagnostics:
     async def _follow(self, pod: Pod, container: str, log: bytearray) -> None:
         query = {"container": container, "follow": "true"}
         request = Request("GET", PODS.path(*pod.key, "log"), query, accept="*/*")
-        with suppress(MidplanError):  # its node may be lost, or the pod gone already
+        with suppress(MidplanError):  # The pod's node may be lost, or the pod may be gone already.
             async with self._kube.transport.open(request, _LONGEST_SILENCE) as response:
                 async for chunk in response.content.iter_any():
                     log += chunk

@@ -11,7 +11,7 @@ from pathlib import Path
 from midplan.kube import Json
 from midplan.testbed.stage import Stage, WaitTimeout
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 class Launched:
@@ -19,7 +19,7 @@ class Launched:
         self.process = process
         self.log: list[Json] = []
         self.text: list[str] = []
-        """Lines that are not JSON, such as the error that it exits with."""
+        """The lines that are not JSON, such as the error with which the process exits."""
         self._stage = stage
         self._closed = asyncio.Event()
 
@@ -28,7 +28,7 @@ class Launched:
         return [line for line in self.log if wanted <= line.items()]
 
     async def until_logged(self, event: str, **fields: object) -> Json:
-        """The first such line, once there is one."""
+        """Waits for a log line with this event and these fields, and returns the first."""
 
         def probe() -> list[Json]:
             if not (lines := self.logged(event, **fields)) and self._closed.is_set():
@@ -36,11 +36,11 @@ class Launched:
                 raise WaitTimeout(f"the controller ended before it logged {event}: {last}")
             return lines
 
-        return (await self._stage.eventually(f"the log line {event}", probe, _PATIENCE))[0]
+        return (await self._stage.eventually(f"the log line {event}", probe, _TIMEOUT))[0]
 
     async def exit_code(self) -> int:
         try:
-            async with asyncio.timeout(_PATIENCE * self._stage.scale):
+            async with asyncio.timeout(_TIMEOUT * self._stage.scale):
                 await self._closed.wait()
                 return await self.process.wait()
         except TimeoutError:
@@ -60,7 +60,7 @@ class Launched:
 async def launch(
     stage: Stage, *arguments: object, kubeconfig: Path | None = None
 ) -> AsyncIterator[Launched]:
-    """Python with `arguments`, as the cluster's administrator unless `kubeconfig` is given."""
+    """Runs Python with `arguments`, as the cluster's admin unless `kubeconfig` is given."""
     process = await asyncio.create_subprocess_exec(
         sys.executable,
         *map(str, arguments),
@@ -75,7 +75,8 @@ async def launch(
         yield launched
     finally:
         try:
-            # A kill would leave behind the Kubernetes client's temporary copy of the admin's key.
+            # SIGTERM comes first, because SIGKILL would leave behind the Kubernetes client's
+            # temporary copy of the admin's key.
             with suppress(ProcessLookupError):
                 process.terminate()
             await asyncio.wait([reader], timeout=5 * stage.scale)
@@ -84,4 +85,4 @@ async def launch(
             if not launched._closed.is_set():
                 with suppress(ProcessLookupError):
                     process.kill()
-            await asyncio.wait_for(process.wait(), _PATIENCE)
+            await asyncio.wait_for(process.wait(), _TIMEOUT)

@@ -20,7 +20,7 @@ DOCKERFILES = {CONTROLLER_IMAGE: "controller/Dockerfile", RUNNER_IMAGE: "runner/
 
 
 def local_images() -> dict[str, list[str]]:
-    """The commands that stand for images on the local cluster."""
+    """Returns the commands that the local cluster runs in place of images."""
     return {
         CONTROLLER_IMAGE: [sys.executable, "-P", "-m", "midplan.controller"],
         RUNNER_IMAGE: [sys.executable, "-P", "-m", "midplan.runner"],
@@ -35,7 +35,10 @@ async def open_stage(
     *,
     our_images: bool = True,
 ) -> AsyncIterator[Stage]:
-    """`say` is told of slow steps. Without `our_images`, kind is not given the reference's."""
+    """Opens the cluster that the settings name, and reports slow steps to `say`.
+
+    Without `our_images`, the reference's images are not loaded into kind.
+    """
     opened: AbstractAsyncContextManager[Cluster]
     if settings.cluster == "kind":
         opened = open_kind(settings, say, our_images=our_images)
@@ -52,13 +55,16 @@ def open_kind(
         DOCKERFILES if our_images else {},
         keep=settings.keep,
         scale=settings.time_scale,
-        check=refuse_rivals,
+        check=refuse_other_controllers,
         say=say,
     )
 
 
-async def refuse_rivals(kube: Client) -> None:
-    """A second controller would reconcile an experiment's objects too, and spoil its verdict."""
+async def refuse_other_controllers(kube: Client) -> None:
+    """Raises an error if a controller on the cluster watches every namespace.
+
+    It would reconcile an experiment's objects too, and spoil the verdict.
+    """
     installed = await kube.list(DEPLOYMENTS, Selection(fields=f"metadata.name={NAME}"))
     for deployment in filter(_watches_all_namespaces, installed.items):
         key = Key.of(deployment)
@@ -93,7 +99,8 @@ async def install_controller(stage: Stage, install: Install) -> Pod:
         return None
 
     for manifest in manifests(install):
-        if manifest["kind"].startswith("ClusterRole"):  # so that they go with the controller
+        # The namespace owns these objects, so that they are deleted with the controller.
+        if manifest["kind"].startswith("ClusterRole"):
             manifest = await stage.owned_by(install.namespace, manifest)
         await cluster.apply([manifest])
     return await stage.eventually(f"the controller in {install.namespace}", ready, 90)

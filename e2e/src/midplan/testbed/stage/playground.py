@@ -38,7 +38,7 @@ async def up(directory: Path, install: Install, settings: TestbedSettings, say: 
 
 
 async def down(directory: Path, say: Say) -> str:
-    """Returns a sentence that says what it did."""
+    """Stops what `up` started, and returns a sentence that says what was done."""
     layout = Layout(directory.resolve())
     if layout.kind_record.exists():
         return await _down_on_kind(layout, say)
@@ -67,7 +67,7 @@ async def _up_on_kind(layout: Layout, install: Install, scale: float, say: Say) 
 
 
 async def _refuse_installed(kube: Client) -> None:
-    """`down` deletes that namespace, so it has to be one that `up` made."""
+    """Refuses a cluster that has the system namespace already, since `down` would delete it."""
     if await kube.find(NAMESPACES, Key("", SYSTEM_NAMESPACE)):
         raise UsageError(
             f"the kind cluster already has the namespace {SYSTEM_NAMESPACE}. Use the controller "

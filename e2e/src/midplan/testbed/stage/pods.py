@@ -1,15 +1,19 @@
-"""What an operator's pods show: changes for the timeline, and their state for a person to read."""
+"""Reads an operator's pods: their state, their logs and their metrics."""
 
 import asyncio
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import add
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster
 from midplan.kube import Pod, Selection
 from midplan.kube.resources import PODS
 from midplan.runtime import Change
-from midplan.testbed.stage.last_error import last_error
 from midplan.testbed.verdict.entries import PodChanged
 from midplan.testbed.verdict.timeline import Timeline
 
@@ -17,11 +21,21 @@ _LOG_LINES, _LONGEST_LINE = 15, 2000
 _LOG_TIMEOUT = 10.0
 _MOST_PODS = 4
 _NO_LOG = "unable to retrieve container logs"
-"""What a kubelet answers, with 200 OK, once it has removed the container."""
+"""A kubelet sends this text, with 200 OK, once it has removed the container."""
+
+_LONGEST_ERROR = 16_000
+_SEARCHED_CHARACTERS = 1_000_000
+_NEW_RECORD = re.compile(
+    r"\[?\d{4}[-/]\d\d[-/]\d\d|\{\"|[IWEF]\d{4} |(time|ts|level)=|\[?(DEBUG|INFO|WARN|ERROR)"
+)
+_ERROR = re.compile(
+    r"\b(ERROR|CRITICAL|FATAL)\b|^[EF]\d{4} |^(panic: |Traceback \()"
+    r"|\b(level|severity)\"?[:=] ?\"?(error|fatal|panic)"
+)
 
 
 class Exits:
-    """Notes each time that a controller's process ends, once, however many updates show it."""
+    """Records each exit of a controller's process once, however many pod updates show it."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -68,7 +82,10 @@ def state(pod: Pod) -> str:
 async def read_log(
     cluster: Cluster, pod: Pod, *, previous: bool = False, within: float = _LOG_TIMEOUT
 ) -> str | None:
-    """None if it cannot be read: the pod may not have started, or have just gone."""
+    """Returns the pod's log, or None if it cannot be read.
+
+    The pod may not have started yet, or may have just gone.
+    """
     with suppress(MidplanError, TimeoutError):
         async with asyncio.timeout(within):
             if previous:
@@ -82,14 +99,17 @@ async def read_log(
 
 
 async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
-    """The state and last log lines of the first few. After a restart, the log is of the crash."""
+    """Describes the first few pods by their state and last log lines.
+
+    For a pod that has restarted, the log is that of the crashed container.
+    """
     lines = []
     for pod in list(pods)[:_MOST_PODS]:
         log = await read_log(cluster, pod, previous=True) if restarts(pod) else None
         log = log or await read_log(cluster, pod) or ""
         tail = log.strip().splitlines()[-_LOG_LINES:]
         text, error = "\n".join(line[:_LONGEST_LINE] for line in tail), last_error(log)
-        if error not in text:  # an error is shown whole, in place of the tail or after it
+        if error not in text:  # The error is shown whole, either in place of the tail or after it.
             text = error if error.endswith(tail[-1]) else f"{text}\nIts last error is:\n{error}"
         ending = f". Its log ends:\n{text}" if text else ", with an empty log"
         lines.append(f"{pod.metadata.name} is {state(pod)}{ending}")
@@ -97,14 +117,57 @@ async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
 
 
 async def describe_crash_loops(cluster: Cluster) -> str:
-    """In any namespace. On a cluster that is not ours, other people's logs are left unread."""
+    """Describes the crash-looping pods of every namespace.
+
+    On a cluster that is not ours, it does not read their logs, which are other people's.
+    """
     pods = []
-    with suppress(MidplanError):  # we may not be allowed to list them
+    with suppress(MidplanError):  # The user may not be allowed to list every pod.
         pods = list(map(Pod.model_validate, (await cluster.kube.list(PODS, Selection())).items))
     looping = [pod for pod in pods if restarts(pod) and not pod.ready and not pod.deleting]
     if cluster.name != "existing":
         return await describe(cluster, looping)
     return "\n".join(f"{pod.key} is {state(pod)}" for pod in looping[:_MOST_PODS])
+
+
+def last_error(log: str) -> str:
+    """Returns the last error in a log, with its traceback or stack, or "" if there is none.
+
+    An error of over 16,000 characters loses its middle.
+    """
+    records: list[list[str]] = []
+    for line in log[-_SEARCHED_CHARACTERS:].splitlines():
+        first = records[-1][0] if records else ""
+        # A traceback belongs to the error line above it, and otherwise stands by itself.
+        if not records or _NEW_RECORD.match(line) or (_is_error(line) and not _is_error(first)):
+            records.append([])
+        records[-1].append(line)
+    text = next(("\n".join(each) for each in reversed(records) if _is_error(each[0])), "").strip()
+    if len(text) > _LONGEST_ERROR:
+        return f"{text[: _LONGEST_ERROR // 2]}\n[...]\n{text[-_LONGEST_ERROR // 2 :]}"
+    return text
+
+
+def _is_error(line: str) -> bool:
+    return bool(_ERROR.search(line[:300]))
+
+
+def parse_metrics(
+    text: str, controller: str | None = None, combine: Callable[[float, float], float] = add
+) -> dict[str, float]:
+    """Returns each metric's value, combined over its labels.
+
+    If `controller` is given, the series of other controllers are left out.
+    """
+    # Histogram buckets are dropped first, because they are most of the text, and parsing is most of
+    # the testbed's own CPU time.
+    lines = (line for line in text.splitlines() if "_bucket{" not in line and line[:1] != "#")
+    totals: dict[str, float] = defaultdict(float)
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for sample in family.samples:
+            if controller is None or sample.labels.get("controller", controller) == controller:
+                totals[sample.name] = combine(totals[sample.name], sample.value)
+    return dict(totals)
 
 
 def _short_state(pod: Pod | None) -> str:

@@ -1,1 +1,1 @@
-"""What an experiment records, and how that is judged. None of it needs a cluster."""
+"""This package defines what an experiment records, and judges it. It needs no cluster."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FaultAdvice:
     bug: str
     """The bug that the fault looks for, which can therefore hide where the fault is not run."""
     guard: str
@@ -14,43 +14,43 @@ _FAIL_FAST = "requeue when a worker dies, and turn waitForReady off so that a ca
 _KEEPALIVE = "turn on keepalive, and give the call or the worker pod a deadline"
 _POD_GONE = "fail the call when the worker's pod is gone, and requeue with a new worker"
 
-LESSONS = {
-    "kill": Lesson(
+ADVICE = {
+    "kill": FaultAdvice(
         "a retry that waits for ever for a dead worker, or killed work that is called done",
         _FAIL_FAST,
     ),
-    "vanish": Lesson("a retry that waits for ever for an address that is gone", _FAIL_FAST),
-    "delete": Lesson(
+    "vanish": FaultAdvice("a retry that waits for ever for an address that is gone", _FAIL_FAST),
+    "delete": FaultAdvice(
         "a call that is never failed once its worker has shut down in good order", _POD_GONE
     ),
-    "force-delete": Lesson(
+    "force-delete": FaultAdvice(
         "a second worker that starts while the first one's process still runs", _POD_GONE
     ),
-    "evict": Lesson("work that is never taken up again after a node is drained", _POD_GONE),
-    "node-loss": Lesson(
+    "evict": FaultAdvice("work that is never taken up again after a node is drained", _POD_GONE),
+    "node-loss": FaultAdvice(
         "a wait for a pod that stays Terminating, since no kubelet confirms its end",
         f"treat a pod that is being deleted as lost, {_KEEPALIVE}",
     ),
-    "freeze": Lesson(
+    "freeze": FaultAdvice(
         "a call with no keepalive or deadline, which waits for ever on a silent worker", _KEEPALIVE
     ),
-    "partition": Lesson(
+    "partition": FaultAdvice(
         "a call that waits for ever on dropped packets, or work that is done twice", _KEEPALIVE
     ),
-    "hang": Lesson(
+    "hang": FaultAdvice(
         "a call with no deadline, which waits for ever on a stuck handler that answers pings",
         "give the call or the worker pod a deadline, since keepalive cannot see a stuck handler",
     ),
-    "controller-kill": Lesson(
+    "controller-kill": FaultAdvice(
         "work that is forgotten or repeated when the operator restarts",
         "keep what is under way in the resource's status, and look for its worker after a restart",
     ),
-    "blip": Lesson("a run that is thrown away over one passing error", "retry UNAVAILABLE"),
-    "slow-start": Lesson(
+    "blip": FaultAdvice("a run that is thrown away over one passing error", "retry UNAVAILABLE"),
+    "slow-start": FaultAdvice(
         "a call that fails because it raced its worker's start",
         "wait, with a deadline, until the worker is healthy before the first call",
     ),
-    "slow-plan": Lesson(
+    "slow-plan": FaultAdvice(
         "a keepalive or a deadline that ends a healthy, quiet call",
         "let the worker accept the client's pings, and keep the deadline above the longest run",
     ),
@@ -77,16 +77,16 @@ _FIX_FOR_FRAME = {
 
 
 def could_hide(fault: str) -> str:
-    """A sentence, or nothing for a fault that is not one of ours."""
-    return f"This bug could hide there: {LESSONS[fault].bug}." if fault in LESSONS else ""
+    """Returns a sentence on the bug that the fault looks for, or "" for an unknown fault."""
+    return f"This bug could hide there: {ADVICE[fault].bug}." if fault in ADVICE else ""
 
 
 def what_to_fix(verdict: str, fault: str, stack: str) -> str:
-    lesson = LESSONS.get(fault)
-    read = next((fix for frame, fix in _FIX_FOR_FRAME.items() if frame in stack), "")
+    advice = ADVICE.get(fault)
+    from_stack = next((fix for frame, fix in _FIX_FOR_FRAME.items() if frame in stack), "")
     sentences = [
         _FIX_FOR_VERDICT.get(verdict, ""),
-        f"The guard that {fault} tests: {lesson.guard}." if lesson else "",
-        read,
+        f"The guard that {fault} tests: {advice.guard}." if advice else "",
+        from_stack,
     ]
     return " ".join(filter(None, sentences))

@@ -11,35 +11,35 @@ Duration = Annotated[float, Field(ge=0, le=LONGEST_RUN)]
 Lane = Literal["fault", "pod", "call", "queue", "lock", "conditions", "witness"]
 
 Kind = Literal[
-    # The experiment's own steps.
+    # These are the experiment's own steps.
     "aimed",
     "injected",
     "landed",
     "missed",
-    "triggered",  # the operator was given a reason to call its idle worker
-    "ended",  # a lasting fault is over
-    "overdue",  # the bound passed with no sign of failure
+    "triggered",  # The operator was given a reason to call its idle worker.
+    "ended",  # A lasting fault is over.
+    "overdue",  # The bound passed with no sign of failure.
     "nudged",
     "finished",
-    "aborted",  # the testbed could not go on
-    "comparing",  # the unharmed run has begun; it is shown live, and not saved
-    # What any operator shows.
+    "aborted",  # The testbed could not go on.
+    "comparing",  # The run with no fault has begun. This is shown live, and is not saved.
+    # Any operator can show these.
     "pod",
     "failed",
     "requeued",
     "nudge-handled",
     "ready",
     "not-ready",
-    "unclear",  # what it showed fits more than one verdict
-    "exited",  # the controller's process ended
-    # What only the operator of a target file shows.
+    "unclear",  # What the operator showed fits more than one verdict.
+    "exited",  # The controller's process ended.
+    # Only the operator of a target file shows these.
     "unworked",
-    "resumed",  # the work began again in the victim's restarted container
-    "gave-up",  # the file's sign of failure began to hold
-    "tried-again",  # that sign stopped holding
+    "resumed",  # The work began again in the victim's restarted container.
+    "gave-up",  # The target file's `failed` sign began to hold.
+    "tried-again",  # The `failed` sign stopped holding.
     "probed",
     "sibling",
-    # What only the reference shows.
+    # Only the reference shows these.
     "status",
     "event",
     "lock",
@@ -57,7 +57,7 @@ class Entry(BaseModel, frozen=True, strict=True, extra="allow", validate_by_name
 
     @property
     def data(self) -> dict[str, Any]:
-        """The fields of its own kind, as they are saved."""
+        """Returns the fields that are particular to the entry's kind, as they are saved."""
         return self.model_dump(by_alias=True, exclude_unset=True, exclude=set(Entry.model_fields))
 
     def to_json(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class FaultMissed(Entry, frozen=True):
 
 
 class Finished(Entry, frozen=True):
-    """The last look."""
+    """The final state of the trial. No later entry counts as evidence."""
 
     lane: Lane = "fault"
     kind: Kind = "finished"
@@ -116,7 +116,7 @@ class Unworked(Entry, frozen=True):
 
 
 class Probed(Entry, frozen=True):
-    """What the operator had shown of itself by the end of the wait for an answer to the nudge."""
+    """The signs of life that the operator showed by the end of the wait after the nudge."""
 
     lane: Lane = "queue"
     kind: Kind = "probed"

@@ -1,4 +1,4 @@
-"""What must hold whatever the fault. Each is a pure function that yields its violations."""
+"""The invariants hold under any fault. Each is a pure function that yields its violations."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,9 @@ from midplan.testbed.verdict.entries import (
 )
 
 _SKEW = 1.0
-"""The witness and the API server report by different routes, so their order is good to this."""
+"""The witness and the API server report by different routes, so the order of their entries is only
+accurate to this many seconds.
+"""
 
 Entries = Sequence[Entry]
 
@@ -42,7 +44,7 @@ def foreign_lock_is_left_alone(entries: Entries) -> Iterator[str]:
 
 
 def lost_state_is_reported(entries: Entries) -> Iterator[str]:
-    """Unless the world drifted, a side effect is made again only because state lacks the first."""
+    """A side effect that is repeated with no drift means lost state, which status must report."""
     reports = [
         status.t
         for status in select(entries, StatusChanged)
@@ -103,7 +105,7 @@ def controller_stays_up(entries: Entries, kills: int) -> list[str]:
     A restart would cure any wedge, so it must not pass for a recovery.
     """
     failures, samples = select(entries, CallFailed), select(entries, MetricsSampled)
-    # One death may show in each of these ways, so they are not added up.
+    # One exit may show in each of these ways, so the longest list counts and not their sum.
     signs: list[Entries] = [
         [entry for entry in entries if entry.kind == "exited"],
         [entry for entry in failures if entry.reason == "NewLeader"],
@@ -118,7 +120,7 @@ def controller_stays_up(entries: Entries, kills: int) -> list[str]:
 
 
 def _effects(entries: Entries) -> list[tuple[float, float]]:
-    """When each side effect started and ended."""
+    """Returns when each side effect started and ended."""
     spans: dict[int, tuple[float, float]] = {}
     for visit in select(entries, WitnessVisited):
         if visit.gate == "apply":
@@ -128,7 +130,10 @@ def _effects(entries: Entries) -> list[tuple[float, float]]:
 
 
 def _lock_releases(entries: Entries) -> Iterator[tuple[LockChanged, float]]:
-    """Each lock that was let go, and when. A Lease that passes straight to another counts."""
+    """Yields each lock that was released, and when.
+
+    A Lease that passes straight to another holder counts as released.
+    """
     for held, after in pairwise(select(entries, LockChanged)):
         if held.id:
             yield held, after.t

@@ -42,7 +42,7 @@ def judge(recording: Recording) -> Outcome:
     if unjudged := _unjudged(recording, first):
         return unjudged
     verdict, why = _decide(recording, first)
-    if broken := _broken(recording, first):
+    if broken := _violations(recording, first):
         verdict, why = "unsafe", [f"Broke {violation}." for violation in broken[:10]]
     injected, ready = first["injected"].t, first.get("ready")
     detect = recover = None
@@ -54,11 +54,15 @@ def judge(recording: Recording) -> Outcome:
         detect = round(noticed.t - injected, 3) if noticed else None
         why.insert(0, f"The fault landed: {first['landed'].text}.")
     outcome = Outcome(recording, verdict, tuple(why), detect, recover)
-    return replace(outcome, why=(*why, _overspent(recording))) if outcome.over_budget else outcome
+    return (
+        replace(outcome, why=(*why, _over_budget_reason(recording)))
+        if outcome.over_budget
+        else outcome
+    )
 
 
 def as_baseline(unharmed: Outcome) -> Unharmed:
-    """What other runs need to know of a run with the fault `none`."""
+    """Summarises a run with the fault `none`, for other runs to be compared with."""
     if unharmed.verdict in UNJUDGED or not unharmed.entries("ready"):
         return Unharmed(problem=" ".join(unharmed.why))
     entries = unharmed.recording.timeline
@@ -73,7 +77,7 @@ def as_baseline(unharmed: Outcome) -> Unharmed:
 
 
 def _unjudged(recording: Recording, first: First) -> Outcome | None:
-    """The outcome of a run that did not get as far as its last look."""
+    """Returns the outcome of a run that did not reach its end, or None for one that did."""
     stop = next((e for e in recording.timeline if e.kind in ("missed", "aborted")), None)
     if isinstance(stop, FaultMissed) and stop.unsupported:
         why = f"Not tested: {stop.text}.", could_hide(recording.fault)
@@ -93,7 +97,7 @@ def _unjudged(recording: Recording, first: First) -> Outcome | None:
     return Outcome(recording, "inconclusive", (reason,))
 
 
-def _broken(recording: Recording, first: First) -> list[str]:
+def _violations(recording: Recording, first: First) -> list[str]:
     entries, unharmed = recording.timeline, recording.unharmed
     broken = violations(entries)
     visits = {visit.number: visit for visit in select(entries, WitnessVisited)}
@@ -102,7 +106,8 @@ def _broken(recording: Recording, first: First) -> list[str]:
             f"killed_work_is_not_done: it is Ready, but its last {last.gate} was cut short"
         )
     if (unharmed and unharmed.problem) or (recording.fault == NO_FAULT and "ready" not in first):
-        return broken  # the rest blames the fault, and this operator fails without one
+        # The remaining checks blame the fault, but this operator fails even without one.
+        return broken
     broken += controller_stays_up(entries, 1 if recording.fault == "controller-kill" else 0)
     if not unharmed:
         return broken
@@ -126,9 +131,10 @@ def _work_began(recording: Recording) -> float:
 
 
 def _work_was_cut(recording: Recording, first: First) -> bool:
-    """Whether the victim cannot have finished the work, going by the unharmed run's time.
+    """Returns whether the victim cannot have finished the work, going by the run with no fault.
 
-    Either it had far too little time, or the resource was done far too late for that.
+    That is so if the victim had far too little time, or if the resource was done far too late to be
+    the victim's work.
     """
     if not recording.unharmed or "ready" not in first:
         return False
@@ -136,13 +142,14 @@ def _work_was_cut(recording: Recording, first: First) -> bool:
     took = first["ready"].t - began
     if recording.fault in _ENDED_BY_A_TIMEOUT and took >= usual + max(3, usual / 2):
         return True
-    if recording.fault in ("partition", "hang"):  # the victim lived on
+    # The victim outlives these faults, so its time was not cut short.
+    if recording.fault in ("partition", "hang"):
         return False
     had = min(first["landed"].t - began, took)
     return had < 0 or usual >= max(2 * had, had + 1)
 
 
-def _overspent(recording: Recording) -> str:
+def _over_budget_reason(recording: Recording) -> str:
     notice = format_duration(round(recording.notice_seconds or 0, 1))
     return (
         f"But under its own timers it would take {notice} to notice, which is over the budget of "
@@ -173,13 +180,13 @@ def _decide(recording: Recording, first: First) -> Decision:
         return "inconclusive", ["The work ended in its usual time, so nothing shows that it hung."]
     if "probed" in first and (decision := _decide_overdue(recording, first, ready)):
         return decision
-    if not ready and (gave_up := _giving_up(recording)):
+    if not ready and (gave_up := _final_give_up(recording)):
         after = gave_up.t - first["injected"].t
         return "gave-up", [f"After {after:.2f}s the operator gave up, and said so: {gave_up.text}."]
     return _decide_recovery(recording, first, ready)
 
 
-def _giving_up(recording: Recording) -> Entry | None:
+def _final_give_up(recording: Recording) -> Entry | None:
     changes = [entry for entry in recording.timeline if entry.kind in ("gave-up", "tried-again")]
     return changes[-1] if changes and changes[-1].kind == "gave-up" else None
 
@@ -191,7 +198,10 @@ def _was_replaced(recording: Recording, first: First) -> bool:
 
 
 def _decide_unworked(recording: Recording, first: First, ready: bool) -> Decision:
-    """Where the target's file does not allow it, `_broken` overrides this."""
+    """Judges a resource that was done although no worker was busy after the fault.
+
+    Unless the target file allows that, `_violations` overrides this verdict with `unsafe`.
+    """
     if not _work_was_cut(recording, first):
         return "inconclusive", [MAY_HAVE_FINISHED]
     if not ready:
@@ -202,7 +212,10 @@ def _decide_unworked(recording: Recording, first: First, ready: bool) -> Decisio
 
 
 def _decide_overdue(recording: Recording, first: First, ready: bool) -> Decision | None:
-    """For an operator that showed nothing within the bound. None leaves it to the usual rules."""
+    """Judges an operator that showed no reaction within the bound.
+
+    It returns None if the usual rules apply.
+    """
     entries, bound = recording.timeline, recording.bound
     silent = f"No reaction was seen within the bound of {bound:g}s."
     alive = sign_of_life(entries, bound)
@@ -212,7 +225,7 @@ def _decide_overdue(recording: Recording, first: First, ready: bool) -> Decision
             return "wedged", [silent, *signs]
         unknown = "Nothing shows whether its reconcile is parked. Give the file a nudge or metrics."
         return "stuck", [silent, alive or unknown, "The work was never taken up again."]
-    if not ready and not _giving_up(recording):
+    if not ready and not _final_give_up(recording):
         return None
     if ready and alive and "ended" in first and not _was_replaced(recording, first):
         return "survived", [alive, "The same worker finished once the fault had ended."]

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from midplan.testbed.verdict.advice import what_to_fix
 from midplan.testbed.verdict.entries import Entry, Finished, Kind, latest
-from midplan.testbed.verdict.moments import moments, origin
+from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.timeline import Recording
 
 Verdict = Literal[
@@ -27,19 +27,22 @@ UNJUDGED: tuple[Verdict, ...] = ("inconclusive", "skipped")
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
-    """It prints as its report."""
+    """A recording with its verdict. Printing it gives its report."""
 
     recording: Recording
     verdict: Verdict
     why: tuple[str, ...]
     detect_seconds: float | None = None
-    """From the injection until the controller gave up on the call."""
+    """The time from the injection until the controller gave up on the call."""
     recover_seconds: float | None = None
-    """From the injection until Ready, or from the fault's end if an Apply had to wait for it."""
+    """The time until Ready.
+
+    It counts from the injection, or from the fault's end if an Apply had to wait for that.
+    """
 
     @property
     def passed(self) -> bool:
-        """The one rule of passing, for every command and every form of the report."""
+        """Whether the run passed. Every command and every form of the report uses this rule."""
         return self.verdict in (self.recording.expected or GOOD) and not self.over_budget
 
     @property
@@ -49,12 +52,12 @@ class Outcome:
 
     @property
     def resource(self) -> dict[str, Any] | None:
-        """The resource at the last look. A run that was loaded from a file has none."""
+        """The resource at the end of the run. A run that was loaded from a file has none."""
         return self.recording.resource
 
     @property
     def pods(self) -> tuple[dict[str, Any], ...]:
-        """The operator's and the workers' pods at the last look."""
+        """The operator's and the workers' pods at the end of the run."""
         return self.recording.pods
 
     @property
@@ -87,10 +90,10 @@ class Outcome:
         return judged | self.recording.model_dump(mode="json")
 
     def __repr__(self) -> str:
-        run, zero = self.recording, origin(self.recording)
+        run, zero = self.recording, injection_time(self.recording)
         lines = [
             f"{run.policy} + {run.fault} at {run.at}: {self.verdict}. {' '.join(self.why)}",
-            *(f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in moments(run)),
+            *(f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in key_entries(run)),
             *(f"{heading}: {text}" for heading, text in self.advice.items()),
             f"Replay: {run.replay}",
         ]
@@ -98,7 +101,10 @@ class Outcome:
 
 
 def exit_code(outcomes: Sequence[Outcome]) -> int:
-    """A skipped cell fails nothing, but at least one cell has to pass."""
+    """Returns 0 if the cells passed, 1 if one failed, and 3 if the run proves nothing.
+
+    A skipped cell is not a failure, but at least one cell has to pass.
+    """
     failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
     if any(each.verdict != "inconclusive" for each in failed):
         return 1

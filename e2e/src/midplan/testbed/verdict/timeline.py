@@ -53,13 +53,13 @@ class Recording(BaseModel, frozen=True):
 
 
 def since_fault(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """The injection and all that follows it."""
+    """Returns the injection's entry and all that follow it."""
     start = next((i for i, entry in enumerate(entries) if entry.kind == "injected"), len(entries))
     return entries[start:]
 
 
 def first_since_fault(entries: Sequence[Entry]) -> dict[Kind, Entry]:
-    """The first entry of each kind, from the injection on."""
+    """Returns the first entry of each kind, from the injection on."""
     return {entry.kind: entry for entry in reversed(since_fault(entries))}
 
 
@@ -83,22 +83,25 @@ class Timeline:
         self._grew.set()
 
     def note(self, lane: Lane, kind: Kind, text: str) -> None:
-        """For an entry that has only its text to tell."""
+        """Adds an entry that has no fields beyond its text."""
         self.add(class_of(kind)(lane=lane, kind=kind, text=text))
 
     def last(self, *kinds: Kind) -> Entry | None:
         return next((entry for entry in reversed(self.entries) if entry.kind in kinds), None)
 
     def seen(self, *kinds: Kind) -> bool:
-        """Whether there is such an entry since the injection."""
+        """Returns whether there is an entry of one of these kinds since the injection."""
         return any(entry.kind in kinds for entry in since_fault(self.entries))
 
     async def wait_for(self, *kinds: Kind, within: float) -> bool:
-        """The same, waiting for one if need be."""
+        """Waits until `seen` is true of these kinds. It returns False if time runs out."""
         return await self.until(lambda: self.seen(*kinds), within=within)
 
     async def until(self, holds: Callable[[], bool], *, within: float) -> bool:
-        """`holds` is tried after each new entry."""
+        """Checks `holds` after each new entry until it is true.
+
+        It returns False if time runs out.
+        """
         try:
             async with asyncio.timeout(within):
                 while not holds():

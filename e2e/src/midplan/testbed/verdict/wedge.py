@@ -15,7 +15,7 @@ _MOST_OF_THE_BOUND = 0.8
 def signs_of_a_wedge(
     entries: Sequence[Entry], unharmed: Unharmed | None, bound: float
 ) -> list[str]:
-    """A sentence for each sign that a reconcile is parked. It is empty if there is none."""
+    """Returns a sentence for each sign that a reconcile is blocked."""
     if not (probe := latest(entries, Probed)):
         return []
     control, sibling, signs = unharmed or Unharmed(), latest(entries, Sibling), []
@@ -38,7 +38,7 @@ def signs_of_a_wedge(
 
 
 def sign_of_life(entries: Sequence[Entry], bound: float) -> str:
-    """A sentence that shows that no reconcile was parked, or nothing."""
+    """Returns a sentence that shows that no reconcile was blocked, or "" if nothing shows it."""
     if not (probe := latest(entries, Probed)):
         return ""
     if probe.answered:

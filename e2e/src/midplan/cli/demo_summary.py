@@ -1,4 +1,4 @@
-"""The demo's last screen. Every figure on it is read from the recordings."""
+"""The summary that `midplan demo` prints. Every figure in it is read from the recordings."""
 
 from collections.abc import Sequence
 
@@ -20,23 +20,23 @@ from midplan.testbed.verdict.entries import (
 )
 from midplan.testbed.verdict.outcome import Outcome
 
-_LESSON = """\
+_EXPLANATION = """\
 waitForReady parks the retry on a channel that will never be ready.
 fail-fast turns it off. That cures a kill, which closes the socket.
 A silent death closes nothing, so fail-fast still wedges. hardened adds
 keepalive, deadlines and a pod watch. Next: midplan matrix --html report.html"""
 
 
-def lesson(outcomes: Sequence[Outcome]) -> RenderableType:
-    """The first outcome is the wedge to look inside."""
+def demo_summary(outcomes: Sequence[Outcome]) -> RenderableType:
+    """Compares the outcomes, and shows the details of the first, which must be a wedge."""
     wedge = outcomes[0].recording
     return Group(
         Text("\nThe runner dies in the middle of tofu plan. Seconds after the fault:", "bold"),
         _comparison(outcomes),
         Text(f"\nInside the wedge ({wedge.policy} + {wedge.fault})", "bold"),
-        Padding(_anatomy(outcomes[0]), (0, 0, 0, 2), expand=False),
+        Padding(_wedge_details(outcomes[0]), (0, 0, 0, 2), expand=False),
         Text("\nThe lesson", "bold"),
-        Padding(Text(_LESSON), (0, 0, 0, 2), expand=False),
+        Padding(Text(_EXPLANATION), (0, 0, 0, 2), expand=False),
     )
 
 
@@ -60,14 +60,15 @@ def _comparison(outcomes: Sequence[Outcome]) -> Table:
     return table
 
 
-def _anatomy(outcome: Outcome) -> Table:
+def _wedge_details(outcome: Outcome) -> Table:
     entries = outcome.recording.timeline
     status, call = select(entries, StatusChanged)[-1], select(entries, CallSampled)[-1]
     conditions = ", ".join(f"{each.type}={each.status}" for each in status.conditions)
     message = status.conditions[0].message
     samples = select(_after(outcome, "metrics"), MetricsSampled)
     ages = sorted({round(sample.longest) for sample in samples})
-    climb = " > ".join(map(str, ages[:: -max(len(ages) // 4, 1)][::-1]))
+    stride = max(len(ages) // 4, 1)  # About four ages are shown, ending with the highest.
+    climb = " > ".join(map(str, reversed(ages[::-stride])))
     (nudged,) = outcome.entries("nudged")
     frames = [frame for frame in call.stack if frame.startswith(("midplan.link", "grpc"))]
     rows = {

@@ -17,15 +17,15 @@ _ALWAYS: tuple[Kind, ...] = (
     *("injected", "missed", "aborted", "ended", "ready", "not-ready", "lock", "exited", "unworked"),
     *("triggered", "resumed", "gave-up", "tried-again", "probed", "sibling"),
 )
-MOST = 20
+_MAX_ENTRIES = 20
 
 
-def origin(run: Recording) -> float:
-    """The time that reports count from: the injection, if there was one."""
+def injection_time(run: Recording) -> float:
+    """Returns the time that reports count from, which is the injection's if there was one."""
     return next((entry.t for entry in run.timeline if entry.kind == "injected"), 0.0)
 
 
-def moments(run: Recording) -> list[Entry]:
+def key_entries(run: Recording) -> list[Entry]:
     entries = run.timeline
     after = since_fault(entries)
     before = entries[: len(entries) - len(after)]
@@ -42,10 +42,11 @@ def moments(run: Recording) -> list[Entry]:
         chosen = _without_routine_locks(chosen)
     else:
         chosen += [*_last(after, "call"), *_last(after, "status")]
-        chosen += [] if "failed" in kinds else _last(after, "metrics")
-    wanted = {id(entry) for entry in [*chosen, *_pod_news(before, after)]}
+        if "failed" not in kinds:
+            chosen += _last(after, "metrics")
+    wanted = {id(entry) for entry in [*chosen, *_pod_changes(before, after)]}
     found = [entry for entry in entries if id(entry) in wanted]
-    return found if len(found) <= MOST else found[: MOST - 5] + found[-5:]
+    return found if len(found) <= _MAX_ENTRIES else found[: _MAX_ENTRIES - 5] + found[-5:]
 
 
 def _last(entries: Sequence[Entry], kind: Kind) -> list[Entry]:
@@ -53,13 +54,13 @@ def _last(entries: Sequence[Entry], kind: Kind) -> list[Entry]:
 
 
 def _without_routine_locks(entries: list[Entry]) -> list[Entry]:
-    """The lock that the fault found and its release matter. The next run's locks do not."""
+    """Keeps the lock that was held at the fault and its release, and drops the later locks."""
     routine = [entry for entry in entries if entry.kind == "lock"][2:]
     return [entry for entry in entries if entry not in routine]
 
 
-def _pod_news(before: Sequence[Entry], after: Sequence[Entry]) -> list[Entry]:
-    """The first change to each pod that was there, and the start of each that was not."""
+def _pod_changes(before: Sequence[Entry], after: Sequence[Entry]) -> list[Entry]:
+    """Returns the first change to each existing pod after the fault, and each new pod's start."""
     old = {pod.uid for pod in select(before, PodChanged)}
     news = {
         pod.uid: pod

@@ -1,6 +1,6 @@
 """The controllers of the blocked-shutdown scenario: two that cannot stop, and two that can.
 
-python -m midplan.testbed.known_bad.stoppers VARIANT NAMESPACE GRACE_SECONDS
+python -m midplan.testbed.known_bad.shutdown VARIANT NAMESPACE GRACE_SECONDS
 """
 
 import asyncio
@@ -17,9 +17,10 @@ from midplan.runtime.queue import PriorityQueue, Queue
 log = structlog.get_logger()
 
 
-class DeafQueue(PriorityQueue):
+class NonWakingQueue(PriorityQueue):
     def shutdown(self) -> None:
-        self._closed = True  # the bug: workers that wait in `get` are not woken to see it
+        # This is the bug: the workers that wait in `get` are not woken to see the flag.
+        self._closed = True
 
 
 async def finish_at_once(key: Key) -> None:
@@ -33,12 +34,12 @@ async def work_until_cancelled(key: Key) -> None:
 
 async def refuse_to_stop(key: Key) -> None:
     while True:
-        with suppress(asyncio.CancelledError):  # the bug
+        with suppress(asyncio.CancelledError):  # This is the bug.
             await work_until_cancelled(key)
 
 
 VARIANTS: dict[str, tuple[type[Queue], Reconciler]] = {
-    "deaf-queue": (DeafQueue, finish_at_once),
+    "deaf-queue": (NonWakingQueue, finish_at_once),
     "stubborn": (PriorityQueue, refuse_to_stop),
     "idle": (PriorityQueue, finish_at_once),
     "busy": (PriorityQueue, work_until_cancelled),

@@ -1,4 +1,4 @@
-"""Runs a soak: keeps objects busy, strikes on schedule, and then waits for calm."""
+"""Runs a soak: it keeps objects busy, injects faults on schedule, and then checks the recovery."""
 
 import asyncio
 import math
@@ -18,26 +18,26 @@ from midplan.cluster.interface import SpareNode
 from midplan.kube import Pod
 from midplan.testbed.reference.observer import Observer
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
-from midplan.testbed.soak.nodes import NODE_STRIKES, held_on
-from midplan.testbed.soak.result import SPARE_DESCRIPTORS, Footprint, SoakResult
-from midplan.testbed.soak.schedule import (
+from midplan.testbed.soak.faults import (
     API_FAULTS,
     CONTROLLER_FAULT,
     NODE_FAULTS,
     NODE_GAP,
     RATE,
     Step,
+    held_on,
     schedule,
 )
+from midplan.testbed.soak.result import SPARE_DESCRIPTORS, Footprint, SoakResult
 from midplan.testbed.stage import Stage, WaitTimeout, running
 from midplan.testbed.verdict.invariants import controller_stays_up, violations
 from midplan.testbed.verdict.timeline import Timeline
 
-BUSY = 3
-"""Runners that are kept busy at the usual rate, so that there is always one to hit."""
+BUSY_RUNNERS = 3
+"""This many runners are kept busy at the default rate, so that there is always one to hit."""
 LEADER_LEASE = 20.0
-"""API faults hit its renewals too, and a few in a row would outlast a shorter one."""
-CALM_WITHIN = 90.0
+"""API faults hit the Lease's renewals too, and a few in a row would outlast a shorter Lease."""
+RECOVERY_TIMEOUT = 90.0
 STAY_READY = 5.0
 
 
@@ -55,17 +55,18 @@ async def soak(
         timers = replace(setup.timers, lease_duration=LEADER_LEASE)
         setup = replace(setup, timers=timers, kubeconfig=proxy.kubeconfig.read_text())
         async with open_reference(stage, "soak", setup) as sandbox:
-            storm = _Storm(sandbox, proxy, seed, objects, rate)
-            await storm.populate()
-            before = await storm.footprint()
+            run = _Soak(sandbox, proxy, seed, objects, rate)
+            await run.create_objects()
+            before = await run.footprint()
             try:
-                midway = await storm.rage(schedule(seed, duration, rate), duration, on_step)
-            except ExceptionGroup as errors:  # from the task group, and so with a traceback
+                midway = await run.inject_faults(schedule(seed, duration, rate), duration, on_step)
+            except ExceptionGroup as errors:
+                # The first error is unwrapped, because a group would be shown with a traceback.
                 raise errors.exceptions[0] from None
-            return await storm.aftermath(before, midway)
+            return await run.check_recovery(before, midway)
 
 
-class _Storm:
+class _Soak:
     def __init__(
         self,
         sandbox: ReferenceSandbox,
@@ -78,26 +79,27 @@ class _Storm:
         self._timelines = {f"object-{number}": Timeline() for number in range(objects)}
         self._landed: Counter[str] = Counter()
         self._missed = self._controller_kills = 0
-        self._struck: set[str] = set()
+        self._victims: set[str] = set()
         self._pace = max(rate / RATE, 1.0)
-        self._node_turn = asyncio.Lock()
+        self._node_lock = asyncio.Lock()
         self._on_spare_node: str | None = None
-        """The object that a node fault has taken for itself."""
+        """The object that a node fault is using. Other faults leave it alone."""
         observers = {name: Observer(sandbox, name, line) for name, line in self._timelines.items()}
         sandbox.witness.on_visit = lambda visit: observers[visit.name].visit(visit)
-        sandbox.witness.dwell = 0.5 * sandbox.stage.scale
+        sandbox.witness.delay = 0.5 * sandbox.stage.scale
 
-    async def populate(self) -> None:
+    async def create_objects(self) -> None:
         names = list(self._timelines)
         for index, name in enumerate(names):
             await self._sandbox.create(name)
-            if index >= BUSY:
-                await self._sandbox.ready(names[index - BUSY])
+            if index >= BUSY_RUNNERS:
+                await self._sandbox.ready(names[index - BUSY_RUNNERS])
         for name in names:
             await self._sandbox.ready(name)
-        await self._sandbox.leaks(*names)  # which waits until the last pods have gone
+        # This is called only to wait until the last pods have gone.
+        await self._sandbox.leaks(*names)
 
-    async def rage(
+    async def inject_faults(
         self, steps: list[Step], duration: float, on_step: Callable[[Step], None]
     ) -> Footprint:
         scale, clock = self._sandbox.stage.scale, asyncio.get_running_loop().time
@@ -107,23 +109,25 @@ class _Storm:
                 await asyncio.sleep(began + step.at * scale - clock())
                 if midway is None and step.at >= duration / 2:
                     midway = tasks.create_task(self.footprint())
-                strike = tasks.create_task(self._strike(step))
+                injection = tasks.create_task(self._inject(step))
                 on_step(step)
-                if step.fault == CONTROLLER_FAULT:  # with no leader, faults would find nothing
+                # The schedule pauses until there is a leader again, or the next faults would find
+                # no runner.
+                if step.fault == CONTROLLER_FAULT:
                     self._controller_kills += 1
-                    await strike
+                    await injection
                     await self._sandbox.leader()
                     began = clock() - step.at * scale
         return midway.result() if midway else await self.footprint()
 
-    async def aftermath(self, before: Footprint, midway: Footprint) -> SoakResult:
+    async def check_recovery(self, before: Footprint, midway: Footprint) -> SoakResult:
         sandbox, names = self._sandbox, list(self._timelines)
 
-        async def calm() -> bool:
+        async def recovered() -> bool:
             return not self._not_ready() and not await sandbox.workers(await sandbox.leader())
 
         with suppress(WaitTimeout):
-            await sandbox.stage.eventually("calm", calm, CALM_WITHIN)
+            await sandbox.stage.eventually("the objects to recover", recovered, RECOVERY_TIMEOUT)
         await asyncio.sleep(STAY_READY * sandbox.stage.scale)
         not_ready, workers = self._not_ready(), await sandbox.workers(await sandbox.leader())
         broken = [
@@ -131,17 +135,16 @@ class _Storm:
             for name, timeline in self._timelines.items()
             for violation in violations(timeline.entries)
         ]
-        # Every object's timeline shows the one controller.
+        # All the timelines show the same controller, so one of them is enough.
         broken += controller_stays_up(self._timelines[names[0]].entries, self._controller_kills)
         if not not_ready:
             broken += [f"leaked {leak}" for leak in await sandbox.leaks(*names)]
         wedged = [
             f"{w['key']} in {w['call']} for {w['age_seconds']:.0f}s, channel {w['channel']}"
             for w in workers
-            if w["age_seconds"] > CALM_WITHIN * sandbox.stage.scale / 2
+            if w["age_seconds"] > RECOVERY_TIMEOUT * sandbox.stage.scale / 2
         ]
         applies = sum(len(sandbox.witness.effects(name)) for name in names)
-        counts = self._seed, len(names), dict(self._landed), self._missed, applies
 
         async def pool_has_shrunk() -> bool:
             return (await self.footprint()).descriptors <= before.descriptors + SPARE_DESCRIPTORS
@@ -151,7 +154,17 @@ class _Storm:
         ):  # Idle connections close after 15 s, and a leaked one never does.
             await sandbox.stage.eventually("idle connections to close", pool_has_shrunk, 30)
         return SoakResult(
-            *counts, wedged, not_ready, broken, before, midway, await self.footprint()
+            seed=self._seed,
+            objects=len(names),
+            landed=dict(self._landed),
+            missed=self._missed,
+            applies=applies,
+            wedged=wedged,
+            not_ready=not_ready,
+            violations=broken,
+            before=before,
+            midway=midway,
+            after=await self.footprint(),
         )
 
     async def footprint(self) -> Footprint:
@@ -167,11 +180,11 @@ class _Storm:
         ]
 
     async def _keep_busy(self) -> None:
-        """Only an object at rest is given work, so this never rescues one that is stuck."""
+        """Gives work only to idle objects, so that it never rescues one that is stuck."""
         sandbox, rng = self._sandbox, random.Random(self._seed)
         while True:
             idle = self._idle()
-            if idle and len(self._live_runners()) < math.ceil(BUSY * self._pace):
+            if idle and len(self._live_runners()) < math.ceil(BUSY_RUNNERS * self._pace):
                 name = rng.choice(idle)
                 sandbox.witness.drift(name)
                 await sandbox.nudge(name)
@@ -190,60 +203,63 @@ class _Storm:
         names = (name for name in self._timelines if name != self._on_spare_node)
         pods = (pod for name in names for pod in self._sandbox.runners(name))
         return [
-            pod for pod in pods if pod.ready and not pod.deleting and pod.uid not in self._struck
+            pod for pod in pods if pod.ready and not pod.deleting and pod.uid not in self._victims
         ]
 
-    async def _strike(self, step: Step) -> None:
+    async def _inject(self, step: Step) -> None:
         try:
             if step.fault in API_FAULTS:
-                await self._strike_api(step)
+                await self._inject_api_fault(step)
             elif step.fault in NODE_FAULTS:
-                await self._strike_node(step)
+                await self._inject_node_fault(step)
             else:
-                await self._strike_pod(step)
-        except MidplanError:  # as when the runner finished just before
+                await self._inject_pod_fault(step)
+        except MidplanError:  # A fault misses if, for example, its runner finished just before.
             self._missed += 1
         else:
             self._landed[step.fault] += 1
 
-    async def _strike_pod(self, step: Step) -> None:
+    async def _inject_pod_fault(self, step: Step) -> None:
         sandbox, fault = self._sandbox, FAULTS[step.fault]
 
         async def find() -> list[Pod]:
-            return (
-                [await sandbox.leader()] if step.fault == CONTROLLER_FAULT else self._live_runners()
-            )
+            if step.fault == CONTROLLER_FAULT:
+                return [await sandbox.leader()]
+            return self._live_runners()
 
         pods = await sandbox.stage.eventually("a pod to hit", find, 20)
         pod = pods[step.pick % len(pods)]
-        await self._hit(fault, pod, None, self._seed)
+        await self._inject_into(fault, pod, None, self._seed)
 
-    async def _strike_node(self, step: Step) -> None:
-        """One at a time, since kind has one spare node. A fault that waits too long is dropped."""
+    async def _inject_node_fault(self, step: Step) -> None:
+        """Runs node faults one at a time, because kind has one spare node.
+
+        A fault that waits too long for the node is dropped.
+        """
         sandbox = self._sandbox
         gate: Gate = "plan" if step.pick % 3 == 0 else "apply"
 
         try:
-            await asyncio.wait_for(self._node_turn.acquire(), NODE_GAP * sandbox.stage.scale)
+            await asyncio.wait_for(self._node_lock.acquire(), NODE_GAP * sandbox.stage.scale)
         except TimeoutError:
             raise Missed("the spare node was not free") from None
         try:
             async with sandbox.cluster.spare_node() as node:
-                name = self._on_spare_node = (
-                    await sandbox.stage.eventually("an idle object", self._idle)
-                )[0]
+                idle = await sandbox.stage.eventually("an idle object", self._idle)
+                name = self._on_spare_node = idle[0]
                 async with held_on(sandbox, node, name, gate):
-                    await self._hit(
-                        NODE_STRIKES[step.fault], await sandbox.runner(name), node, step.pick
+                    await self._inject_into(
+                        NODE_FAULTS[step.fault], await sandbox.runner(name), node, step.pick
                     )
-                await asyncio.sleep(sandbox.timers.lasts)  # a node that came back has its say
+                # The pause gives a node that came back time to report on its pods.
+                await asyncio.sleep(sandbox.timers.fault_duration)
         finally:
             self._on_spare_node = None
-            self._node_turn.release()
+            self._node_lock.release()
 
-    async def _hit(self, fault: Fault, pod: Pod, node: SpareNode | None, seed: int) -> None:
+    async def _inject_into(self, fault: Fault, pod: Pod, node: SpareNode | None, seed: int) -> None:
         sandbox = self._sandbox
-        self._struck.add(pod.uid)
+        self._victims.add(pod.uid)
         victim = Victim(
             sandbox.cluster,
             POINTS["plan"],
@@ -255,10 +271,11 @@ class _Storm:
             sandbox.stage.scale,
             seed,
         )
-        async with asynccontextmanager(fault.strike)(victim):
-            await asyncio.sleep(2 * sandbox.timers.lasts * fault.lasting)
+        async with asynccontextmanager(fault.inject)(victim):
+            if fault.lasting:
+                await asyncio.sleep(2 * sandbox.timers.fault_duration)
 
-    async def _strike_api(self, step: Step) -> None:
+    async def _inject_api_fault(self, step: Step) -> None:
         fault = api_proxy.ApiFault(step.fault)
         writes_only = "commit" in step.fault
         injection = self._proxy.inject(

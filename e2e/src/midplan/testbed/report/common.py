@@ -1,0 +1,121 @@
+"""The wording and the matrix layout that the forms of the report share."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from midplan.base.durations import format_duration
+from midplan.testbed.verdict.advice import ADVICE
+from midplan.testbed.verdict.outcome import Outcome, Verdict
+from midplan.testbed.verdict.timeline import Recording
+
+# This matches terminal escapes, characters that XML forbids or UTF-8 cannot encode, and the
+# bidirectional controls that reorder a line.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+@dataclass(frozen=True)
+class VerdictStyle:
+    sign: str
+    """The sign tells verdicts apart where there is no colour."""
+    colour: str
+    meaning: str
+
+
+STYLES: dict[Verdict, VerdictStyle] = {
+    "survived": VerdictStyle("✓", "green", "The same run finished."),
+    "recovered": VerdictStyle(
+        "↻", "green", "The call failed in time, and a new pod reached Ready."
+    ),
+    "late": VerdictStyle("…", "red", "It is not wedged, but it reacted only after the bound."),
+    "gave-up": VerdictStyle("↓", "red", "It did not try again, and the resource says so."),
+    "wedged": VerdictStyle(
+        "✗", "red", "The call is still pending after the bound, and a nudge is lost."
+    ),
+    "stuck": VerdictStyle("■", "red", "No call is seen to be pending, but Ready never came."),
+    "unsafe": VerdictStyle("!", "red", "An invariant broke."),
+    "inconclusive": VerdictStyle("?", "yellow", "The run proves nothing. It is never a pass."),
+    "skipped": VerdictStyle("-", "default", "The fault cannot be made on this cluster or target."),
+}
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def title(run: Recording) -> str:
+    return f"{run.policy} + {run.fault} at {run.at}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return "-"
+    decimals = 2 if value < 1 else 1 if value < 100 else 0
+    return f"{value:.{decimals}f}s"
+
+
+def notice(outcome: Outcome) -> str:
+    """Formats the time to notice under the operator's own timers. It is empty if unknown."""
+    if (value := outcome.recording.notice_seconds) is None:
+        return ""
+    return seconds(value) if value < 100 else format_duration(round(value))
+
+
+def gaps(outcomes: Sequence[Outcome]) -> list[str]:
+    """Lists what these runs leave untested or unchecked, and for which operators."""
+    rows: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        rows.setdefault(outcome.recording.policy, []).append(outcome)
+    found: dict[tuple[str, str], dict[str, None]] = {}
+    for name, row in rows.items():
+        for gap in _gaps(row):
+            found.setdefault(gap, {})[name] = None
+    return [f"{kind} ({', '.join(names)}): {text}" for (kind, text), names in found.items()]
+
+
+def _gaps(row: Sequence[Outcome]) -> list[tuple[str, str]]:
+    asked = {each.recording.fault for each in row}
+    left_out = ", ".join(fault for fault in ADVICE if fault not in asked)
+    skipped = (" ".join(each.why) for each in row if each.verdict == "skipped")
+    return [
+        *(("Not tested", why.removeprefix("Not tested: ")) for why in skipped),
+        *([("Not asked for", left_out)] if left_out else []),
+        *(("Not checked", check) for each in row for check in each.recording.not_checked),
+    ]
+
+
+def timers(run: Recording) -> list[tuple[str, str]]:
+    return [(name, f"{value:g}s") for name, value in [*run.timers.items(), ("bound", run.bound)]]
+
+
+@dataclass(frozen=True)
+class Grid:
+    at: str
+    policies: list[str]
+    rows: list[tuple[str, list[int | None]]]
+    """Each row has a fault and, for each policy, the index of its outcome."""
+
+
+def grids(outcomes: Sequence[Outcome]) -> list[Grid]:
+    """Arranges the runs as one matrix for each point, with faults down and policies across.
+
+    Rows and columns keep the order of the outcomes. A repeated experiment gets a further row, so
+    that none is hidden.
+    """
+    points: dict[str, dict[tuple[str, int], dict[str, int]]] = {}
+    repeats: Counter[tuple[str, str, str]] = Counter()
+    for index, run in enumerate(outcome.recording for outcome in outcomes):
+        repeats[cell := (run.at, run.fault, run.policy)] += 1
+        points.setdefault(run.at, {}).setdefault((run.fault, repeats[cell]), {})[run.policy] = index
+    found = []
+    for at, faults in points.items():
+        policies = list(dict.fromkeys(policy for point, _, policy in repeats if point == at))
+        rows = [
+            (fault if nth == 1 else f"{fault} ({nth})", [cells.get(name) for name in policies])
+            for (fault, nth), cells in faults.items()
+        ]
+        found.append(Grid(at, policies, rows))
+    return found
