@@ -11,7 +11,7 @@ import pytest
 from midplan.link import Endpoint, Keepalive, Policy, WorkerLost, dial, server_options
 from midplan.proto.v1 import runner_pb2
 from midplan.proto.v1.runner_pb2_grpc import RunnerStub
-from midplan.runtime.activity import await_stack
+from midplan.runtime.controller import await_stack
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -13,7 +13,7 @@ from midplan.kube import Resource, Selection
 from midplan.kube.resources import LEASES, PODS, SECRETS
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
-from midplan.testbed.scenarios import script
+from midplan.testbed.scenarios import load_scenario
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -33,7 +33,7 @@ async def replace_leader(sandbox, kill=False):
 
 @pytest.mark.heavy
 async def test_scenario_lost_status_write(midplan_stage):
-    results = await script("lost-status-write")(midplan_stage)
+    results = await load_scenario("lost-status-write")(midplan_stage)
     assert [result.observed for result in results] == [
         "stays postponed",
         "records the result",
