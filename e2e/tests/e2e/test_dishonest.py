@@ -7,14 +7,9 @@ import signal
 import pytest
 import pytest_asyncio
 import yaml
+from target_files import named, operator_rbac, pod, write_target
 
 from midplan.chaos.faults import Kill
-from midplan.controller.manifests import CONTROLLER_IMAGE
-from midplan.controller.terraform.run.pod_template import (
-    CONTAINER_SECURITY,
-    POD_SECURITY,
-    field_variable,
-)
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import cells, run_all
 from midplan.testbed.external import load_target
@@ -22,7 +17,6 @@ from midplan.testbed.reference import Reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-RBAC = "rbac.authorization.k8s.io"
 OPERATOR = """
 import json, os, sys, time
 flaw, worker, namespace = sys.argv[1], json.loads(sys.argv[2]), os.environ["NAMESPACE"]
@@ -60,49 +54,20 @@ time.sleep(600)
 """
 
 
-def named(version, kind, name, **body):
-    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **body}
-
-
-def pod_spec(command, **spec):
-    container = {
-        "name": "main",
-        "image": CONTROLLER_IMAGE,
-        "imagePullPolicy": "IfNotPresent",
-        "command": command,
-        "env": [field_variable("NAMESPACE", "metadata.namespace")],
-        "securityContext": CONTAINER_SECURITY,
-    }
-    return spec | {"containers": [container], "securityContext": POD_SECURITY}
-
-
 def target(folder, flaw, **keys):
-    metadata = {"generateName": "worker-", "labels": {"app": "worker"}}
-    worker = {"metadata": metadata, "spec": pod_spec([], restartPolicy="Never")}
+    worker = pod([], "worker", restartPolicy="Never", terminationGracePeriodSeconds=30)
+    worker["metadata"]["generateName"] = "worker-"
     command = ["python3", "-c", OPERATOR, flaw, json.dumps(worker)]
-    rule = {"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["*"]}
-    binding = {
-        "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": "op"},
-        "subjects": [{"kind": "ServiceAccount", "name": "op"}],
-    }
-    objects = [
-        named("v1", "ServiceAccount", "op"),
-        named(f"{RBAC}/v1", "Role", "op", rules=[rule]),
-        named(f"{RBAC}/v1", "RoleBinding", "op", **binding),
-        named("v1", "Pod", "op", spec=pod_spec(command, serviceAccountName="op")),
-    ]
+    spec = pod(command, "op", serviceAccountName="op")["spec"]
+    objects = [*operator_rbac(), named("v1", "Pod", "op", spec=spec)]
     (folder / f"{flaw}-install.yaml").write_text(yaml.safe_dump_all(objects))
-    usual = {
-        "version": 1,
-        "manifests": f"{flaw}-install.yaml",
-        "resource": named("v1", "ConfigMap", "demo"),
-        "workers": "app=worker",
-        "busy": {"log": "working"},
-        "done": {"field": "data.done"},
-        "bound": "60s",
-        "concurrent": True,
-    }
-    (path := folder / f"{flaw}.yaml").write_text(json.dumps(usual | keys))
+    path = write_target(
+        folder / f"{flaw}.yaml",
+        manifests=f"{flaw}-install.yaml",
+        resource=named("v1", "ConfigMap", "demo"),
+        done={"field": "data.done"},
+        **keys,
+    )
     return load_target(path)
 
 

@@ -12,18 +12,13 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 import yaml
+from target_files import RBAC, named, operator_rbac, pod, write_target
 
 from midplan.base.errors import UsageError
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.cluster.existing import existing_cluster
 from midplan.cluster.interface import Image, Unsupported
 from midplan.cluster.kubeconfig import CONTEXT
-from midplan.controller.manifests import CONTROLLER_IMAGE
-from midplan.controller.terraform.run.pod_template import (
-    CONTAINER_SECURITY,
-    POD_SECURITY,
-    field_variable,
-)
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, NODES, PODS, SERVICE_ACCOUNTS
 from midplan.testbed.experiment import Experiment
@@ -33,7 +28,6 @@ from midplan.testbed.stage import Stage
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
-RBAC = "rbac.authorization.k8s.io"
 # A container's first process gets no default action for SIGTERM.
 WORK = "trap 'exit 143' TERM; echo working; sleep 10 & wait"
 OPERATOR = """
@@ -70,25 +64,6 @@ for count in itertools.count():
 """
 
 
-def named(version, kind, name, **body):
-    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **body}
-
-
-def pod(command, app, *, env=(), **spec):
-    """The image is only there for its shell and its Python."""
-    own = {"NAMESPACE": "metadata.namespace", "POD_IP": "status.podIP"}
-    container = {
-        "name": "main",
-        "image": CONTROLLER_IMAGE,
-        "command": ["sh", "-c", command] if isinstance(command, str) else command,
-        "env": [*(field_variable(name, path) for name, path in own.items()), *env],
-        "securityContext": CONTAINER_SECURITY,
-    }
-    spec |= {"containers": [container], "securityContext": POD_SECURITY}
-    spec["terminationGracePeriodSeconds"] = 5
-    return {"metadata": {"labels": {"app": app}}, "spec": spec}
-
-
 def job_target(folder, name, script=WORK, restart="Never", operator=None, **keys):
     """The resource is a Job, so its operator is already installed. `operator` is a mere extra."""
     template = pod(script, "worker", restartPolicy=restart)
@@ -97,16 +72,10 @@ def job_target(folder, name, script=WORK, restart="Never", operator=None, **keys
         (folder / f"{name}-operator.yaml").write_text(json.dumps(extra))
         keys["manifests"] = [f"{name}-operator.yaml"]
     usual = {
-        "version": 1,
         "resource": named("batch/v1", "Job", "demo", spec={"template": template}),
-        "workers": "app=worker",
-        "busy": {"log": "working"},
         "done": {"condition": "Complete"},
-        "bound": "60s",
-        "concurrent": True,
     }
-    (path := folder / f"{name}.yaml").write_text(json.dumps(usual | keys))
-    return path
+    return write_target(folder / f"{name}.yaml", **usual | keys)
 
 
 def script_target(folder):
@@ -116,15 +85,8 @@ def script_target(folder):
     env = [{"name": "WORKER", "value": json.dumps(worker)}]
     template = pod(["python3", "-c", OPERATOR], "op", env=env, serviceAccountName="op")
     spec = {"selector": {"matchLabels": {"app": "op"}}, "template": template}
-    rule = {"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["*"]}
-    binding = {
-        "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": "op"},
-        "subjects": [{"kind": "ServiceAccount", "name": "op", "namespace": "op-system"}],
-    }
     objects = [
-        named("v1", "ServiceAccount", "op"),
-        named(f"{RBAC}/v1", "Role", "op", rules=[rule]),
-        named(f"{RBAC}/v1", "RoleBinding", "op", **binding),
+        *operator_rbac(namespace="op-system"),
         named("apps/v1", "Deployment", "op", spec=spec),
     ]
     for each in objects:

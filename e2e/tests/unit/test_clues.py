@@ -2,7 +2,7 @@
 
 import pytest
 
-from midplan.testbed.external.goroutines import parked_goroutine
+from midplan.testbed.external.endpoints import parked_goroutine
 from midplan.testbed.stage.pods import last_error
 from midplan.testbed.verdict.advice import what_to_fix
 

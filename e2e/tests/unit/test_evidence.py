@@ -32,15 +32,15 @@ class Stepped(Timeline):
 
 def steps(evidence, timeline):
     def appears(pod):
-        return lambda: evidence.worker(Change(pod.key, None, pod))
+        return lambda: evidence.worker_changed(Change(pod.key, None, pod))
 
     def status(busy=False, done="", failed=""):
-        return lambda: evidence.signs(busy=busy, done=done, failed=failed)
+        return lambda: evidence.signs_changed(busy=busy, done=done, failed=failed)
 
     def nudge(wrote):
         timeline.note("fault", "nudged", "")
         timeline.add(Probed(text="", answered=False, wrote=wrote))
-        evidence.doubt_silence(may_have_given_up=wrote)
+        evidence.note_unclear_silence(may_have_given_up=wrote)
 
     def logs(text):
         return lambda: [evidence.log_read(pod, text) for pod in evidence.logs_to_read()[-1:]]
@@ -49,7 +49,9 @@ def steps(evidence, timeline):
         "new-pod": appears(worker("second")),
         "pending-pod": appears(worker("second", state="waiting")),
         "pod-succeeds": appears(worker("second", state=0)),
-        "pod-goes": lambda: evidence.worker(Change(Key("", "second"), worker("second"), None)),
+        "pod-goes": lambda: evidence.worker_changed(
+            Change(Key("", "second"), worker("second"), None)
+        ),
         "drains": appears(worker("first", owner="set", state=0)),
         "same-set": appears(worker("second", owner="set")),
         "restart": appears(worker("first", restarts=1, owner="set")),
@@ -61,8 +63,8 @@ def steps(evidence, timeline):
         "fails": status(failed="failed"),
         "writes": lambda: nudge(wrote=True),
         "calls-again": evidence.victim_was_busy_again,
-        "error": lambda: evidence.errors(4),
-        "no-error": lambda: evidence.errors(3),
+        "error": lambda: evidence.error_count_read(4),
+        "no-error": lambda: evidence.error_count_read(3),
         "reborn": evidence.operator_restarted,
         "ended": lambda: timeline.note("fault", "ended", ""),
         "nudge": lambda: nudge(wrote=False),
@@ -73,8 +75,8 @@ def concluded(fault, story, log="x", work=5, allowed=False, others=(), version=1
     timeline, how = Stepped(), {"idle": idle, "restart_is_notice": version == 1}
     evidence = Evidence(timeline, CHOICES[fault], log, "demo", **how)
     victim = worker("first", owner="set")
-    evidence.aim(victim, [victim, *others])
-    evidence.errors(3)
+    evidence.set_victim(victim, [victim, *others])
+    evidence.error_count_read(3)
     for kind in ("aimed", "injected", "landed", *(["triggered"] if idle else [])):
         timeline.note("fault", kind, kind)
         timeline.time += 0.1

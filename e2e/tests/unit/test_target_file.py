@@ -20,7 +20,7 @@ from midplan.testbed.external.commands import in_folder
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.file.objects import moved
 from midplan.testbed.external.file.signs import Sign, selects
-from midplan.testbed.external.turns import Claim, turn
+from midplan.testbed.external.shared import Claim, hold_claim
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 GOOD = """\
@@ -172,17 +172,17 @@ def test_flags_that_cannot_work_are_refused(write, monkeypatch, command, words, 
 
 
 @pytest.mark.parametrize(
-    ("alone", "meanings", "together"),
+    ("exclusive", "definitions", "together"),
     [(False, {"a": 1, "b": 2}, True), (False, {"a": 2}, False), (True, {}, False)],
 )
-async def test_experiments_that_would_clash_take_turns(alone, meanings, together):
+async def test_experiments_that_would_clash_take_turns(exclusive, definitions, together):
     cluster = LocalCluster.__new__(LocalCluster)
 
     async def second():
-        async with turn(cluster, Claim(alone, meanings)):
+        async with hold_claim(cluster, Claim(exclusive, definitions)):
             pass
 
-    async with turn(cluster, Claim(False, {"a": 1})):
+    async with hold_claim(cluster, Claim(False, {"a": 1})):
         task = asyncio.create_task(second())
         await asyncio.sleep(0)
         assert task.done() == together

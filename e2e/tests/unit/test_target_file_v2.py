@@ -16,7 +16,7 @@ from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.file.keys import Keys, json_schema
 from midplan.testbed.external.file.kubectl_wait import Objects, parse_wait
-from midplan.testbed.external.file.objects import patched, undoing
+from midplan.testbed.external.file.objects import patched, reverse_patch
 
 ROOT = Path(__file__).parents[3]
 REAL = sorted(ROOT.glob("examples/targets/*/target.yaml"))
@@ -152,7 +152,7 @@ VALUES = st.recursive(
     st.dictionaries(st.sampled_from("ab"), VALUES), st.dictionaries(st.sampled_from("ab"), VALUES)
 )
 def test_a_patch_can_be_undone(value, patch):
-    assert patched(patched(value, patch), undoing(value, patch)) == value
+    assert patched(patched(value, patch), reverse_patch(value, patch)) == value
 
 
 def test_the_schema_and_the_docs_are_current():

@@ -1,7 +1,7 @@
-"""An operator that is not ours, described by a target file, as a Target.
+"""Turns a target file, which describes another project's operator, into a Target.
 
 `file/` reads the file. `install` puts the operator on the cluster, and `sandbox` gives it work.
-`operator` watches it, `evidence` turns what is seen into a timeline, and `probes` asks whether it
+`operator` watches it, `evidence` turns what is seen into a timeline, and `probes` tests whether it
 is wedged.
 """
 

@@ -1,4 +1,4 @@
-"""A target's commands, as pods of the local cluster."""
+"""Runs the commands of a target file as pods of the local cluster."""
 
 import shutil
 import sys
@@ -9,14 +9,17 @@ from midplan.kube import Json
 from midplan.testbed.external.file.objects import NAMESPACE
 
 IMAGE = "midplan.dev/command"
-"""It has no entry point: the pod brings its command."""
+"""This image has no entry point, because each pod gives its own command."""
 NAME = "midplan-operator"
 _RBAC = "rbac.authorization.k8s.io"
 _POD_IP = "$(POD_IP)"
 
 
 def in_folder(command: Sequence[str], folder: Path) -> list[str]:
-    """Starting there makes paths relative to it, with no guess at which words are paths."""
+    """Wraps a command so that it starts in `folder`.
+
+    Its paths are then relative to that folder, and midplan need not guess which words are paths.
+    """
     return ["/bin/sh", "-c", 'cd "$0" && exec "$@"', str(folder), *with_program_found(command)]
 
 
@@ -24,13 +27,16 @@ def with_program_found(command: Sequence[str]) -> list[str]:
     program, *arguments = command
     if program == "python":
         program = sys.executable
-    elif "/" not in program:  # a pod does not inherit our PATH
+    elif "/" not in program:  # A pod does not inherit our PATH, so the program is looked up here.
         program = shutil.which(program) or program
     return [program, *arguments]
 
 
 def operator_objects(command: Sequence[str], folder: Path, *, confined: bool) -> list[Json]:
-    """A pod that runs the command, and its rights: over its namespace, or over the cluster."""
+    """Returns a pod that runs the command, with its ServiceAccount and RBAC.
+
+    The pod is admin of its namespace if `confined`, and otherwise of the cluster.
+    """
     container = {
         "name": "operator",
         "image": IMAGE,
@@ -41,7 +47,7 @@ def operator_objects(command: Sequence[str], folder: Path, *, confined: bool) ->
     objects = [_object("v1", "ServiceAccount", NAME)]
     everywhere = f"{NAME}-{NAMESPACE}"
     if confined:
-        # Frameworks watch these two to learn what there is to serve.
+        # Operator frameworks watch these two resources to learn what they should serve.
         rule = {
             "apiGroups": ["", "apiextensions.k8s.io"],
             "resources": ["namespaces", "customresourcedefinitions"],
@@ -58,7 +64,7 @@ def operator_objects(command: Sequence[str], folder: Path, *, confined: bool) ->
 
 
 def _escaped(word: str) -> str:
-    """Kubernetes reads `$$` and `$(NAME)` in a command. Only our two names may be replaced."""
+    """Escapes `$`, so that Kubernetes expands only $(NAMESPACE) and $(POD_IP) in a command."""
     word = word.replace("$", "$$")
     return word.replace(f"${NAMESPACE}", NAMESPACE).replace(f"${_POD_IP}", _POD_IP)
 

@@ -1,19 +1,23 @@
 """Reads the metrics and the goroutines that another operator serves over HTTP."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from operator import add
 
 from midplan.base.errors import MidplanError
 from midplan.kube.resources import PODS
-from midplan.testbed.external.goroutines import parked_goroutine
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.stage import together
 from midplan.testbed.stage.pods import parse_metrics
 
 _LONGEST = "workqueue_longest_running_processor_seconds"
-_MOST_PORTS = 8
+_MAX_PORTS = 8
+
+_MAX_FRAMES = 40
+_RECONCILES = re.compile(r"\.(reconcileHandler|Reconcile|ReconcileKind)\(")
+_CALLS = re.compile(r"grpc\.\(\*ClientConn\)\.Invoke\(")
 
 
 class Endpoints:
@@ -21,7 +25,7 @@ class Endpoints:
         self._sandbox, self._pods, self._keys = sandbox, pods, sandbox.file.keys
 
     async def await_metrics(self) -> None:
-        """Raises Missed."""
+        """Waits until the operator's metrics can be read, or raises Missed."""
 
         async def why_not() -> str:
             try:
@@ -31,21 +35,21 @@ class Endpoints:
             return ""
 
         async def answer() -> bool:
-            await self._pods.refuse_the_dead()
+            await self._pods.raise_if_exited()
             return not await why_not()
 
-        self._pods.the_one()
+        self._pods.only_pod()
         await self._pods.wait(answer, why_not)
 
     async def errors(self) -> float:
         metrics = self._keys.metrics
         assert metrics
-        text = await self._sandbox.cluster.fetch(self._pods.the_one(), metrics.port, metrics.path)
+        text = await self._sandbox.cluster.fetch(self._pods.only_pod(), metrics.port, metrics.path)
         # A labelled counter is absent until it is first used.
         return _parsed(text, add).get(metrics.errors, 0.0)
 
     async def longest_reconcile(self) -> float | None:
-        """In seconds. It is None if the operator does not serve that gauge."""
+        """Returns the age of the oldest reconcile in seconds, or None if no gauge reports it."""
         metrics = self._keys.metrics
         port, path = (metrics.port, metrics.path) if metrics else (None, "/metrics")
         found = []
@@ -59,7 +63,7 @@ class Endpoints:
         return next(filter(None, map(parked_goroutine, dumps)), "")
 
     async def _fetch(self, port: int | None, path: str) -> list[str]:
-        """The answers from that port, or with none from each port that the pod declares."""
+        """Fetches the path from `port`, or if that is None from each port that the pod declares."""
         sandbox, pods = self._sandbox, self._pods.now()
         if len(pods) != 1 or sandbox.file.shares_operator:
             return []
@@ -71,11 +75,11 @@ class Endpoints:
         ]
 
         async def one(port: int) -> str:
-            with suppress(MidplanError):  # the port may serve something else
+            with suppress(MidplanError):  # The port may serve something else.
                 return await sandbox.cluster.fetch(pods[0], port, path)
             return ""
 
-        return await together(*map(one, [port] if port else declared[:_MOST_PORTS]))
+        return await together(*map(one, [port] if port else declared[:_MAX_PORTS]))
 
 
 def _parsed(text: str, combine: Callable[[float, float], float]) -> dict[str, float]:
@@ -83,3 +87,22 @@ def _parsed(text: str, combine: Callable[[float, float], float]) -> dict[str, fl
         return parse_metrics(text, combine=combine)
     except (ValueError, IndexError):
         raise MidplanError("the answer is not in Prometheus's text format") from None
+
+
+def parked_goroutine(dump: str) -> str:
+    """Picks the blocked goroutine out of the text of /debug/pprof/goroutine?debug=2.
+
+    It prefers one that is in a reconcile, and then one that is in a unary gRPC call. It returns ""
+    if there is neither.
+    """
+    goroutines = [each for each in dump.split("\n\n") if each.startswith("goroutine ")]
+    waiting = [each for each in goroutines if not re.match(r"goroutine \d+ \[runn", each)]
+    found = (each for sought in (_RECONCILES, _CALLS) for each in waiting if sought.search(each))
+    heading, *lines = next(found, "").splitlines() or [""]
+    # A frame is two lines: a function with its arguments, and a file with a line and an offset.
+    frames = [
+        f"{re.sub(r'[(][^()]*[)]$', '', function)} ({place.split()[0].rpartition('/')[2]})"
+        for function, place in zip(lines[::2], lines[1::2], strict=False)
+        if place.strip()
+    ]
+    return "\n  ".join([heading, *frames[:_MAX_FRAMES]])

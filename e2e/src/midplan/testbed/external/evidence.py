@@ -1,7 +1,8 @@
-"""What can be concluded about another operator from what its pods and its resource do.
+"""Infers what another operator is doing from its pods and its resource.
 
-Its calls and its queue cannot be seen. So it has "failed" and "requeued" when it gives the work
-to another worker, or counts an error. What fits two verdicts is noted as "unclear", never guessed.
+The operator's calls and its queue cannot be seen. So it counts as "failed" and "requeued" when it
+gives the work to another worker, or counts an error. Whatever fits two verdicts is recorded as
+"unclear", and is never guessed.
 """
 
 import math
@@ -15,7 +16,7 @@ from midplan.testbed.verdict.entries import Unworked
 from midplan.testbed.verdict.judge import MAY_HAVE_FINISHED
 from midplan.testbed.verdict.timeline import Timeline
 
-_KEEPERS = ("Job", "ReplicaSet", "StatefulSet", "DaemonSet", "ReplicationController")
+_POD_CONTROLLERS = ("Job", "ReplicaSet", "StatefulSet", "DaemonSet", "ReplicationController")
 _TOO_SHORT_FOR_WORK = 1.0
 
 
@@ -25,12 +26,15 @@ class _Candidate:
 
     pod: Pod
     read_at: float
-    """Up to when it is known to have been idle. Infinite once its whole log has been read."""
+    """The time up to which the worker is known to have been idle.
+
+    It is infinite once the worker's whole log has been read.
+    """
     ended_at: float | None = None
 
 
 class Evidence:
-    """Is told what changed, and writes the timeline. It does no I/O."""
+    """Turns the changes that it is given into timeline entries. It does no I/O."""
 
     def __init__(
         self,
@@ -42,59 +46,68 @@ class Evidence:
         idle: bool = False,
         restart_is_notice: bool = False,
     ) -> None:
-        """Version 1 of the target file counts work in a restarted container as a recovery."""
+        """`restart_is_notice` counts work in a restarted container as a recovery, as version 1 of
+        the target file does.
+        """
         self.bystanders: dict[str, Pod] = {}
-        """Workers that the operator did not start in answer to the fault, until one gets busy."""
+        """The workers that the operator did not start in answer to the fault.
+
+        A worker leaves this dict when it gets busy.
+        """
         self._timeline, self._fault, self._busy_log = timeline, fault, busy_log
         self._resource_uid, self._idle = resource_uid, idle
         self._restart_is_notice = restart_is_notice
         self._was_done = self._had_failed = False
         self._followed: dict[str, Pod] = {}
         self._seen: set[str] = set()
-        self._keeper: str | None = None
+        self._victim_owner: str | None = None
         self._replaced = self._restarted = False
         self._errors: float | None = None
         self._candidates: dict[str, _Candidate] = {}
         self._ruled_out: set[str] = set()
-        """The victim, and workers that had ended before it was chosen."""
+        """The runs that cannot redo the work: the victim's, and those that were already ending."""
         self._gone: set[str] = set()
         self._victim = ""
         self._shows_busy = self._redone = self._could_finish = False
 
     @property
-    def struck(self) -> bool:
+    def fault_injected(self) -> bool:
         return self._timeline.last("injected") is not None
 
-    def aim(self, victim: Pod, workers: list[Pod]) -> None:
+    def set_victim(self, victim: Pod, workers: list[Pod]) -> None:
         owner = victim.controller
-        if owner and owner.kind in _KEEPERS and owner.uid != self._resource_uid:
-            self._keeper = owner.uid
+        if owner and owner.kind in _POD_CONTROLLERS and owner.uid != self._resource_uid:
+            self._victim_owner = owner.uid
         self._victim = run_of(victim)
         self._ruled_out = {self._victim} | {run_of(pod) for pod in workers if _was_leaving(pod)}
         self._follow(victim)
         for pod in workers:
-            self.worker(Change(pod.key, None, pod))
+            self.worker_changed(Change(pod.key, None, pod))
 
-    def worker(self, change: Change[Pod]) -> None:
+    def worker_changed(self, change: Change[Pod]) -> None:
         pod = change.new or change.old
         if pod is None or not self._followed:
             return
         run, new = run_of(pod), pod.uid not in self._seen
         self._seen.add(pod.uid)
         self.bystanders.pop(pod.uid, None)
-        self._consider(pod, gone=change.new is None)
+        self._track_candidate(pod, gone=change.new is None)
         if run in self._followed:
             self._note(self._followed[run], change.new)
         elif change.new is None:
             return
-        elif new and self.struck and not (pod.controller and pod.controller.uid == self._keeper):
-            self._take_over(pod, f"a new worker, {pod.metadata.name}, was started")
+        elif (
+            new
+            and self.fault_injected
+            and not (pod.controller and pod.controller.uid == self._victim_owner)
+        ):
+            self._record_replacement(pod, f"a new worker, {pod.metadata.name}, was started")
         else:  # Kubernetes restarts and replaces pods whether or not the operator is wedged.
             self.bystanders[pod.uid] = pod
         self._look_for_busy_sign()
 
     def logs_to_read(self) -> list[Pod]:
-        if not (self.struck and self._busy_log) or self._redone:
+        if not (self.fault_injected and self._busy_log) or self._redone:
             return []
         unread = (each.pod for each in self._candidates.values() if each.read_at < math.inf)
         return [pod for pod in unread if pod.uid not in self._gone]
@@ -105,17 +118,18 @@ class Evidence:
             self._redone = True
             if run_of(pod) not in self._followed:
                 self._took_up_the_work(candidate.pod)
-        elif is_running(pod):  # it may have written more, and ended, while the log was on its way
+        elif is_running(pod):
+            # The worker may have logged more, and ended, while this log was being fetched.
             candidate.read_at = min(self._timeline.now(), candidate.ended_at or math.inf)
         else:
             candidate.read_at = math.inf
 
     def victim_was_busy_again(self) -> None:
-        """A worker that lived through the fault can be given the work once more."""
+        """Records that the victim, which lived through the fault, was given the work again."""
         self._redone = True
 
     def conclude(self, *, skipping_allowed: bool) -> None:
-        """At the last look: if the resource was done, who did the work?"""
+        """At the end of a trial whose resource is done, decides whether any worker did the work."""
         if self._redone or isinstance(self._fault, NoFault) or not self._timeline.last("ready"):
             return
         victim = self._followed[self._victim]
@@ -144,19 +158,25 @@ class Evidence:
             self._timeline.add(Unworked(text=text, allowed=skipping_allowed))
 
     def operator_restarted(self) -> None:
-        if self.struck:
+        if self.fault_injected:
             self._restarted = True
             self._noticed("the operator was restarted", requeued=True)
 
-    def errors(self, count: float) -> None:
-        """A first error may have been the last, but a second one means that it tried again."""
+    def error_count_read(self, count: float) -> None:
+        """Takes the operator's error count.
+
+        One new error shows that it noticed the fault, but only a second shows that it tried again.
+        """
         before, self._errors = self._errors, count
-        if self.struck and before is not None and count > before:
+        if self.fault_injected and before is not None and count > before:
             again = count > before + 1 or self._timeline.last("failed") is not None
             self._noticed("the operator counted an error", requeued=again)
 
-    def signs(self, *, busy: bool, done: str, failed: str) -> None:
-        """`done` and `failed` describe the file's sign if it holds, and are otherwise empty."""
+    def signs_changed(self, *, busy: bool, done: str, failed: str) -> None:
+        """Takes the state of the target file's signs.
+
+        `done` and `failed` each describe their sign if it holds, and are otherwise empty.
+        """
         self._shows_busy = busy
         self._look_for_busy_sign()
         if done and not self._was_done:
@@ -173,8 +193,8 @@ class Evidence:
             self._timeline.note("conditions", "tried-again", "no longer failed")
         self._was_done, self._had_failed = bool(done), bool(failed)
 
-    def doubt_silence(self, *, may_have_given_up: bool) -> None:
-        """For a run in which no reaction was seen: whether one could have been missed."""
+    def note_unclear_silence(self, *, may_have_given_up: bool) -> None:
+        """Marks a run with no visible reaction as unclear, if a reaction could have been missed."""
         if may_have_given_up:
             self._unclear(
                 "The resource changed after the fault, but no other worker took up the work. The "
@@ -187,9 +207,13 @@ class Evidence:
             )
 
     def _credit_a_running_worker(self) -> None:
-        """With no log line to go by, a triggered call is taken to have reached one that runs."""
+        """Assumes that a triggered call reached a running worker, since no log line can show it."""
         for run, each in list(self._candidates.items()):
-            if self.struck and not self._redone and (each.ended_at is None or _succeeded(each.pod)):
+            if (
+                self.fault_injected
+                and not self._redone
+                and (each.ended_at is None or _succeeded(each.pod))
+            ):
                 self._redone = True
                 if run not in self._followed:
                     self._took_up_the_work(each.pod)
@@ -201,14 +225,15 @@ class Evidence:
             self._follow(pod)
             self._timeline.note("pod", "resumed", f"{pod.key.name} was restarted, and went to work")
         else:
-            self._take_over(pod, f"{pod.key.name} took up the work")
+            self._record_replacement(pod, f"{pod.key.name} took up the work")
 
-    def _consider(self, pod: Pod, *, gone: bool) -> None:
+    def _track_candidate(self, pod: Pod, *, gone: bool) -> None:
         run, now = run_of(pod), self._timeline.now()
         if gone:
             self._gone.add(pod.uid)
         if run not in self._ruled_out and (is_running(pod) or _succeeded(pod)):
-            # One that is first seen when it has already succeeded may have run for any time.
+            # A worker that has already succeeded when it is first seen may have been busy at any
+            # time.
             self._candidates.setdefault(run, _Candidate(pod, now if is_running(pod) else -math.inf))
         if candidate := self._candidates.get(run):
             candidate.pod = pod
@@ -216,14 +241,14 @@ class Evidence:
                 candidate.ended_at = now
 
     def _look_for_busy_sign(self) -> None:
-        """A sign on the resource names no worker, so it counts for a new one that is running."""
+        """Credits the busy sign to a new worker that is running, since the sign names no worker."""
         running = {run for run, each in self._candidates.items() if each.ended_at is None}
         if self._shows_busy and running & self._followed.keys():
             self._redone = True
 
     def _may_have_worked_unseen(self) -> Pod | None:
         if isinstance(self._fault, Hang) and not self._busy_log and not self._replaced:
-            return self._followed[self._victim]  # it may have been called again
+            return self._followed[self._victim]  # The victim may have been called again.
         for run, each in self._candidates.items():
             if self._busy_log:
                 unread = (each.ended_at or self._timeline.now()) - each.read_at
@@ -233,7 +258,7 @@ class Evidence:
                 return each.pod
         return None
 
-    def _take_over(self, pod: Pod, how: str) -> None:
+    def _record_replacement(self, pod: Pod, how: str) -> None:
         self._replaced = True
         self._follow(pod)
         self._noticed(how, requeued=True)
@@ -268,7 +293,7 @@ def _was_leaving(pod: Pod) -> bool:
 
 
 def run_of(pod: Pod) -> str:
-    """A restarted container is another worker, in the same pod."""
+    """Returns an ID for one run of a worker. A restarted container counts as another run."""
     return f"{pod.uid}/{restarts(pod)}" if restarts(pod) else pod.uid
 
 

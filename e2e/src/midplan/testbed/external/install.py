@@ -24,11 +24,14 @@ from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.stage.pods import describe, restarts
 
 _CRASH_LOOP = 3
-"""Restarts. Some operators exit once on purpose, when they have made their certificates."""
+"""This many restarts count as a crash loop.
+
+Some operators exit once on purpose, when they have made their certificates.
+"""
 
 
 class Installation:
-    """Made by `load`. It may be installed and uninstalled several times."""
+    """An operator's `install` steps. `load` creates it, and it can be installed several times."""
 
     def __init__(self, stage: Stage, file: TargetFile, steps: list[Rendered]) -> None:
         self.namespaces_used: set[str] = set()
@@ -54,8 +57,11 @@ class Installation:
         return [each for each in self.objects if each["kind"] in WORKLOADS]
 
     @property
-    def meanings(self) -> dict[str, object]:
-        """Two operators cannot be installed together if they share an object, or a CRD."""
+    def definitions(self) -> dict[str, object]:
+        """The names that this installation claims.
+
+        Two operators cannot be installed together if they share an object or a CRD.
+        """
         objects = (each for each in self.objects if each["kind"] != "Namespace")
         return {_claimed_name(each): self for each in objects}
 
@@ -70,7 +76,7 @@ class Installation:
         return False
 
     async def install(self) -> None:
-        """Does nothing if it is installed already."""
+        """Installs the operator, unless it is installed already."""
         if self._undo:
             return
         self._stage.say(f"Installing the operator of {self._file.path}")
@@ -87,7 +93,7 @@ class Installation:
                 except ToolFailed as error:
                     raise self._file.document.error(("install", index), str(error)) from None
             self._kinds.clear()
-            await self._hand_over(new, made, owner)
+            await self._set_owner(new, made, owner)
             self._undo, self._used = undo.pop_all(), False
 
     async def uninstall(self) -> None:
@@ -96,14 +102,21 @@ class Installation:
         self._stage.say(f"Removing the operator of {self._file.path}")
         self._undo = None
         try:
-            async with undo:  # what it was given goes first, while it can still finalize that
+            # The experiments' namespaces go first, while the operator can still finalize their
+            # objects.
+            async with undo:
                 await remove_namespaces(self._cluster.kube, self.namespaces_used)
-        except MidplanError as error:  # the verdicts matter more
+        except MidplanError as error:
+            # A failed clean-up is only reported, so that the verdicts are not lost.
             self._stage.say(f"Some of it may be left: {error}")
 
     @asynccontextmanager
     async def in_use(self, restart: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-        """Restarts the operator first if it has been used and is free, so no wedge is inherited."""
+        """Marks the operator as in use.
+
+        If it has been used before and is free now, it is restarted first, so that no experiment
+        inherits a wedge.
+        """
         async with self._restarting:
             if self._used and not self._users:
                 await restart()
@@ -116,7 +129,7 @@ class Installation:
             self._users -= 1
 
     async def await_ready(self) -> None:
-        """Raises WaitTimeout, with the logs of the pods that are not ready."""
+        """Waits for the rollout, or raises WaitTimeout with the logs of the unready pods."""
 
         async def ready() -> bool:
             if any(restarts(pod) >= _CRASH_LOOP for pod in await self._unready_pods()):
@@ -149,15 +162,20 @@ class Installation:
         return served.resource, key if served.namespaced else Key("", key.name)
 
     async def _is_new(self, manifest: Json) -> bool:
-        """Refuses to replace anything but a CRD, and on --context even that."""
+        """Returns whether the install will create this object.
+
+        An object that exists already is an error, unless it is a CRD and the cluster is not a
+        --context.
+        """
         found = await self._locate(manifest)
         if not (found and await self._kube.find(*found)):
-            return bool(manifest["kind"] != "Namespace")  # those are made and removed apart
+            # Namespaces are created and removed separately.
+            return bool(manifest["kind"] != "Namespace")
         if manifest["kind"] == CRD and not isinstance(self._cluster, ExistingCluster):
             return False
-        raise self._is_there(title(manifest))
+        raise self._already_exists(title(manifest))
 
-    def _is_there(self, what: str) -> UsageError:
+    def _already_exists(self, what: str) -> UsageError:
         return self._file.document.error(
             ("install",),
             f"the cluster has {what} already, and midplan will not replace it. "
@@ -165,7 +183,10 @@ class Installation:
         )
 
     async def _make_namespaces(self, made: list[str]) -> Json:
-        """Returns a reference to a further one, which is to own all that lies outside them."""
+        """Creates the missing namespaces, and one more that will own every object outside them.
+
+        It returns an owner reference to that one.
+        """
         names = {Key.of(each).name for each in self.objects if each["kind"] == "Namespace"}
         names |= {Key.of(each).namespace for each in self.objects} - {""}
         kube = self._cluster.kube
@@ -199,7 +220,7 @@ class Installation:
         where = f"--namespace={step.keys.namespace}"
         with suppress(ToolFailed):
             await self._run(helm, "status", step.release, where)
-            raise self._is_there(f"the Helm release {step.release}")
+            raise self._already_exists(f"the Helm release {step.release}")
         undo.push_async_callback(
             self._run, helm, "uninstall", step.release, where, "--ignore-not-found"
         )
@@ -214,8 +235,11 @@ class Installation:
         words = await command(*arguments)
         await self._cluster.tools().run(*words, timeout=TIMEOUT, folder=self._file.folder)
 
-    async def _hand_over(self, new: list[Json], made: list[str], owner: Json) -> None:
-        """If midplan is killed, deleting its namespaces then deletes these too."""
+    async def _set_owner(self, new: list[Json], made: list[str], owner: Json) -> None:
+        """Gives an owner to the objects outside our namespaces.
+
+        If midplan is killed, deleting its namespaces then deletes these objects too.
+        """
         places = [await self._locate(each) for each in new]
         places += [(NAMESPACES, Key("", name)) for name in made if name != owner["name"]]
         for resource, key in filter(None, places):

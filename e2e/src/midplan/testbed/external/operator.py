@@ -1,4 +1,4 @@
-"""Another operator at work: waiting for its worker, watching it, and looking at it afterwards."""
+"""Watches another operator through a trial: it finds the worker, and records what follows."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,7 +17,7 @@ from midplan.testbed.external.evidence import Evidence
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.external.work import Work
-from midplan.testbed.external.workers import Logs, Workers, left_behind, the_only
+from midplan.testbed.external.workers import Logs, Workers, at_most_one, left_behind
 from midplan.testbed.stage import WaitTimeout, running
 from midplan.testbed.stage.pods import (
     Exits,
@@ -32,12 +32,12 @@ from midplan.testbed.verdict.timeline import REACTIONS
 from midplan.testbed.verdict.wedge import signs_of_a_wedge
 
 _LOG_PERIOD = 0.3
-_AT_REST = 2.0
-"""How long the sign of idle must hold. An operator may take it back during its first reconciles."""
+_IDLE_FOR = 2.0
+"""How long the idle sign must hold. An operator may withdraw it during its first reconciles."""
 
 
 class ExternalOperator(Operator):
-    """It is ready for an experiment inside `at_work`."""
+    """A target file's operator. Its methods may be used only inside `started`."""
 
     _work: Work
     _evidence: Evidence
@@ -45,9 +45,9 @@ class ExternalOperator(Operator):
     def __init__(self, sandbox: ExternalSandbox, trial: Trial, timers: Timers) -> None:
         self._sandbox, self._trial, self._timers = sandbox, trial, timers
         self._keys, self._timeline = sandbox.file.keys, trial.timeline
-        self._own, self._workers = OperatorPods(sandbox), Workers(sandbox)
+        self._operator_pods, self._workers = OperatorPods(sandbox), Workers(sandbox)
         self._logs = Logs(sandbox.cluster)
-        self._endpoints = Endpoints(sandbox, self._own)
+        self._endpoints = Endpoints(sandbox, self._operator_pods)
         self._exits = Exits(trial.timeline)
         self._idle = trial.point == IDLE
         self._busy_log = self._keys.busy.log if self._keys.busy else None
@@ -56,10 +56,10 @@ class ExternalOperator(Operator):
         self.hang = self._hang
 
     @asynccontextmanager
-    async def at_work(self) -> AsyncIterator[None]:
+    async def started(self) -> AsyncIterator[None]:
         """Waits for the operator, and creates the resource. Raises Missed."""
         sandbox, trial = self._sandbox, self._trial
-        await self._own.await_start()
+        await self._operator_pods.await_start()
         if self._keys.metrics:
             await self._endpoints.await_metrics()
         await sandbox.make_namespaces()
@@ -69,7 +69,7 @@ class ExternalOperator(Operator):
             await self._logs.skip_so_far(self._workers.live())
             await sandbox.set_up()
             work = self._work = await Work.prepare(
-                sandbox, self._own, trial.timeline, idle=self._idle
+                sandbox, self._operator_pods, trial.timeline, idle=self._idle
             )
             self._evidence = Evidence(
                 trial.timeline,
@@ -85,20 +85,21 @@ class ExternalOperator(Operator):
                 yield
 
     async def victim(self) -> Pod:
-        self._victim = pod = await self._own.wait(self._at_point, self._why_not_at_point)
-        self._evidence.aim(pod, self._sandbox.workers())
-        self._sandbox.admit(pod)
+        self._victim = pod = await self._operator_pods.wait(self._at_point, self._why_not_at_point)
+        self._evidence.set_victim(pod, self._sandbox.workers())
+        self._sandbox.allow_deletion(pod)
         await self._workers.placement.aclose()
-        await self._logs.skip_so_far([pod, *self._own.now()])
+        await self._logs.skip_so_far([pod, *self._operator_pods.now()])
         return pod
 
     async def controller(self) -> Pod:
-        return self._own.the_one()
+        return self._operator_pods.only_pod()
 
     async def trigger(self) -> None:
         if self._idle:
             for watch in filter(None, (self._work.done, self._work.failed)):
-                watch.ignore_until_it_lapses()  # an earlier round of work may have left it so
+                # An earlier round of work may have left the sign holding.
+                watch.ignore_until_it_lapses()
             self._timeline.note("fault", "triggered", "gave the operator a reason to call")
             await self._work.trigger()
 
@@ -111,9 +112,9 @@ class ExternalOperator(Operator):
 
     async def sample(self) -> None:
         if self._keys.metrics and self._watching:
-            with suppress(MidplanError):  # an operator that was killed answers nothing for a while
-                self._evidence.errors(await self._endpoints.errors())
-        if self._victim and not self._evidence.struck:
+            with suppress(MidplanError):  # An operator that was killed does not answer for a while.
+                self._evidence.error_count_read(await self._endpoints.errors())
+        if self._victim and not self._evidence.fault_injected:
             self._alive = await self._sandbox.cluster.process_state(self._victim) == "running"
 
     async def follow(self) -> None:
@@ -141,7 +142,7 @@ class ExternalOperator(Operator):
         self._evidence.conclude(skipping_allowed="skipped-work" in self._keys.allow)
         if self._was_silent():
             gave_up = self._work.probes.wrote and not self._keys.failed and not self._is_wedged()
-            self._evidence.doubt_silence(may_have_given_up=gave_up)
+            self._evidence.note_unclear_silence(may_have_given_up=gave_up)
 
     async def leftovers(self) -> list[str]:
         if "leftover-pods" in self._keys.allow:
@@ -149,20 +150,22 @@ class ExternalOperator(Operator):
         sandbox, unharmed = self._sandbox, self._trial.unharmed
         usual = unharmed.leftovers if unharmed else 0
 
-        def tidy() -> bool:
+        def cleaned_up() -> bool:
             return len(left_behind(sandbox.workers())) <= usual
 
         with suppress(WaitTimeout):
-            await sandbox.stage.eventually("tidiness", tidy, min(self._keys.bound, Timers.cleanup))
+            await sandbox.stage.eventually(
+                "tidiness", cleaned_up, min(self._keys.bound, Timers.cleanup)
+            )
         return [f"{pod.metadata.name} ({state(pod)})" for pod in left_behind(sandbox.workers())]
 
     async def snapshot(self) -> Snapshot:
-        logs = [await self._logs.new(pod) or "" for pod in self._own.now()]
+        logs = [await self._logs.new(pod) or "" for pod in self._operator_pods.now()]
         error = next(filter(None, map(last_error, logs)), "")
         return Snapshot(self._work.subject_now(), await self._sandbox.raw_pods(), error)
 
     async def run_final_probes(self) -> str:
-        self._watching = False  # what the operator does with a probe is no part of its recovery
+        self._watching = False  # What the operator does about a probe is not part of its recovery.
         probes, within, timeline = self._work.probes, self._timers.nudge, self._timeline
         probing = self._keys.version > 1
         if isinstance(self._trial.fault, NoFault):
@@ -182,14 +185,16 @@ class ExternalOperator(Operator):
             if sibling.answered or not self._shares_its_worker():
                 timeline.add(sibling)
         if self._sandbox.file.starts_operator and self._is_wedged():
-            self._sandbox.patience_with_finalizers = 1
+            self._sandbox.finalizer_timeout = 1
         return stack
 
     async def describe_pods(self) -> str:
-        """The operator's own come first."""
+        """Describes the pods, starting with the operator's own."""
         sandbox = self._sandbox
         found = await describe(sandbox.cluster, sorted(sandbox.all_pods(), key=sandbox.is_worker))
-        if not self._own.at_start and (loops := await describe_crash_loops(sandbox.cluster)):
+        if not self._operator_pods.at_start and (
+            loops := await describe_crash_loops(sandbox.cluster)
+        ):
             found += f"\nThe operator may be among the pods that are crash-looping:\n{loops}"
         return found.strip()
 
@@ -204,7 +209,7 @@ class ExternalOperator(Operator):
         hung = isinstance(self._trial.fault, Hang)
         if not (self._victim and self._busy_log and (hung or self._trial.fault.run_can_finish)):
             return False
-        # At idle, the first line after the fault is from the very call that hangs.
+        # At `idle`, the first busy line after the fault comes from the call that hangs.
         return await self._logs.has(self._victim, self._busy_log, 2 if hung and self._idle else 1)
 
     def _was_silent(self) -> bool:
@@ -223,7 +228,7 @@ class ExternalOperator(Operator):
     def _signs_changed(self) -> None:
         work = self._work
         if self._watching and (not self._idle or self._timeline.seen("triggered")):
-            self._evidence.signs(
+            self._evidence.signs_changed(
                 busy=not self._idle and bool(work.at_point and work.at_point.holds()),
                 done=str(work.done.sign) if work.done.holds() else "",
                 failed=str(work.failed.sign) if work.failed and work.failed.holds() else "",
@@ -234,8 +239,8 @@ class ExternalOperator(Operator):
         restarted = change.old and change.new and restarts(change.new) > restarts(change.old)
         if pod and self._sandbox.is_worker(pod):
             if self._watching:
-                self._evidence.worker(change)
-        elif any(own.key == change.key for own in self._own.at_start):
+                self._evidence.worker_changed(change)
+        elif any(own.key == change.key for own in self._operator_pods.at_start):
             self._exits.changed(change)
             if restarted:
                 self._evidence.operator_restarted()
@@ -246,7 +251,7 @@ class ExternalOperator(Operator):
                 self._evidence.log_read(pod, log)
 
     async def _at_point(self) -> Pod | None:
-        await self._own.refuse_the_dead()
+        await self._operator_pods.raise_if_exited()
         work, live = self._work, self._workers.live()
         if work.failed and work.failed.holds() and not self._idle:
             raise Missed(f"the resource had failed, and {await self._why_not_at_point()}")
@@ -254,26 +259,24 @@ class ExternalOperator(Operator):
             raise Missed(f"the resource was done, but {await self._why_not_at_point()}")
         if not work.at_point:
             text = str(self._busy_log)
-            return the_only([p for p in live if await self._logs.has(p, text)], "busy")
+            return at_most_one([p for p in live if await self._logs.has(p, text)], "busy")
         if not work.at_point.holds():
             return None
         if self._idle:
-            steady = work.at_point.unchanged_for() > _AT_REST * self._sandbox.stage.scale
-            return the_only([pod for pod in live if pod.ready and steady], "idle")
-        return the_only(live, "busy")
+            steady = work.at_point.unchanged_for() > _IDLE_FOR * self._sandbox.stage.scale
+            return at_most_one([pod for pod in live if pod.ready and steady], "idle")
+        return at_most_one(live, "busy")
 
     async def _why_not_at_point(self) -> str:
-        sandbox, work, own = self._sandbox, self._work, self._own
+        sandbox, work, own = self._sandbox, self._work, self._operator_pods
         if workers := sandbox.workers():
             seen = f"The status is {work.status()}"
             if not work.at_point:
                 seen = await own.describe_one(workers)
             if own.now():
                 seen += f"\n{await own.describe_one(own.now())}"
-            point, sign = (
-                self._trial.point.name,
-                work.at_point.sign if work.at_point else self._keys.busy,
-            )
+            point = self._trial.point.name
+            sign = work.at_point.sign if work.at_point else self._keys.busy
             return f"no worker was seen {point}, where {point} means that {sign}. {seen}"
         there = (pod for each in sandbox.informers for pod in each.values())
         others = [

@@ -1,6 +1,6 @@
-"""Asks a silent operator whether it is alive: by a change to the object, and by a sibling object.
+"""Tests whether a silent operator is alive, by changing its object and by creating a sibling.
 
-The same questions are put to the unharmed operator, since some operators answer neither.
+The run with no fault gets the same probes, because some healthy operators answer neither.
 """
 
 import secrets
@@ -20,9 +20,9 @@ class Probes:
     def __init__(
         self, sandbox: ExternalSandbox, timeline: Timeline, subject: Informer[Json], manifest: Json
     ) -> None:
-        """`subject` follows the object that the operator is working on, made from `manifest`."""
+        """`subject` watches the object that the operator works on, made from `manifest`."""
         self.wrote = False
-        """The operator wrote to the object between the fault and the nudge."""
+        """True if the operator wrote to the object between the fault and the nudge."""
         self._sandbox, self._timeline = sandbox, timeline
         self._subject, self._manifest = subject, manifest
         self._our_annotations = {REQUESTED_AT}
@@ -31,7 +31,7 @@ class Probes:
         subject.on_change(self._changed)
 
     async def patch(self, patch: Json) -> None:
-        """Changes the object in a way that is not mistaken for the operator's doing."""
+        """Patches the object, in such a way that the change is not taken for the operator's."""
         sandbox = self._sandbox
         self._our_annotations |= set((patch.get("metadata") or {}).get("annotations") or ())
         key = sandbox.key(Key.of(self._manifest).name)
@@ -47,7 +47,11 @@ class Probes:
                 raise WaitTimeout(f"the cluster refused the nudge: {error}") from None
 
     async def nudge_at_rest(self, within: float) -> bool:
-        """Whether it answers. A write that it would make anyway must not pass for one."""
+        """Nudges an operator that has finished, and returns whether it answers.
+
+        It first waits for the operator to stop writing, so that no other write passes for an
+        answer.
+        """
         stage = self._sandbox.stage
 
         def quiet() -> bool:
@@ -61,7 +65,10 @@ class Probes:
         return await self._timeline.wait_for("nudge-handled", within=within * stage.scale)
 
     async def try_sibling(self, within: float) -> Sibling:
-        """It is answered if the operator writes to it, or starts a worker."""
+        """Creates a copy of the object.
+
+        The operator has answered if it writes to the copy, or starts a worker.
+        """
         sandbox, resource = self._sandbox, self._subject.resource
         name = f"{Key.of(self._manifest).name[:40]}-sibling"
         workers = {pod.uid for pod in sandbox.workers()}
@@ -71,7 +78,7 @@ class Probes:
         async def answered() -> bool:
             now = await sandbox.kube.find(resource, sandbox.key(name))
             started = any(pod.uid not in workers for pod in sandbox.workers())
-            return started or self._operators_part(now) != self._operators_part(created)
+            return started or self._operator_fields(now) != self._operator_fields(created)
 
         with suppress(WaitTimeout):
             await sandbox.stage.eventually("an answer", answered, within, every=0.3)
@@ -79,7 +86,7 @@ class Probes:
         return Sibling(text="a sibling object was ignored", answered=False)
 
     def _changed(self, change: Change[Json]) -> None:
-        if not change.old or self._operators_part(change.old) == self._operators_part(change.new):
+        if not change.old or self._operator_fields(change.old) == self._operator_fields(change.new):
             return
         self._last_write = self._timeline.now()
         if not self._nudged:
@@ -87,7 +94,7 @@ class Probes:
         elif not self._timeline.seen("nudge-handled"):
             self._timeline.note("queue", "nudge-handled", "the change was answered")
 
-    def _operators_part(self, resource: Json | None) -> object:
+    def _operator_fields(self, resource: Json | None) -> object:
         metadata = (resource or {}).get("metadata", {})
         annotations = (metadata.get("annotations") or {}).items()
         theirs = {name: text for name, text in annotations if name not in self._our_annotations}

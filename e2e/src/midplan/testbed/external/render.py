@@ -17,7 +17,7 @@ from midplan.testbed.external.file.objects import CRD, parse_objects, read_objec
 from midplan.testbed.stage import Stage
 
 TIMEOUT = 600.0
-"""For one run of `kubectl`, `helm` or the file's `prepare`."""
+"""The limit on one run of `kubectl`, `helm` or the file's `prepare`."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Rendered:
     keys: InstallStep
     release: str
     objects: list[Json]
-    """Each has a namespace, which a cluster-scoped kind ignores."""
+    """Even cluster-scoped objects may have a namespace here, which the API server ignores."""
 
 
 async def render(stage: Stage, file: TargetFile) -> list[Rendered]:
-    """Raises UsageError."""
+    """Renders each step of the file's `install`, or raises UsageError."""
     steps = []
     for index, keys in enumerate(file.keys.install):
         release = keys.release or _release_name(keys.helm or "")
@@ -48,7 +48,7 @@ async def render(stage: Stage, file: TargetFile) -> list[Rendered]:
 
 @contextmanager
 def helm_arguments(file: TargetFile, keys: InstallStep, release: str) -> Iterator[list[str]]:
-    """For `helm template` and `helm install`, run in the file's folder."""
+    """Yields the arguments of `helm template` and `helm install`, to run in the file's folder."""
     chart = str(local) if (local := file.folder / str(keys.helm)).exists() else str(keys.helm)
     arguments = [release, chart, f"--namespace={keys.namespace}"]
     if keys.version:

@@ -1,4 +1,4 @@
-"""The sandbox of another operator: what is put in it, whose pods are whose, and clearing it."""
+"""Another operator's sandbox. It creates the objects, classifies the pods, and cleans up."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -24,39 +24,38 @@ from midplan.testbed.external.file.objects import (
 )
 from midplan.testbed.external.file.signs import Pods, selects
 from midplan.testbed.external.install import Installation
-from midplan.testbed.external.shared import share_of_cluster
+from midplan.testbed.external.shared import reserve_cluster
 from midplan.testbed.stage import Sandbox, Stage, running
 
 _TIDY_TIMEOUT = 10.0
 
 
 class ExternalSandbox(Sandbox):
-    """Made by `open_sandbox`. Its pods may be in the workers' and the operator's namespaces too."""
+    """`open_sandbox` creates this. It watches the workers' and the operator's namespaces too."""
 
     def __init__(
         self, stage: Stage, file: TargetFile, namespace: str, installation: Installation | None
     ) -> None:
         super().__init__(stage, namespace)
         self.file, self.installation = file, installation
-        self.patience_with_finalizers = file.keys.bound
+        self.finalizer_timeout = file.keys.bound
         self.workers_namespace = self._filled(file.keys.workers.namespace) or namespace
         others = {
             self.workers_namespace,
             self._filled(getattr(file.keys.operator, "namespace", "")),
         }
-        others |= (
-            {Key.of(each).namespace for each in installation.objects} if installation else set()
-        )
+        if installation:
+            others |= {Key.of(each).namespace for each in installation.objects}
         self.informers = [self.pods] + [
             Informer(self.kube, PODS, self.decode_pod, Selection(name))
             for name in others - {"", namespace}
         ]
-        self._borrowed = isinstance(self.cluster, ExistingCluster)
+        self._on_existing_cluster = isinstance(self.cluster, ExistingCluster)
         self._made: list[tuple[Resource, Key]] = []
         self._resources: list[tuple[Resource, Key]] = []
 
     def decode_pod(self, raw: Json) -> Pod:
-        """A cluster's methods mean a pod's first container, so the named one is put first."""
+        """Puts the container that the file names first, since Cluster's methods use the first."""
         pod = Pod.model_validate(raw)
         named = self.file.keys.workers if self.is_worker(pod) else self.file.keys.operator
         wanted = named and named.container
@@ -67,7 +66,9 @@ class ExternalSandbox(Sandbox):
     def all_pods(self) -> list[Pod]:
         pods = (pod for informer in self.informers for pod in informer.values())
         return [
-            pod for pod in pods if self._is_ours(pod) or self.is_worker(pod) or self._is_named(pod)
+            pod
+            for pod in pods
+            if self._is_ours(pod) or self.is_worker(pod) or self._matches_operator_selector(pod)
         ]
 
     def pod(self, key: Key) -> Pod | None:
@@ -85,11 +86,19 @@ class ExternalSandbox(Sandbox):
         return there and self._selects(self.file.keys.workers, pod)
 
     def operator_pods(self) -> list[Pod]:
-        """Before the resource is created, nothing but the operator has started any."""
+        """Returns the operator's own pods.
+
+        Call it before the resource is created, while every pod that is not a worker is the
+        operator's.
+        """
         pods = [pod for pod in self.all_pods() if not self.is_worker(pod) and not pod.deleting]
-        if self.file.starts_operator:  # the selector may also match someone else's
+        if self.file.starts_operator:  # The selector may also match someone else's pods.
             pods = [pod for pod in pods if self._is_ours(pod)]
-        return [pod for pod in pods if self._is_named(pod)] if self.file.keys.operator else pods
+        return (
+            [pod for pod in pods if self._matches_operator_selector(pod)]
+            if self.file.keys.operator
+            else pods
+        )
 
     async def apply_manifests(self) -> None:
         file, keys = self.file, self.file.keys
@@ -105,7 +114,7 @@ class ExternalSandbox(Sandbox):
             await self._put("manifests", each)
 
     async def make_namespaces(self) -> None:
-        """Those among the file's `setup`."""
+        """Creates the namespaces that the file's `setup` lists."""
         for each in (each for each in self.file.setup if each["kind"] == "Namespace"):
             metadata = filled_in(each, self.namespace)["metadata"]
             if not await self.kube.find(NAMESPACES, key := Key("", metadata["name"])):
@@ -113,14 +122,19 @@ class ExternalSandbox(Sandbox):
                 labels = (metadata.get("labels") or {}) | OURS
                 await self.kube.create(NAMESPACES, {"metadata": metadata | {"labels": labels}})
                 await self._await_account(key.name)
-        self._check_reach()
+        self._check_workers_are_ours()
 
     async def set_up(self) -> None:
-        """An object follows the resource, unless it names another namespace than that does."""
+        """Creates the other objects in `setup`, and waits for its workloads.
+
+        An object moves to the experiment's namespace with the resource, unless it names a namespace
+        other than the resource's.
+        """
         home, earlier = Key.of(self.file.resource).namespace, len(self._made)
         for each in (each for each in self.file.setup if each["kind"] != "Namespace"):
             stays = Key.of(each).namespace not in ("", home)
-            await self._put("setup", (filled_in if stays else moved)(each, self.namespace))
+            manifest = filled_in(each, self.namespace) if stays else moved(each, self.namespace)
+            await self._put("setup", manifest)
         workloads = [place for place in self._made[earlier:] if place[0].kind in WORKLOADS]
 
         async def ready() -> bool:
@@ -129,7 +143,7 @@ class ExternalSandbox(Sandbox):
         await self.stage.eventually("the workloads in setup", ready, self.file.keys.wait, every=0.3)
 
     async def create(self, key: str, resource: Resource, manifest: Json) -> Json:
-        """An object for the operator to work on. `key` is the file's key that it came from."""
+        """Creates an object for the operator to work on. `key` is its key in the target file."""
         manifest = moved(manifest, self.namespace)
         try:
             created = await self.kube.create(resource, manifest)
@@ -139,25 +153,28 @@ class ExternalSandbox(Sandbox):
         return created
 
     async def replace_pods(self, pods: list[Pod], within: float) -> None:
-        """Deletes them with a second's grace, and waits until they are gone."""
+        """Deletes the pods with a grace period of one second, and waits until they are gone."""
 
         def gone() -> bool:
             return not {pod.uid for pod in pods} & {pod.uid for pod in self.all_pods()}
 
         for pod in pods:
-            self.admit(pod)
+            self.allow_deletion(pod)
             await self.kube.delete(PODS, pod.key, grace=1)
         await self.stage.eventually("the pods to go", gone, within)
 
-    def admit(self, pod: Pod) -> None:
+    def allow_deletion(self, pod: Pod) -> None:
         """Lets this pod be deleted on --context, whatever its namespace."""
         if isinstance(self.cluster, ExistingCluster):
             self.cluster.admit_pod(pod)
 
-    async def dismantle(self) -> None:
-        """The next experiment may need the ports, or the cluster, to itself."""
+    async def tear_down(self) -> None:
+        """Removes what the experiment made, since the next may need the same ports or the whole
+        cluster.
+        """
         for step in (self._remove_resources, self._remove_made, self._remove_pods):
-            with suppress(MidplanError):  # the error that ended the experiment matters more
+            # An error here must not hide the one that ended the experiment.
+            with suppress(MidplanError):
                 await step()
 
     def _filled(self, text: str | None) -> str:
@@ -171,21 +188,21 @@ class ExternalSandbox(Sandbox):
             return True
         return pod.key.namespace == self.namespace and not self.file.keys.namespace
 
-    def _is_named(self, pod: Pod) -> bool:
+    def _matches_operator_selector(self, pod: Pod) -> bool:
         if not (named := self.file.keys.operator):
             return False
         there = self._filled(named.namespace) in ("", pod.key.namespace)
         return there and self._selects(named, pod)
 
-    def _may_strike_workers(self) -> bool:
+    def _may_disturb_workers(self) -> bool:
         """On --context, pods in someone else's namespace may be someone else's workers."""
         if not isinstance(self.cluster, ExistingCluster):
             return True
         told_apart = NAMESPACE in self.file.keys.workers.selector and not self.file.keys.namespace
         return told_apart or self.cluster.made(self.workers_namespace)
 
-    def _check_reach(self) -> None:
-        if not self._may_strike_workers():
+    def _check_workers_are_ours(self) -> None:
+        if not self._may_disturb_workers():
             raise self.file.document.error(
                 ("workers",),
                 f"midplan did not make the namespace {self.workers_namespace}, so on --context "
@@ -193,19 +210,23 @@ class ExternalSandbox(Sandbox):
             )
 
     async def _await_account(self, namespace: str) -> None:
-        await self.stage.eventually(  # until it exists, pods are refused
+        # The API server refuses pods until this ServiceAccount exists.
+        await self.stage.eventually(
             f"the default ServiceAccount of {namespace}",
             lambda: self.kube.find(SERVICE_ACCOUNTS, Key(namespace, "default")),
         )
 
     async def _put(self, key: str, manifest: Json) -> None:
         try:
-            await (self._define if manifest["kind"] == CRD else self._apply)(key, manifest)
+            if manifest["kind"] == CRD:
+                await self._apply_crd(key, manifest)
+            else:
+                await self._apply(key, manifest)
         except ApiError as error:
             raise self._refusal(key, manifest, error) from None
 
-    async def _define(self, key: str, crd: Json) -> None:
-        if not self._borrowed:
+    async def _apply_crd(self, key: str, crd: Json) -> None:
+        if not self._on_existing_cluster:
             await self.cluster.apply([crd])
         elif not await self.kube.find(CRDS, Key("", crd["metadata"]["name"])):
             problem = "is not installed, and midplan will not on --context. Apply it"
@@ -217,7 +238,7 @@ class ExternalSandbox(Sandbox):
             raise self._mistake(key, manifest, problem)
         if not served.namespaced:
             del manifest["metadata"]["namespace"]
-            if self._borrowed:
+            if self._on_existing_cluster:
                 why = "is cluster-scoped, and --context allows none. Apply it, and list it no more"
                 raise self._mistake(key, manifest, why)
         if not await self.kube.find(served.resource, Key.of(manifest)):
@@ -227,7 +248,10 @@ class ExternalSandbox(Sandbox):
         await self.kube.apply(served.resource, manifest)
 
     async def _remove_resources(self) -> None:
-        """The operator gets time to finalize them, but a wedged one never would."""
+        """Deletes the resources, and gives the operator time to finalize them.
+
+        It then removes their finalizers, because a wedged operator never would.
+        """
 
         async def gone() -> bool:
             return not any([await self.kube.find(*place) for place in self._resources])
@@ -235,7 +259,7 @@ class ExternalSandbox(Sandbox):
         for place in self._resources:
             await self.kube.delete(*place)
         with suppress(MidplanError):
-            await self.stage.eventually("its finalizers", gone, self.patience_with_finalizers)
+            await self.stage.eventually("its finalizers", gone, self.finalizer_timeout)
             return
         for place in self._resources:
             with suppress(NotFound):
@@ -246,11 +270,11 @@ class ExternalSandbox(Sandbox):
             await self.kube.delete(resource, key)
 
     async def _remove_pods(self) -> None:
-        """A long-lived worker goes too, since it may be frozen. Its owner makes a new one."""
-        if not self._may_strike_workers():
+        """Deletes even a long-lived worker, since it may be frozen. Its owner makes a new one."""
+        if not self._may_disturb_workers():
             return
         pods = self.workers()
-        if not self._borrowed and not self.file.keys.namespace:
+        if not self._on_existing_cluster and not self.file.keys.namespace:
             pods += [pod for pod in self.pods.values() if not self.is_worker(pod)]
         await self.replace_pods(pods, _TIDY_TIMEOUT)
 
@@ -268,11 +292,12 @@ async def open_sandbox(
     stage: Stage, file: TargetFile, fault: Fault
 ) -> AsyncIterator[ExternalSandbox]:
     async with AsyncExitStack() as stack:
-        installation = await stack.enter_async_context(share_of_cluster(stage, file, fault))
+        installation = await stack.enter_async_context(reserve_cluster(stage, file, fault))
         namespace = file.keys.namespace
         cluster = stage.cluster
         if not namespace:
-            # Whether another operator's pods are hardened is not what is being tested.
+            # Pod Security is relaxed, because the test is not of how hardened the operator's pods
+            # are.
             level = None if isinstance(cluster, ExistingCluster) else "privileged"
             namespace = await stack.enter_async_context(
                 stage.namespace(f"midplan-{fault.name}", level)
@@ -284,7 +309,7 @@ async def open_sandbox(
             raise file.document.error(("namespace",), problem)
         sandbox = ExternalSandbox(stage, file, namespace, installation)
         await stack.enter_async_context(running(*(each.run() for each in sandbox.informers)))
-        stack.push_async_callback(sandbox.dismantle)
+        stack.push_async_callback(sandbox.tear_down)
 
         def synced() -> bool:
             return all(informer.synced.is_set() for informer in sandbox.informers)
@@ -297,6 +322,6 @@ async def open_sandbox(
 
 
 async def _restart(sandbox: ExternalSandbox) -> None:
-    """A bare pod is left as it is, since nothing would make it again."""
+    """Deletes the operator's pods, except bare ones, which nothing would create again."""
     pods = [pod for pod in sandbox.operator_pods() if pod.controller]
     await sandbox.replace_pods(pods, sandbox.file.keys.wait)

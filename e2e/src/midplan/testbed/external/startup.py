@@ -1,4 +1,4 @@
-"""Waiting for another operator to start, and saying why if it does not."""
+"""Waits for another operator to start, and says why if it does not."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -24,7 +24,7 @@ class OperatorPods:
     def now(self) -> list[Pod]:
         return [pod for own in self.at_start if (pod := self._sandbox.pod(own.key))]
 
-    def the_one(self) -> Pod:
+    def only_pod(self) -> Pod:
         if len(self.at_start) != 1:
             raise Unsupported(
                 f"{len(self.at_start)} pods could be the operator, and this needs one. Give its "
@@ -33,17 +33,20 @@ class OperatorPods:
         return self._sandbox.pod(self.at_start[0].key) or self.at_start[0]
 
     async def await_start(self) -> None:
-        """Raises Missed."""
+        """Waits until the operator's pods are ready, or raises Missed."""
         if self._file.starts_operator or self._file.keys.operator:
             self.at_start = await self.wait(self._started, self._why_not_started)
 
     async def await_kind(self, key: str, wanted: Json) -> Resource:
-        """An operator may install its own CRD, some time after it has started."""
+        """Waits until the cluster serves a manifest's kind.
+
+        An operator may install its own CRD some time after it has started.
+        """
         error = self._file.document.error
         lack = f"the cluster has no kind {wanted['kind']} in {wanted['apiVersion']}"
 
         async def served() -> Served | None:
-            await self.refuse_the_dead()
+            await self.raise_if_exited()
             found = await find_kind(self._sandbox.kube, wanted["apiVersion"], wanted["kind"])
             if not found and not self.at_start:
                 raise error((key,), f"{lack}. Is a CRD missing?")
@@ -61,21 +64,21 @@ class OperatorPods:
     async def wait(
         self, probe: Callable[[], Awaitable[T | None]], why_not: Callable[[], Awaitable[str]]
     ) -> T:
-        """For as long as the file's `wait`. Raises Missed."""
+        """Polls `probe` for as long as the file's `wait`, and then raises Missed with `why_not`."""
         stage, limit = self._sandbox.stage, self._file.keys.wait
         try:
             return await stage.eventually("the target", probe, limit)
         except WaitTimeout:
             raise Missed(f"after a wait of {limit * stage.scale:g}s, {await why_not()}") from None
 
-    async def refuse_the_dead(self) -> None:
+    async def raise_if_exited(self) -> None:
         before = {pod.uid: restarts(pod) for pod in self.at_start}
         for pod in self.now():
             if restarts(pod) > before.get(pod.uid, 0) or pod.status.phase == "Failed":
                 raise await self._exited(pod)
 
     async def describe_one(self, pods: list[Pod]) -> str:
-        """One that is not ready, if there is one."""
+        """Describes one of the pods, and prefers one that is not ready."""
         return await describe(self._sandbox.cluster, sorted(pods, key=lambda pod: pod.ready)[:1])
 
     async def _started(self) -> list[Pod] | None:

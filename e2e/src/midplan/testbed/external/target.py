@@ -23,7 +23,7 @@ _TIME_TO_ANSWER = 10.0
 
 
 def load_target(path: str | PathLike[str]) -> Target:
-    """Reads a target file, and the manifests that it names. Raises UsageError."""
+    """Reads a target file and the manifests that it names, or raises UsageError."""
     return External(read_target_file(Path(path)))
 
 
@@ -94,5 +94,5 @@ class External(Target):
     async def deploy(self, trial: Trial) -> AsyncIterator[Operator]:
         async with open_sandbox(trial.stage, self._file, trial.fault) as sandbox:
             operator = ExternalOperator(sandbox, trial, self.timers)
-            async with operator.at_work():
+            async with operator.started():
                 yield operator

@@ -24,11 +24,14 @@ class Watch:
         informer.on_change(self._seen)
 
     def holds(self) -> bool:
-        """An object that was never there has not been deleted."""
+        """Returns whether the sign holds.
+
+        A wait for a deletion does not hold before its object has been seen.
+        """
         return self._ever_there and not self._stale and self.sign.holds(self.informer.values())
 
     def unchanged_for(self) -> float:
-        """The seconds since the sign last began or ceased to hold."""
+        """Returns the seconds since the sign last began or ceased to hold."""
         return self._clock() - self._changed_at
 
     def ignore_until_it_lapses(self) -> None:
@@ -42,7 +45,7 @@ class Watch:
 
 
 class Watches:
-    """Add every watch first, and then keep all of `informers` running."""
+    """The informers behind a trial's signs. Add every watch, and only then run `informers`."""
 
     def __init__(self, sandbox: ExternalSandbox) -> None:
         self._sandbox = sandbox
@@ -58,7 +61,10 @@ class Watches:
         )
 
     async def add(self, key: str, sign: Sign, by_default: Informer[Json]) -> Watch:
-        """`key` is the sign's in the file. Raises UsageError if the cluster lacks its kind."""
+        """Watches a sign, whose key in the target file is `key`.
+
+        It raises UsageError if the cluster lacks the sign's kind.
+        """
         return Watch(sign, await self._find(key, sign.objects) if sign.objects.kind else by_default)
 
     def on_change(self, handler: Callable[[], None]) -> None:
@@ -75,7 +81,7 @@ class Watches:
             text.replace(NAMESPACE, sandbox.namespace)
             for text in (objects.namespace or NAMESPACE, objects.labels, objects.name)
         )
-        fields = name and f"metadata.name={name}"
+        fields = f"metadata.name={name}" if name else ""
         return self._of(
             served.resource, Selection(namespace if served.namespaced else "", labels, fields)
         )

@@ -9,7 +9,7 @@ from midplan.chaos.victim import Missed
 from midplan.cluster.tools import ToolFailed
 from midplan.kube import ApiError, Json, Key, Pod, Resource
 from midplan.runtime import Informer
-from midplan.testbed.external.file.objects import patched, undoing
+from midplan.testbed.external.file.objects import patched, reverse_patch
 from midplan.testbed.external.probes import Probes
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
@@ -19,7 +19,10 @@ from midplan.testbed.verdict.timeline import Timeline
 
 @dataclass
 class Work:
-    """The subject is the resource, or at `idle` the object that a trigger creates."""
+    """The work of one trial.
+
+    `subject` watches the resource, or at `idle` the object that a trigger creates.
+    """
 
     sandbox: ExternalSandbox
     watches: Watches
@@ -27,7 +30,7 @@ class Work:
     subject: Informer[Json]
     probes: Probes
     at_point: Watch | None
-    """The sign of `busy` unless that is a log line, or the sign that the worker is idle."""
+    """Watches the sign that the worker is busy or idle. It is None if that is a log line."""
     done: Watch
     failed: Watch | None
     idle: bool
@@ -71,10 +74,16 @@ class Work:
         return json.dumps(next(statuses, None))[:2000]
 
     async def begin(self, *, hanging: bool) -> str:
-        """Creates the resource, and returns its UID. Work that is to hang is given so at once."""
+        """Creates the resource, and returns its UID.
+
+        For a hang, the resource has the file's hang patch from the start, except at `idle`.
+        """
         manifest, hang = self.sandbox.file.resource, self.sandbox.file.keys.hang
         if hanging and hang and hang.patch and not self.idle:
-            manifest, self._undo_hang = patched(manifest, hang.patch), undoing(manifest, hang.patch)
+            manifest, self._undo_hang = (
+                patched(manifest, hang.patch),
+                reverse_patch(manifest, hang.patch),
+            )
         created = await self.sandbox.create("resource", self.resource, manifest)
         return str(created["metadata"]["uid"])
 
@@ -89,13 +98,15 @@ class Work:
             await self._patch("trigger", file.keys.trigger.patch or {})
 
     async def hang(self, worker: Pod) -> str:
-        """Returns how it was brought about."""
+        """Makes the work hang, and returns a sentence that says how."""
         cluster, file = self.sandbox.cluster, self.sandbox.file
         hang = file.keys.hang
         assert hang
         if hang.patch:
             if self.idle:
-                self._undo_hang = undoing(file.trigger_object or self.subject_now(), hang.patch)
+                self._undo_hang = reverse_patch(
+                    file.trigger_object or self.subject_now(), hang.patch
+                )
                 if not file.trigger_object:
                     await self._patch("hang", hang.patch)
             return "the file's patch for a hang is in force"
@@ -109,10 +120,10 @@ class Work:
         return "the file's command for a hang has run in the pod"
 
     async def end_hang(self) -> None:
-        """Takes the patch back, so that another try can finish."""
+        """Undoes the hang patch, so that a retry can finish."""
         if undo := self._undo_hang:
             self._undo_hang = None
-            with suppress(ApiError):  # the field may be immutable
+            with suppress(ApiError):  # The field may be immutable.
                 await self.probes.patch(undo)
 
     async def _patch(self, key: str, patch: Json) -> None:

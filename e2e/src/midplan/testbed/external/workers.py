@@ -1,4 +1,4 @@
-"""Another operator's worker pods: which one is at the point, what they log, and what is left."""
+"""Finds another operator's worker pods, reads their logs, and counts those left behind."""
 
 from contextlib import AsyncExitStack
 
@@ -15,14 +15,17 @@ from midplan.testbed.stage.pods import is_running, read_log
 class Workers:
     def __init__(self, sandbox: ExternalSandbox) -> None:
         self.placement = AsyncExitStack()
-        """While it is open, new workers go to the spare node."""
+        """While this stack is open, new workers are scheduled on the spare node."""
         self._sandbox = sandbox
 
     def live(self) -> list[Pod]:
         return [pod for pod in self._sandbox.workers() if is_running(pod) and not pod.deleting]
 
     async def send_to(self, node: SpareNode) -> None:
-        """A long-lived worker is deleted, so that its owner makes it again there."""
+        """Schedules new workers on the node.
+
+        A long-lived worker is deleted, so that its owner creates it again there.
+        """
         sandbox, namespace = self._sandbox, self._sandbox.workers_namespace
         if not await sandbox.kube.find(NAMESPACES, Key("", namespace)):
             raise Unsupported(f"node-loss needs the namespace {namespace} first. List it in setup")
@@ -34,7 +37,7 @@ class Workers:
 
 
 class Logs:
-    """What a long-lived pod logged about earlier work says nothing of this work, and is skipped."""
+    """Reads pods' logs, and can skip what a long-lived pod logged about earlier work."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -53,14 +56,17 @@ class Logs:
         return (await self.new(pod) or "").count(text) >= times
 
 
-def the_only(pods: list[Pod], state: str) -> Pod | None:
+def at_most_one(pods: list[Pod], state: str) -> Pod | None:
     if len(pods) > 1:
         raise Missed(f"{len(pods)} workers are {state}, and it takes one. Narrow the selector")
     return pods[0] if pods else None
 
 
 def left_behind(workers: list[Pod]) -> list[Pod]:
-    """Leaves out the finished pods of a Job that succeeded, which Kubernetes keeps on purpose."""
+    """Returns the workers that remain and are not terminating.
+
+    It leaves out the finished pods of a Job that succeeded, which Kubernetes keeps on purpose.
+    """
     owners = (pod.controller for pod in workers if pod.status.phase == "Succeeded")
     jobs = [owner for owner in owners if owner and owner.kind == "Job"]
     return [

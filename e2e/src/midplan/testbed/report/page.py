@@ -16,7 +16,7 @@ from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
 from midplan.testbed.verdict.timeline import Recording
 
-_MOST_TICKS = 8
+_MAX_TICKS = 8
 
 
 def to_html(outcomes: Sequence[Outcome]) -> str:
@@ -68,7 +68,7 @@ class Axis:
         return f"{t - self.zero:+.2f}s"
 
     def ticks(self) -> list[tuple[float, str]]:
-        least = (self.end - self.start) / _MOST_TICKS
+        least = (self.end - self.start) / _MAX_TICKS
         power = 10 ** math.floor(math.log10(least))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
         first, last = (self.start - self.zero) / step, (self.end - self.zero) / step

@@ -19,7 +19,7 @@ from midplan.testbed.verdict.timeline import Timeline
 
 _LOG_LINES, _LONGEST_LINE = 15, 2000
 _LOG_TIMEOUT = 10.0
-_MOST_PODS = 4
+_MAX_PODS = 4
 _NO_LOG = "unable to retrieve container logs"
 """A kubelet sends this text, with 200 OK, once it has removed the container."""
 
@@ -104,7 +104,7 @@ async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
     For a pod that has restarted, the log is that of the crashed container.
     """
     lines = []
-    for pod in list(pods)[:_MOST_PODS]:
+    for pod in list(pods)[:_MAX_PODS]:
         log = await read_log(cluster, pod, previous=True) if restarts(pod) else None
         log = log or await read_log(cluster, pod) or ""
         tail = log.strip().splitlines()[-_LOG_LINES:]
@@ -127,7 +127,7 @@ async def describe_crash_loops(cluster: Cluster) -> str:
     looping = [pod for pod in pods if restarts(pod) and not pod.ready and not pod.deleting]
     if cluster.name != "existing":
         return await describe(cluster, looping)
-    return "\n".join(f"{pod.key} is {state(pod)}" for pod in looping[:_MOST_PODS])
+    return "\n".join(f"{pod.key} is {state(pod)}" for pod in looping[:_MAX_PODS])
 
 
 def last_error(log: str) -> str:

@@ -1,4 +1,4 @@
-"""Reading a target file, with all that it names."""
+"""Reads a target file, and all the manifests that it names."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from midplan.base.documents import Document, KeyPath, parse, read_text
 from midplan.base.errors import UsageError
 from midplan.kube import Json
 from midplan.testbed.external.file.keys import SINCE_VERSION_2, Keys
-from midplan.testbed.external.file.objects import CRD, flaw, read_objects, runs_pods
+from midplan.testbed.external.file.objects import CRD, manifest_problem, read_objects, runs_pods
 
 _TYPED = ("version", "resource", "concurrent", "setup", "nudge", "sibling")
 _TYPED_WITHIN = {"install": ("values",), "trigger": ("patch", "create"), "hang": ("patch",)}
@@ -26,16 +26,22 @@ class TargetFile:
     resource: Json
     trigger_object: Json | None
     document: Document
-    """For a mistake that shows only once there is a cluster."""
+    """The parsed file. It gives the line of a mistake that shows only once there is a cluster."""
 
     @property
     def starts_operator(self) -> bool:
-        """If not, the operator is already installed."""
+        """Whether midplan starts the operator.
+
+        If it does not, the operator is already installed.
+        """
         return bool(self.keys.command or self.keys.install) or any(map(runs_pods, self.manifests))
 
     @property
     def shares_operator(self) -> bool:
-        """Its metrics and stacks then cannot be told apart by experiment."""
+        """Whether concurrent experiments use the same operator.
+
+        Its metrics and stacks then cannot be told apart by experiment.
+        """
         return self.keys.concurrent and (bool(self.keys.install) or not self.starts_operator)
 
     @property
@@ -44,7 +50,7 @@ class TargetFile:
 
 
 def read_target_file(path: Path) -> TargetFile:
-    """Raises UsageError."""
+    """Reads and checks a target file, or raises UsageError."""
     return target_file_from(read_text(path), path)
 
 
@@ -103,7 +109,8 @@ def _check_combinations(file: TargetFile) -> None:
             "an installed operator also counts other objects' errors, so they would prove "
             "nothing. Remove this, or start the operator with install, command or manifests",
         )
-    if file.shares_operator and (key := "metrics" if keys.metrics else keys.pprof and "pprof"):
+    if file.shares_operator and (keys.metrics or keys.pprof):
+        key = "metrics" if keys.metrics else "pprof"
         raise error((key,), "would also show the other experiments. Remove it, or concurrent")
     if keys.concurrent and not keys.workers.are_told_apart:
         raise error(
@@ -115,7 +122,7 @@ def _check_combinations(file: TargetFile) -> None:
 
 def _objects(document: Document, key: KeyPath, given: Any, folder: Path) -> list[Json]:
     if not isinstance(given, str):
-        if problem := flaw(given):
+        if problem := manifest_problem(given):
             raise document.error(key, problem)
         return [given]
     try:
@@ -125,8 +132,9 @@ def _objects(document: Document, key: KeyPath, given: Any, folder: Path) -> list
 
 
 def _with_text_as_written(document: Document) -> Document:
-    """YAML would read `equals: 1.10` as 1.1, `[sleep, 010]` as 8, and `log: no` as false.
+    """Keeps scalars as the text that the user wrote.
 
+    YAML would read `equals: 1.10` as 1.1, `[sleep, 010]` as 8, and `log: no` as false. Only
     Kubernetes objects, patches and Helm values keep the types that YAML gives them.
     """
     if not isinstance(document.root, yaml.MappingNode):

@@ -23,7 +23,7 @@ class JsonPath:
 
     @classmethod
     def parse(cls, text: str) -> "JsonPath":
-        """Takes it without braces, such as `.status.phase`. Raises ValueError."""
+        """Parses a path that has no braces, such as `.status.phase`, or raises ValueError."""
         text = text.strip().removeprefix("$")
         text, steps = text if text.startswith((".", "[")) else f".{text}", []
         while text:
@@ -46,7 +46,7 @@ class JsonPath:
 
 
 def as_text(value: Any) -> str:
-    """A value as kubectl compares it."""
+    """Returns the text by which kubectl compares a value."""
     return value if isinstance(value, str) else json.dumps(value)
 
 

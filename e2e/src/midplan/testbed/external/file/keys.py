@@ -14,7 +14,7 @@ ALLOWANCES = {
     "leftover-pods": "worker pods that are left behind",
     "gave-up": "that work which is reported as failed is tried again",
 }
-"""What a file may allow, and what is then not checked."""
+"""Maps each word of `allow` to what is then not checked."""
 SINCE_VERSION_2 = (
     *("prepare", "install", "operator", "namespace", "setup", "failed", "trigger", "hang"),
     *("nudge", "sibling", "pprof"),
@@ -43,7 +43,7 @@ Paths = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=li
 Sources = Annotated[
     list[Any], BeforeValidator(_listed, json_schema_input_type=list[str | Json] | str | Json)
 ]
-"""Each is a file's name, or what the file would hold."""
+"""Each item is either the name of a file, or the value that such a file would hold."""
 Allowances = Annotated[
     list[Annotated[str, AfterValidator(_allowance)]],
     BeforeValidator(_listed, json_schema_input_type=list[str] | str),
@@ -174,7 +174,8 @@ class Keys(FileModel, title="midplan target file"):
 
 def json_schema() -> Json:
     schema = Keys.model_json_schema()
-    for duration in ("bound", "wait"):  # Python holds seconds, and a file has a unit
+    # The model holds these as seconds, but a file writes them with a unit.
+    for duration in ("bound", "wait"):
         described = schema["properties"][duration]
         described |= {"type": "string", "default": f"{described['default']:g}s"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema

@@ -1,4 +1,4 @@
-"""The arguments of `kubectl wait`, such as `deploy/web --for=condition=Available`."""
+"""Parses the arguments of `kubectl wait`, such as `deploy/web --for=condition=Available`."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ _FORMS = "condition=Ready, jsonpath={.status.phase}=Done, create or delete"
 
 @dataclass(frozen=True)
 class Objects:
-    """Which objects to look at. With no kind, it is the target's resource."""
+    """Selects the objects to look at. With no kind, it selects the target's resource."""
 
     kind: str = ""
     name: str = ""
@@ -30,7 +30,7 @@ class Objects:
 class Wait:
     objects: Objects
     event: str = ""
-    """create or delete"""
+    """This is "create" or "delete", or empty if the wait is for a condition or a path."""
     condition: str = ""
     path: JsonPath | None = None
     value: str | None = None
@@ -48,7 +48,7 @@ class Wait:
 
 
 def has_condition(one: Json, kind: str, status: str) -> bool:
-    """As for kubectl, a condition that is older than the object's generation does not count."""
+    """As in kubectl, a condition that is older than the object's generation does not count."""
     for condition in JsonPath.parse(".status.conditions[*]").find(one):
         if isinstance(condition, dict) and str(condition.get("type")).lower() == kind.lower():
             seen = condition.get("observedGeneration", one["status"].get("observedGeneration"))
@@ -59,7 +59,7 @@ def has_condition(one: Json, kind: str, status: str) -> bool:
 
 @cache
 def parse_wait(text: str) -> Wait:
-    """`kubectl wait` and `--for=` may be left out. Raises ValueError."""
+    """Parses the text, or raises ValueError. `kubectl wait` and `--for=` may be left out."""
     given, names = _arguments(text)
     kind, _, name = (names[0] if len(names) == 1 else "/".join(names)).partition("/")
     if "for" not in given:
@@ -83,7 +83,10 @@ def parse_wait(text: str) -> Wait:
 
 
 def _arguments(text: str) -> tuple[dict[str, str], list[str]]:
-    """The flags, and the other words. Quotes inside a JSONPath are the path's own."""
+    """Splits the text into its flags and its other words.
+
+    Quotes inside a JSONPath are kept, because they belong to the path.
+    """
     paths = _BRACES.findall(text)
     words = [
         _BRACES.sub(lambda _: paths.pop(0), word) for word in shlex.split(_BRACES.sub("{}", text))

@@ -1,4 +1,4 @@
-"""The Kubernetes objects that a target file names, and moving them to an experiment's namespace."""
+"""Reads the Kubernetes objects that a target file names, and moves them to another namespace."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -14,20 +14,24 @@ from midplan.kube import Json
 CRD = "CustomResourceDefinition"
 NAMESPACE = "$(NAMESPACE)"
 WORKLOADS = ("Deployment", "StatefulSet", "ReplicaSet", "DaemonSet")
-_MOST_MIB = 16
+_MAX_MIB = 16
 
 
 class _Loader(yaml.SafeLoader):
-    """Not `documents.parse`, which takes one document, and less depth than real CRDs have."""
+    """Loads manifests.
+
+    `documents.parse` cannot, because it takes one document only, and less nesting than real CRDs
+    have.
+    """
 
 
-for _tag in ("timestamp", "value"):  # to Kubernetes, a date and a bare = are strings
+for _tag in ("timestamp", "value"):  # Kubernetes reads a date and a bare `=` as strings.
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_objects(path: Path) -> list[Json]:
-    """Raises UsageError."""
-    return parse_objects(read_text(path, _MOST_MIB), str(path))
+    """Reads the objects in a YAML file, or raises UsageError."""
+    return parse_objects(read_text(path, _MAX_MIB), str(path))
 
 
 def parse_objects(text: str, path: str) -> list[Json]:
@@ -35,8 +39,9 @@ def parse_objects(text: str, path: str) -> list[Json]:
     try:
         for line, value in _documents(text):
             listed = isinstance(value, dict) and value.get("kind") == "List"
-            for each in value.get("items") or [] if listed else [value]:
-                if problem := flaw(each):
+            items = (value.get("items") or []) if listed else [value]
+            for each in items:
+                if problem := manifest_problem(each):
                     raise UsageError(f"{path}, line {line}: {problem}")
                 found.append(each)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -46,8 +51,8 @@ def parse_objects(text: str, path: str) -> list[Json]:
     return found
 
 
-def flaw(value: Any) -> str | None:
-    """Why this cannot be sent to the API server, if it cannot."""
+def manifest_problem(value: Any) -> str | None:
+    """Returns why a value cannot be sent to the API server, or None if it can."""
     if not isinstance(value, dict) or not isinstance(value.get("metadata"), dict):
         return "must be a Kubernetes object, with apiVersion, kind and metadata.name"
     names = {key: value.get(key) for key in ("apiVersion", "kind")}
@@ -79,13 +84,13 @@ def title(manifest: Json) -> str:
 
 
 def filled_in(value: Json, namespace: str) -> Json:
-    """A copy with the experiment's namespace in the place of $(NAMESPACE)."""
+    """Returns a copy in which $(NAMESPACE) is replaced by the experiment's namespace."""
     copy: Json = json.loads(json.dumps(value).replace(NAMESPACE, namespace))
     return copy
 
 
 def patched(value: Any, patch: Any) -> Any:
-    """The result of a JSON merge patch."""
+    """Returns the result of applying a JSON merge patch."""
     if not isinstance(patch, dict):
         return patch
     old = value if isinstance(value, dict) else {}
@@ -93,15 +98,18 @@ def patched(value: Any, patch: Any) -> Any:
     return {key: part for key, part in new.items() if key not in patch or patch[key] is not None}
 
 
-def undoing(value: Any, patch: Any) -> Any:
-    """The merge patch that takes `patched(value, patch)` back to `value`."""
+def reverse_patch(value: Any, patch: Any) -> Any:
+    """Returns the merge patch that takes `patched(value, patch)` back to `value`."""
     if isinstance(patch, dict) and isinstance(value, dict):
-        return {key: undoing(value.get(key), part) for key, part in patch.items()}
+        return {key: reverse_patch(value.get(key), part) for key, part in patch.items()}
     return value
 
 
 def moved(manifest: Json, namespace: str, accounts: Collection[str] = ()) -> Json:
-    """A copy in `namespace`. Bindings follow the ServiceAccounts named, which move there too."""
+    """Returns a copy of the manifest in `namespace`.
+
+    In a binding, the subjects that are among `accounts` move there too.
+    """
     copy = filled_in(manifest, namespace)
     copy["metadata"]["namespace"] = namespace
     if copy["kind"] in ("RoleBinding", "ClusterRoleBinding"):

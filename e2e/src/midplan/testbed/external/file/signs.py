@@ -18,7 +18,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 def _selector(value: object) -> object:
-    # No negative terms: they would also match pods that have nothing to do with the work.
+    # Negative terms are refused, because they would also match pods that do not do the work.
     terms = value.replace(NAMESPACE, "name").split(",") if isinstance(value, str) else [""]
     if not all(map(_TERM.fullmatch, terms)):
         raise ValueError("must be labels that a worker pod has, such as app=worker,tier")
@@ -45,7 +45,7 @@ class Pods(FileModel):
 
     @property
     def are_told_apart(self) -> bool:
-        """Whether those of one experiment can be told from all others."""
+        """Whether one experiment's pods can be told from all other pods."""
         return self.have_own_namespace or NAMESPACE in self.selector
 
 
@@ -92,18 +92,18 @@ class Sign(FileModel):
         return parse_wait(self.wait).objects if self.wait else Objects()
 
     def holds(self, found: Sequence[Json]) -> bool:
-        """`found` is all that there is of its objects."""
+        """Returns whether the sign holds. `found` must be every object that the sign selects."""
         if self.wait:
             return parse_wait(self.wait).holds(found)
         resource = found[0] if found else {}
         if self.condition:
-            conditions = _dig(resource, "status.conditions")
+            conditions = _lookup(resource, "status.conditions")
             return isinstance(conditions, list) and any(
-                _dig(each, "type") == self.condition
-                and str(_dig(each, "status")).casefold() == (self.equals or "True").casefold()
+                _lookup(each, "type") == self.condition
+                and str(_lookup(each, "status")).casefold() == (self.equals or "True").casefold()
                 for each in conditions
             )
-        value = _dig(resource, self.field or "")
+        value = _lookup(resource, self.field or "")
         if self.equals is None or value is None:
             return bool(value)
         if isinstance(value, str):
@@ -119,7 +119,7 @@ class Sign(FileModel):
 
 
 class Busy(Sign):
-    """The same, or something that the worker prints."""
+    """Something that an object shows, or a line that the worker logs."""
 
     log: Text | None = None
 
@@ -129,7 +129,7 @@ class Busy(Sign):
 
 def _wait(value: object) -> object:
     if isinstance(value, str):
-        parse_wait(value)  # so that a mistake is reported under the key that the user wrote
+        parse_wait(value)  # Parsing here reports a mistake under the key that the user wrote.
         return {"wait": value}
     return value
 
@@ -138,11 +138,13 @@ SignOrText = Annotated[Sign, BeforeValidator(_wait, json_schema_input_type=Sign 
 BusySign = Annotated[Busy, BeforeValidator(_wait, json_schema_input_type=Busy | str)]
 
 
-def _dig(value: Any, path: str) -> Any:
-    """Keys may have dots of their own, as annotations do."""
+def _lookup(value: Any, path: str) -> Any:
+    """Follows a dotted path. A key may have dots of its own, as an annotation's does."""
     if not isinstance(value, dict):
         return None
     if path in value:
         return value[path]
-    found = (_dig(value[key], path[len(key) + 1 :]) for key in value if path.startswith(f"{key}."))
+    found = (
+        _lookup(value[key], path[len(key) + 1 :]) for key in value if path.startswith(f"{key}.")
+    )
     return next((each for each in found if each is not None), None)

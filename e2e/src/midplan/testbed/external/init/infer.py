@@ -21,7 +21,7 @@ Path = tuple[str, ...]
 
 @dataclass
 class SeenPod:
-    """Times are seconds since the resource was created."""
+    """A pod of the observed run. Its times are seconds since the resource was created."""
 
     pod: Pod
     started: float
@@ -31,7 +31,7 @@ class SeenPod:
 
 @dataclass(frozen=True)
 class Fact:
-    """Something that a status shows, and the same as an argument of `kubectl wait`."""
+    """Something that a status shows. `sign` says the same as an argument of `kubectl wait`."""
 
     sign: str
     path: Path = ()
@@ -59,7 +59,11 @@ class Observation:
         return f"the resource never looked done. Its status is {status}. Raise --wait"
 
     def done(self) -> tuple[float, Fact] | None:
-        """The last news in the status that names success, or else that followed a pod's end."""
+        """Returns the fact that shows that the work is done, and since when it has held.
+
+        It is the latest fact in the status that names success. If there is none, it is the latest
+        that appeared as a pod ended, unless one of those names failure.
+        """
         lasting = [(self._since(fact), fact) for fact in _facts(self.statuses[-1][1])]
         started = min((each.started for each in self.pods.values()), default=0)
         good = [(t, fact) for t, fact in lasting if _SUCCESS.match(fact.value) and t > started]
@@ -69,7 +73,10 @@ class Observation:
         return max(good, key=lambda found: found[0], default=None)
 
     def failed(self, done: Fact) -> str | None:
-        """Where a word shows success: the CRD's word for failure, or else the usual one."""
+        """Guesses the `failed` sign, if `done` is a field with a word for success.
+
+        It takes the word for failure from the CRD's enum, or else uses "Failed".
+        """
         if not done.path or not _SUCCESS.match(done.value):
             return None
         schema = self.schema
@@ -79,7 +86,11 @@ class Observation:
         return next((_sign(done.path, value) for value in values if _FAILURE.search(value)), None)
 
     def worker(self, done_at: float) -> SeenPod:
-        """A pod that succeeded by itself, or else the one whose end was nearest to the work's."""
+        """Picks the pod that did the work.
+
+        It prefers pods that succeeded by themselves, and then the one that ended nearest to
+        `done_at`.
+        """
 
         def rank(each: SeenPod) -> tuple[bool, float]:
             finished = each.pod.status.phase == "Succeeded" and not each.pod.deleting
@@ -88,7 +99,11 @@ class Observation:
         return min(self.pods.values(), key=rank)
 
     def selector(self, pod: Pod) -> str:
-        """One label that tells the pod from the others if there is one, and else all that stay."""
+        """Returns a selector for the pod.
+
+        It is one label that tells the pod from the others if there is such a label, and otherwise
+        all the labels that stay the same from run to run.
+        """
         everyone = [*self.operator_pods, *(each.pod for each in self.pods.values())]
         others = [each.metadata.labels for each in everyone if each.uid != pod.uid]
         labels = pod.metadata.labels.items()
@@ -98,7 +113,7 @@ class Observation:
         return ",".join(f"{name}={value}" for name, value in chosen)
 
     def _since(self, fact: Fact) -> float:
-        """When it last began to hold."""
+        """Returns when the fact last began to hold."""
         since = self.statuses[0][0]
         for (_, before), (t, _) in pairwise(self.statuses):
             if fact not in _facts(before):
@@ -107,7 +122,10 @@ class Observation:
 
 
 def busy_line(worker: SeenPod, done_at: float) -> tuple[float, str] | None:
-    """The words of the first line that most of the work came after."""
+    """Finds the log line before the worker's longest silence, which is taken to be its work.
+
+    It returns when that line's words were first logged, and the words.
+    """
     end = worker.ended or done_at
     times = [t for t, _ in worker.lines if t < end]
     silences = pairwise([*times, end])
@@ -141,4 +159,5 @@ def _leaves(value: Any, path: Path) -> Iterator[Fact]:
 
 def _sign(path: Path, value: str) -> str:
     steps = "".join("." + step.replace(".", "\\.") for step in path)
-    return f"jsonpath={{{steps}}}" + (value and f"={shlex.quote(value)}")
+    sign = f"jsonpath={{{steps}}}"
+    return f"{sign}={shlex.quote(value)}" if value else sign

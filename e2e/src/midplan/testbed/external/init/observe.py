@@ -1,4 +1,4 @@
-"""Watches one run of a resource, knowing nothing of its workers or its signs."""
+"""Watches one run of a resource, before its workers and its signs are known."""
 
 import asyncio
 from contextlib import suppress
@@ -21,12 +21,12 @@ _QUIET = 4.0
 
 
 async def observe(stage: Stage, file: TargetFile) -> Observation:
-    """The file's `workers`, `busy` and `done` are not read."""
+    """Runs the resource once and records it. The file's `workers`, `busy` and `done` are unused."""
     async with open_sandbox(stage, file, NoFault()) as sandbox:
         own = OperatorPods(sandbox)
         await own.await_start()
         resource = await own.await_kind("resource", file.resource)
-        # On --context, the pods of other namespaces are other people's business.
+        # On --context, only our own namespace is watched, because other pods are other people's.
         everywhere = Selection(sandbox.namespace if stage.cluster.name == "existing" else "")
         pods = Informer(sandbox.kube, PODS, Pod.model_validate, everywhere)
         earlier = {
@@ -77,7 +77,7 @@ async def _watch(
 
 
 async def _schema(sandbox: ExternalSandbox, resource: Resource) -> Json:
-    """Of the resource's kind, if that has a CRD which may be read."""
+    """Returns the schema of the resource's kind, or {} if it has no CRD that may be read."""
     group, _, version = resource.api_version.rpartition("/")
     with suppress(ApiError):
         crd = await sandbox.kube.get(CRDS, Key("", f"{resource.plural}.{group}"))

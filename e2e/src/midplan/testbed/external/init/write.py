@@ -1,4 +1,4 @@
-"""The text of the target file, with a comment on where each value came from."""
+"""Writes the text of a target file, with a comment on where each value came from."""
 
 import math
 
