@@ -41,6 +41,8 @@ class Backend:
         self.state: dict | None = None
         self.lock: dict | None = None
         self.refused: set[str] = set()
+        self.authorization = ""
+        self.lock_refusals = 0
         self.arrivals = 0
         self.gate = asyncio.Event()
 
@@ -79,6 +81,7 @@ class Backend:
 
     async def handle(self, request: web.Request) -> web.Response:
         body = json.loads(await request.read() or "{}")
+        self.authorization = request.headers.get("Authorization", "")
         if request.path == "/gate":
             self.arrivals += 1
             await self.gate.wait()
@@ -95,6 +98,7 @@ class Backend:
             case "UNLOCK" if self.lock and self.lock["ID"] == body["ID"]:
                 self.lock = None
             case _:
+                self.lock_refusals += 1
                 return web.json_response(self.lock, status=423)
         return web.Response()
 
@@ -124,6 +128,10 @@ class Runner:
     def events(self, event: str, **fields) -> list[dict]:
         lines = (json.loads(line) for line in self.stderr.splitlines() if line.startswith("{"))
         return [line for line in lines if line.items() >= {"event": event, **fields}.items()]
+
+    @property
+    def commands(self) -> list[str]:
+        return [line["command"] for line in self.events("tofu.started")]
 
     async def logged(self, event: str, count: int = 1, **fields) -> dict:
         await until(lambda: len(self.events(event, **fields)) >= count)

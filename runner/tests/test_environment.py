@@ -20,6 +20,20 @@ def test_the_kubernetes_back_end_is_told_where_its_cluster_is(tmp_path, inherite
     assert {name: value for name, value in env.items() if name.startswith("KUBE_")} == expected
 
 
+@pytest.mark.parametrize(
+    ("inherited", "expected"),
+    [
+        ({}, None),
+        ({"HTTPS_PROXY": "proxy"}, "api,kubernetes.default.svc"),
+        ({"https_proxy": "proxy", "no_proxy": ".corp"}, ".corp,api,kubernetes.default.svc"),
+        ({"HTTPS_PROXY": "proxy", "NO_PROXY": "*", "no_proxy": "*"}, "*"),
+    ],
+)
+def test_the_pods_own_api_server_is_never_proxied(tmp_path, inherited, expected):
+    env = tofu_environment({"KUBERNETES_SERVICE_HOST": "api", **inherited}, tmp_path)
+    assert (env.get("NO_PROXY"), env.get("no_proxy")) == (expected, expected)
+
+
 def test_only_unusable_folders_are_replaced(tmp_path):
     assert tofu_environment({"HOME": str(tmp_path)}, tmp_path)["HOME"] == str(tmp_path)
     assert tofu_environment({"HOME": "/nowhere"}, tmp_path)["HOME"] == str(tmp_path / "home")

@@ -3,8 +3,12 @@
 import hashlib
 import io
 import json
+import re
 import tarfile
+from functools import partial
 from pathlib import Path
+
+from blake3 import blake3
 
 from midplan.proto.v1 import runner_pb2 as pb
 
@@ -36,7 +40,7 @@ async def test_a_module_is_planned_applied_once_and_destroyed(runner, backend):
     assert applied.summary == "1 added, 0 changed, 0 destroyed"
     assert await runner.apply() == applied
     await runner.logged("call.finished", 2, method="Apply", run_id="run-1", code="OK", attempt=1)
-    assert [line["command"] for line in runner.events("tofu.started")] == ["init", "plan", "apply"]
+    assert runner.commands == ["init", "plan", "show", "apply"]
     assert (backend.resources, backend.lock) == ({"echo"}, None)
     assert outputs(await runner.apply(want_outputs=True)) == {"text": "hi"}
 
@@ -100,11 +104,44 @@ async def test_bad_input_is_refused_by_kind(runner):
         {"path": ".."},
         {"path": "missing"},
         {"workspace": "-help"},
+        {"var_files": ["missing.tfvars"]},
+        {"var_files": ["../private/cli.tfrc"]},
+        {"backend_settings": [pb.BackendSetting(name="a=b")]},
+        {"backend_settings": [pb.BackendSetting(name="a", value="\0")]},
+        {"mapped_files": [pb.MappedFile(path="a")]},
+        {"mapped_files": [pb.MappedFile(location="HOME", path="../a")]},
+        {"mapped_files": [pb.MappedFile(location="WORKSPACE", path="a.tf/b")]},
         {"variables": [pb.Variable(name="a", json_value='1, "b": 2')]},
     ):
         call = runner.stub.Init(pb.InitRequest(**fields))
         await runner.failure(call, "BAD_INPUT", "INVALID_ARGUMENT")
-    assert not runner.events("tofu.started")
+    for fields in {"targets": ["a" * 200_000]}, {"lock_timeout_seconds": float("nan")}:
+        await runner.failure(runner.plan(**fields), "BAD_INPUT", "INVALID_ARGUMENT")
+    assert not runner.commands
+
+
+async def test_every_digest_that_flux_can_emit_is_checked(runner):
+    hashes = {name: hashlib.new(name, b"abc") for name in ("sha1", "sha256", "sha384", "sha512")}
+    for name, digest in (hashes | {"blake3": blake3(b"abc")}).items():
+        file = pb.File(name="a.tf", length=3, digest=f"{name}:{digest.hexdigest()}")
+        manifest = pb.UploadRequest(manifest=pb.Manifest(files=[file]))
+        await runner.stub.Upload([manifest, pb.UploadRequest(chunk=b"abc")])
+        damaged = runner.stub.Upload([manifest, pb.UploadRequest(chunk=b"abd")])
+        await runner.failure(damaged, "CORRUPT_UPLOAD", "DATA_LOSS")
+
+
+async def test_a_module_is_planned_through_the_links_in_its_archive(runner, tmp_path):
+    (tmp_path / "envs/prod").mkdir(parents=True)
+    (tmp_path / "shared.tf").write_text('resource "terraform_data" "shared" {}')
+    (tmp_path / "envs/prod/shared.tf").symlink_to("../../shared.tf")
+    (tmp_path / "a.tf").write_text('resource "terraform_data" "a" {}')
+    (tmp_path / "envs/prod/a.tf").hardlink_to(tmp_path / "a.tf")
+    (tmp_path / "current").symlink_to("envs/prod")
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        archive.add(tmp_path, ".")
+    await runner.prepare({"source.tar.gz": packed.getvalue()}, path="current")
+    assert (await runner.plan()).summary == "2 to add, 0 to change, 0 to destroy"
 
 
 async def test_diagnostics_are_tofus_own_and_fit_in_the_trailers(runner):
@@ -115,11 +152,11 @@ async def test_diagnostics_are_tofus_own_and_fit_in_the_trailers(runner):
       value = 1
       precondition {{
         condition     = path.root == ""
-        error_message = "{"é" * 9000}"
+        error_message = "The subject. {"é" * 9000} The cause."
       }}
     }}""")
     failure = await runner.failure(runner.plan(), "TOFU_FAILED")
-    assert failure.message.endswith("é [cut]")
+    assert re.fullmatch(r"Error: .*\nThe subject. é+ \[cut\] é+ The cause.", failure.message)
     assert not failure.may_hold_lock
 
 
@@ -204,10 +241,19 @@ async def test_each_caller_hears_that_an_apply_could_not_start(start, tofu_folde
         assert "did not run" in failure.message
 
 
-async def test_outputs_too_large_for_a_reply_are_refused_by_name(runner):
+async def test_a_huge_output_fails_only_a_caller_that_selects_no_outputs(runner):
     big = 'join("", [for i in range(1000) : format("%05000d", i)])'
     await runner.prepare(f'output "small" {{ value = 1 }}\noutput "big" {{ value = {big} }}')
     await runner.plan()
     failure = await runner.failure(runner.apply(want_outputs=True), "TOFU_FAILED")
     assert "the apply succeeded" in failure.message
     assert "largest is big" in failure.message
+
+    async def selected(call, *names: str) -> dict[str, tuple[str, bool, int]]:
+        reply = await call(want_outputs=True, output_selection=pb.OutputSelection(names=names))
+        return {o.name: (o.json_value, o.too_large, o.size) for o in reply.outputs}
+
+    left_out = {"small": ("1", False, 1), "big": ("", False, 5_000_002)}
+    assert await selected(runner.apply, "small") == left_out
+    assert await selected(runner.apply) == left_out | {"big": ("", True, 5_000_002)}
+    assert await selected(partial(runner.plan, "run-2"), "small") == left_out

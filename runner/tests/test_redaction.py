@@ -1,11 +1,12 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from midplan.proto.v1.runner_pb2 import InitRequest, Variable
 from midplan.runner import exact_json
-from midplan.runner.redaction import Redactor, secrets_in_config, secrets_in_value
-from midplan.runner.workspace import redactor_for
+from midplan.runner.redaction import Redactor, redactor_for, secrets_in_config, secrets_in_value
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,10 @@ from midplan.runner.workspace import redactor_for
         (["", " \n"], "a b", "a b"),
         (["hunter2"], "a hunter2 b hunter2", "a # b #"),
         (["abcd", "cdef"], "-abcdef-", "-#-"),
-        (["aba"], "-ababa-", "-#-"),
+        (["abab"], "-ababab-", "-#-"),
+        (["123"], r"pin 123, x\n123 and 41234", r"pin #, x\n# and 41234"),
+        (["a"], 'x = a\n  + a\n["a", a] "a" -> a', 'x = #\n  + #\n["#", #] "#" -> #'),
+        (["1"], "Plan: 1 to add (main.tf:1) in us-1", "Plan: 1 to add (main.tf:1) in us-1"),
         (["red", "x"], "x", "#"),
         (['a"b\\c'], r'"a\"b\\c"', '"#"'),
         (['a"b'], r'"[\"a\\\"b\"]"', r'"[\"#\"]"'),
@@ -27,7 +31,7 @@ from midplan.runner.workspace import redactor_for
         (["one\r\n  two\n}"], "> one\n> two\n> }", "> #\n> #\n> }"),
     ],
 )
-def test_secrets_are_struck_in_every_spelling(secrets, text, expected):
+def test_secrets_are_redacted_in_every_spelling(secrets, text, expected):
     assert Redactor(secrets).redact(text) == expected.replace("#", "[redacted]")
 
 
@@ -60,8 +64,57 @@ def test_credentials_are_found_in_a_configuration(config, secrets):
     assert set(secrets_in_config(config)) == secrets
 
 
-def test_the_fields_of_a_json_secret_are_struck_whichever_way_it_came():
+def test_the_fields_of_a_json_secret_are_redacted_whichever_way_it_came():
     secret = '{"password": "hunter2"}'
     variable = Variable(name="db", json_value=json.dumps(secret), secret=True)
     for request in InitRequest(secrets=[secret]), InitRequest(variables=[variable]):
-        assert redactor_for(request).redact('password = "hunter2"') == 'password = "[redacted]"'
+        assert redactor_for(request, {}).redact('password = "hunter2"') == 'password = "[redacted]"'
+
+
+def test_a_list_of_letters_leaves_a_message_readable():
+    variable = Variable(name="subnets", json_value=json.dumps('["a","b"]'), secret=True)
+    redactor = redactor_for(InitRequest(variables=[variable]), {})
+    message = 'Invalid value for variable: a subnet must be a CIDR block, but got "b" of ["a","b"]'
+    assert redactor.redact(message) == (
+        'Invalid value for variable: a subnet must be a CIDR block, but got "[redacted]" '
+        "of [redacted]"
+    )
+
+
+def test_the_password_in_a_proxys_url_is_redacted():
+    redactor = redactor_for(InitRequest(), {"https_proxy": "http://me:hunter2@proxy:3128"})
+    assert redactor.redact("me:hunter2@proxy") == "me:[redacted]@proxy"
+
+
+seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+# The text around these secrets has no capitals or digits, so any that is left is a leak.
+SECRET_TEXT = st.from_regex(r"""[A-Z0-9É]([A-Z0-9É"\\<${}, \n]{0,10}[A-Z0-9É])?""", fullmatch=True)
+AS_A_VALUE = ["{}", "  + x = {}", "got {} here", "[{}, null]", "~ x = {} -> null", "output: {}"]
+PROSE = "Error: a value is required in 1 of 2 blocks, so it can be set at the top (main.tf:12)"
+
+
+def redactor_of(values: list[str]) -> Redactor:
+    variable = Variable(name="x", json_value=json.dumps(json.dumps(values)), secret=True)
+    return redactor_for(InitRequest(variables=[variable]), {})
+
+
+@seeded
+@given(st.lists(SECRET_TEXT, min_size=1, max_size=4), st.sampled_from(AS_A_VALUE))
+def test_no_secret_is_shown_as_a_value_however_short(secrets, template):
+    redactor = redactor_of(secrets)
+    for secret in secrets:
+        quoted = json.dumps(secret)
+        for text in template.format(quoted), template.format(json.dumps(quoted)), secret:
+            assert not any(c.isupper() or c.isdigit() for c in redactor.redact(text))
+
+
+@seeded
+@given(st.text("ABC123", min_size=4), st.text("abc _"), st.text("abc _"))
+def test_a_secret_of_four_characters_is_redacted_wherever_it_is(secret, before, after):
+    assert redactor_of([secret]).redact(before + secret + after) == f"{before}[redacted]{after}"
+
+
+@seeded
+@given(st.lists(st.text("abeinost12", min_size=1, max_size=2), min_size=1))
+def test_short_secrets_leave_a_sentence_alone(secrets):
+    assert redactor_of(secrets).redact(PROSE) == PROSE

@@ -31,7 +31,7 @@ class ApiServer:
     token: Path
 
     def request(self, method: str, path: str, body: Json | None, timeout: float) -> Json:
-        """Blocks. The token is read each time, because the kubelet replaces it."""
+        """Makes one blocking request, with no proxy. It rereads the token, which is rotated."""
         try:
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             tls.load_verify_locations(self.authority)
@@ -40,10 +40,12 @@ class ApiServer:
                 "Content-Type": "application/json",
                 "User-Agent": "midplan-runner",
             }
-            link = http.client.HTTPSConnection(self.host, self.port, timeout=timeout, context=tls)
-            with closing(link):
-                link.request(method, path, json.dumps(body) if body else None, headers)
-                response = link.getresponse()
+            connection = http.client.HTTPSConnection(
+                self.host, self.port, timeout=timeout, context=tls
+            )
+            with closing(connection):
+                connection.request(method, path, json.dumps(body) if body else None, headers)
+                response = connection.getresponse()
                 if response.status >= 300:
                     cause = f"the API server answered {response.status} {response.reason}"
                     raise ApiError(response.status, cause)
@@ -51,12 +53,12 @@ class ApiServer:
                 return reply
         except OSError as error:
             raise ApiError(0, f"the API server is out of reach: {error}") from None
-        except (http.client.HTTPException, ValueError) as error:  # its text may quote the token
+        except (http.client.HTTPException, ValueError) as error:  # Its text may quote the token.
             raise ApiError(0, f"the request failed with {type(error).__name__}") from None
 
 
 def find_api_server(env: Mapping[str, str]) -> ApiServer | None:
-    """The pod's own cluster, or None if the pod has no token for it."""
+    """Returns the API server of the pod's own cluster, or None if the pod has no token for it."""
     try:
         if host := env.get("KUBERNETES_SERVICE_HOST"):
             port = int(env.get("KUBERNETES_SERVICE_PORT", "443"))
@@ -73,7 +75,7 @@ def _from_kubeconfig(path: Path) -> ApiServer:
 
     Under a real kubelet this is never read: there, KUBECONFIG may be for some other cluster.
     """
-    import yaml  # the runner's image has no need of it, and lacks it
+    import yaml  # The runner's image lacks this package, and never comes here.
 
     try:
         config = yaml.safe_load(path.read_text())

@@ -1,4 +1,4 @@
-"""One Apply. It runs once, outlives its callers, and keeps its result for the next to ask."""
+"""One Apply. It runs once, outlives its callers, and keeps its result for any later call."""
 
 import asyncio
 import json
@@ -8,13 +8,15 @@ from contextlib import suppress
 
 import structlog
 
-from midplan.proto.v1.runner_pb2 import ApplyReply, Failure, Lock, Output
+from midplan.proto.v1.runner_pb2 import ApplyReply, ApplyRequest, Failure, Lock, Output
+from midplan.runner.command_output import CommandOutput
 from midplan.runner.environment import identity
-from midplan.runner.failures import FailureError, StoppingError, cut, out_of_order
+from midplan.runner.failures import FailureError, StoppingError, out_of_order, shorten
 from midplan.runner.jobs import Jobs, in_thread
-from midplan.runner.tofu import Changes, Tofu
-from midplan.runner.transcript import Transcript
-from midplan.runner.workspace import remove
+from midplan.runner.messages import select_outputs
+from midplan.runner.plan import Changes
+from midplan.runner.tofu import Tofu
+from midplan.runner.work_dir import remove
 
 log = structlog.get_logger()
 
@@ -25,10 +27,10 @@ _FIRST_CAUSE_BYTES = 1024
 
 
 class ApplyRun:
-    def __init__(self, tofu: Tofu, changes: Changes, jobs: Jobs, *, want_outputs: bool) -> None:
+    def __init__(self, tofu: Tofu, changes: Changes, jobs: Jobs, request: ApplyRequest) -> None:
         self.unsaved = False
         self.lost = False
-        # Set once the module has been replaced, after which tofu would speak of something else.
+        # A later Upload or Init sets this, because `tofu output` would then read another module.
         self.superseded = False
         self._tofu = tofu
         self._changes = changes
@@ -36,10 +38,11 @@ class ApplyRun:
         self._errored_state = tofu.module / "errored.tfstate"
         self._unsaved_state = b""
         self._first_cause = ""
-        self._want_outputs = want_outputs
+        self._want_outputs = request.want_outputs
+        self._parallelism = request.parallelism
         self._outputs: list[Output] | None = None
         self._failure: Failure | None = None
-        # For each command of ours that may have left a lock: its operation, start and end.
+        # Each entry is the operation, start and end of a command that may have left a lock.
         self._lock_windows: list[tuple[str, float, float]] = []
         self._task = jobs.start(self._run)
 
@@ -47,12 +50,16 @@ class ApplyRun:
     def running(self) -> bool:
         return not self._task.done()
 
-    async def result(self, *, want_outputs: bool) -> ApplyReply:
-        self._want_outputs |= want_outputs
+    async def reply(self, request: ApplyRequest) -> ApplyReply:
+        self._want_outputs |= request.want_outputs
         self.resume()
         await asyncio.shield(self._task)
-        outputs = self._outputs if want_outputs else None
-        return ApplyReply(summary=self._changes.applied, outputs=outputs)
+        outputs = self._outputs if request.want_outputs else None
+        try:
+            selected = select_outputs(outputs or [], request)
+        except FailureError as error:
+            raise _outputs_error(str(error)) from None
+        return ApplyReply(summary=self._changes.applied, outputs=selected)
 
     def resume(self) -> None:
         """Tries again whatever was left undone after tofu applied the plan."""
@@ -64,42 +71,43 @@ class ApplyRun:
         return self._want_outputs and self._outputs is None and self._failure is None
 
     async def _run(self) -> None:
-        # Until tofu says otherwise, so that no error on the way can later pass for success.
+        # The Apply counts as failed until tofu succeeds, so an exception cannot look like success.
         self._failure = Failure(kind=Failure.TOFU_FAILED, message="tofu apply did not run")
         try:
-            # Only a file that this apply writes may ever be pushed.
+            # An errored.tfstate from the upload or from an earlier Apply must never be pushed.
             await in_thread(remove, self._errored_state)
             if self._jobs.stopping.is_set():
                 raise StoppingError
             started, lapses = time.time(), self._tofu.lease.lapses
-            said = await self._tofu.apply(self._jobs.stopping)
+            result = await self._tofu.apply(self._parallelism, self._jobs.stopping)
         except FailureError as error:
             self._failure = error.failure
             raise
-        except OSError as error:  # untyped, it would pass for an Apply that may still be running
+        except OSError as error:
+            # Without a Failure, the controller would assume that tofu may still be running.
             failed = FailureError(Failure.TOFU_FAILED, f"tofu apply did not run: {error}")
             self._failure = failed.failure
             raise failed from None
         self._lock_windows.append(("OperationTypeApply", started, time.time()))
-        self.lost, self._first_cause = said.state_lost, said.why_not_saved
-        self.unsaved = said.status != 0 and not self.lost and self._errored_state.is_file()
-        self._failure = self._judge(said, lapsed=self._tofu.lease.lapses > lapses)
+        self.lost, self._first_cause = result.state_lost, result.why_not_saved
+        self.unsaved = not result.succeeded and not self.lost and self._errored_state.is_file()
+        self._failure = self._classify(result, lapsed=self._tofu.lease.lapses > lapses)
         with suppress(OSError):
             await in_thread(remove, self._tofu.files.plan)
         await self._finish()
 
-    def _judge(self, said: Transcript, *, lapsed: bool) -> Failure | None:
-        """The outcome, supposing that any unsaved state gets pushed."""
+    def _classify(self, result: CommandOutput, *, lapsed: bool) -> Failure | None:
+        """Returns how the Apply failed, if it did, on the assumption that its state gets saved."""
         if self.lost:
-            message = f"the new state could not be written anywhere\n{said.diagnostics()}"
+            message = f"the new state could not be written anywhere\n{result.diagnostics()}"
             return Failure(kind=Failure.STATE_LOST, message=message, may_hold_lock=True)
-        if said.status == 0 or (self.unsaved and said.only_saving_failed):
+        if result.succeeded or (self.unsaved and result.only_saving_failed):
             return None
-        failure = said.failure().failure
+        failure = result.failure().failure
         lease = self._tofu.lease
         interrupted = lapsed or self._jobs.stopping.is_set()
-        # The interrupt itself kills only a tofu that has not yet begun to work.
-        if said.killed and not (interrupted and said.status == -signal.SIGINT):
+        # SIGINT kills tofu only before it has set its handler, and so before it changes anything.
+        if result.killed and not (interrupted and result.status == -signal.SIGINT):
             failure.kind = Failure.TOFU_KILLED
             if lapsed:
                 failure.message = f"tofu was killed, because {lease.lapse}\n{failure.message}"
@@ -152,7 +160,7 @@ class ApplyRun:
             Failure.STATE_UNSAVED,
             f"the new state could not be saved, and exists only at {self._errored_state}\n"
             f"Keep this pod until the back end takes it, or copy the file out.\n"
-            f"{cut(self._first_cause, _FIRST_CAUSE_BYTES)}\n{cause}",
+            f"{shorten(self._first_cause, _FIRST_CAUSE_BYTES)}\n{cause}",
             may_hold_lock=True,
             first_cause=self._first_cause,
         )
@@ -161,16 +169,16 @@ class ApplyRun:
         if not self._unsaved_state:
             self._unsaved_state = await self._tofu.read_state_file(self._errored_state)
         # A refused push is also the only way to learn who holds the lock, on any back end.
-        said = await self._push()
-        if (lock := said.blocking_lock) and self._is_ours(lock):
+        result = await self._push()
+        if (lock := result.blocking_lock) and self._is_ours(lock):
             await self._tofu.force_unlock(lock.id)
-            said = await self._push()
-        # Nobody else could prove that a push's lock is ours, so the job includes releasing it.
-        if said.may_hold_lock or (said.status != 0 and not await self._already_saved()):
-            raise said.failure()
+            result = await self._push()
+        # The controller has no record of a push's lock and cannot release it, so try again here.
+        if result.may_hold_lock or (result.status != 0 and not await self._already_saved()):
+            raise result.failure()
 
     async def _already_saved(self) -> bool:
-        """A push that landed unacknowledged raised the serial, so that every later one fails."""
+        """Detects a push whose reply was lost. It raised the serial, so every later push fails."""
         try:
             saved = json.loads(await self._tofu.pull_state())
             ours = json.loads(self._unsaved_state)
@@ -178,7 +186,7 @@ class ApplyRun:
         except (FailureError, ValueError, KeyError):
             return False
 
-    async def _push(self) -> Transcript:
+    async def _push(self) -> CommandOutput:
         started = time.time()
         try:
             return await self._tofu.push_state(self._unsaved_state)
@@ -203,6 +211,10 @@ class ApplyRun:
             cause = f"the back end did not answer within {_OUTPUT_DEADLINE:.0f}s"
         except OSError as error:
             cause = f"the runner could not start tofu: {error}"
-        raise FailureError(
-            Failure.TOFU_FAILED, f"the apply succeeded, but its outputs could not be read\n{cause}"
-        )
+        raise _outputs_error(cause)
+
+
+def _outputs_error(cause: str) -> FailureError:
+    return FailureError(
+        Failure.TOFU_FAILED, f"the apply succeeded, but its outputs could not be read\n{cause}"
+    )

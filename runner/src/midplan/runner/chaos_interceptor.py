@@ -10,12 +10,12 @@ import structlog
 
 from midplan.runner.chaos import START, Rule
 from midplan.runner.failures import StatusError, StoppingError
-from midplan.runner.interceptor import Call, Interceptor
-from midplan.runner.jobs import either, is_set_within
+from midplan.runner.interceptors import Call, Interceptor
+from midplan.runner.jobs import is_set_within, wait_for_any
 
 log = structlog.get_logger()
 
-_AS_IF_KILLED = 137
+_SIGKILL_EXIT_CODE = 137
 
 
 class ChaosInterceptor(Interceptor):
@@ -26,24 +26,24 @@ class ChaosInterceptor(Interceptor):
         self._resumed = asyncio.Event()
 
     async def delay_start(self) -> None:
-        while rule := self._take(START):
-            _fired(rule)
+        while rule := self._next_rule(START):
+            _log_fired(rule)
             await is_set_within(self._stopping, rule.duration)
 
     def resume(self) -> None:
-        """Lets go the replies that are paused now, and no later ones."""
+        """Sends the replies that are paused now. A later reply can still be paused."""
         self._resumed.set()
         self._resumed = asyncio.Event()
 
     async def around(self, call: Call) -> object:
-        if (rule := self._take(call.method)) is None:
+        if (rule := self._next_rule(call.method)) is None:
             return await call.proceed()
         match rule.action:
             case "exit":
                 asyncio.get_running_loop().call_later(rule.duration, _exit, rule)
                 return await call.proceed()
             case "delay" | "hang":
-                _fired(rule)
+                _log_fired(rule)
                 seconds = rule.duration if rule.action == "delay" else None
                 if await is_set_within(self._stopping, seconds):
                     raise StoppingError
@@ -51,12 +51,12 @@ class ChaosInterceptor(Interceptor):
             case "drop":
                 with suppress(StatusError):
                     await call.proceed()
-                _fired(rule)
+                _log_fired(rule)
                 raise StatusError(grpc.StatusCode.UNAVAILABLE, "MIDPLAN_CHAOS dropped the reply")
             case "pause":
                 return await self._run_then_pause(call, rule)
             case code:
-                _fired(rule)
+                _log_fired(rule)
                 raise StatusError(grpc.StatusCode[code.upper()], f"MIDPLAN_CHAOS answered {code}")
 
     async def _run_then_pause(self, call: Call, rule: Rule) -> object:
@@ -70,12 +70,12 @@ class ChaosInterceptor(Interceptor):
 
     async def _pause(self, rule: Rule) -> None:
         resumed = self._resumed
-        _fired(rule)
-        await either(resumed, self._stopping)
+        _log_fired(rule)
+        await wait_for_any(resumed, self._stopping)
         if not resumed.is_set():
             raise StoppingError
 
-    def _take(self, method: str) -> Rule | None:
+    def _next_rule(self, method: str) -> Rule | None:
         for index, rule in enumerate(self._rules):
             if rule.method == method and self._hits_left[index]:
                 self._hits_left[index] -= 1
@@ -83,10 +83,10 @@ class ChaosInterceptor(Interceptor):
         return None
 
 
-def _fired(rule: Rule) -> None:
+def _log_fired(rule: Rule) -> None:
     log.warning("chaos.fired", method=rule.method, action=rule.action)
 
 
 def _exit(rule: Rule) -> None:
-    _fired(rule)
-    os._exit(_AS_IF_KILLED)
+    _log_fired(rule)
+    os._exit(_SIGKILL_EXIT_CODE)

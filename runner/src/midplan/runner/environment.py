@@ -1,4 +1,4 @@
-"""The environment that tofu runs in, and the name that it signs its locks with."""
+"""The environment that tofu runs in, and the owner's name that it writes into its locks."""
 
 import os
 import pwd
@@ -9,9 +9,10 @@ from pathlib import Path
 from midplan.base.variables import PREFIX
 from midplan.proto.v1.runner_pb2 import Identity
 
-# These would overrule what Init chose.
+# These variables would override the workspace and back end that Init chose.
 _DROPPED = ("TF_WORKSPACE", "TF_DATA_DIR")
 _FIXED = {"CHECKPOINT_DISABLE": "1", "TF_IN_AUTOMATION": "1", "TF_INPUT": "0"}
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 # A provider listens on a Unix socket in TMPDIR, and a socket's whole path must fit in 108 bytes.
 _TMPDIR_BYTES = 80
 
@@ -26,20 +27,34 @@ def tofu_environment(inherited: Mapping[str, str], work_dir: Path) -> dict[str, 
         for name, value in inherited.items()
         if name not in _DROPPED and not name.startswith(PREFIX)
     }
-    # For a uid with no passwd entry, some builds of tofu sign with $USER and others with nothing.
+    # For a uid with no passwd entry, some builds of tofu put $USER in a lock and others nothing.
     env |= {**_FIXED, "USER": _user_name()}
     for name, folder in (("HOME", work_dir / "home"), ("TMPDIR", work_dir / "tmp")):
         if not os.access(env.get(name, ""), os.W_OK | os.X_OK):
             folder.mkdir(exist_ok=True)
             env[name] = str(folder)
     if len(os.fsencode(env["TMPDIR"])) > _TMPDIR_BYTES:
-        # A short name for the same folder, for as long as this process lives.
+        # This is a short path to the same folder, and is valid while this process lives.
         env["TMPDIR"] = f"/proc/{os.getpid()}/fd/{os.open(env['TMPDIR'], os.O_DIRECTORY)}"
     if kubeconfig := env.get("KUBECONFIG"):
         env["KUBE_CONFIG_PATH"] = kubeconfig
     elif env.get("KUBERNETES_SERVICE_HOST"):
         env["KUBE_IN_CLUSTER_CONFIG"] = "true"
-    return env
+    return env | _proxy_exceptions(env)
+
+
+def _proxy_exceptions(env: Mapping[str, str]) -> dict[str, str]:
+    """Keeps the pod's own API server, which holds the default back end, from any proxy."""
+    host = env.get("KUBERNETES_SERVICE_HOST")
+    if not host or not any(name.lower() in _PROXIES for name in env):
+        return {}
+    exceptions = {}
+    # Go prefers the name in capitals, and curl and git prefer the other.
+    for name in "NO_PROXY", "no_proxy":
+        hosts = env.get(name) or env.get(name.swapcase(), "")
+        if hosts.strip() != "*":
+            exceptions[name] = f"{hosts},{host},kubernetes.default.svc".lstrip(",")
+    return exceptions
 
 
 def _user_name() -> str:

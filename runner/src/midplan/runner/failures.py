@@ -9,7 +9,7 @@ from midplan.proto.v1.runner_pb2 import Failure, Lock
 
 # gRPC starts to reject trailers at 8 KiB. The Failure grows by a third as base64, and the headline
 # travels twice: once beside it, and once percent-encoded, at up to three times its size.
-_MESSAGE_BYTES = 4096
+MESSAGE_BYTES = 4096
 _CAUSE_BYTES = 512
 _HEADLINE_BYTES = 200
 
@@ -36,7 +36,7 @@ class StatusError(Exception):
         self.code = code
 
     def status(self) -> grpc.Status:
-        headline = cut(str(self).partition("\n")[0], _HEADLINE_BYTES)
+        headline = shorten(str(self).partition("\n")[0], _HEADLINE_BYTES)
         return rpc_status.to_status(
             status_pb2.Status(code=self.code.value[0], message=headline, details=self._details())
         )
@@ -51,7 +51,7 @@ class StoppingError(StatusError):
 
 
 class FailureError(StatusError):
-    """Ends a call with a typed Failure. Secrets must be struck from `message` beforehand."""
+    """Ends a call with a typed Failure. The caller must already have redacted `message`."""
 
     def __init__(
         self,
@@ -62,10 +62,10 @@ class FailureError(StatusError):
         may_hold_lock: bool = False,
         first_cause: str = "",
     ) -> None:
-        message = cut(message, _MESSAGE_BYTES)
+        message = shorten(message, MESSAGE_BYTES)
         super().__init__(_CODES[kind], message)
         self.failure = Failure(kind=kind, message=message, lock=lock, may_hold_lock=may_hold_lock)
-        self.failure.first_cause = cut(first_cause, _CAUSE_BYTES)
+        self.failure.first_cause = shorten(first_cause, _CAUSE_BYTES)
 
     def _details(self) -> list[any_pb2.Any]:
         packed = any_pb2.Any()
@@ -81,10 +81,14 @@ def out_of_order(message: str) -> FailureError:
     return FailureError(Failure.OUT_OF_ORDER, message)
 
 
-def cut(text: str, limit: int) -> str:
-    """At most `limit` bytes of valid UTF-8, marked if anything is missing."""
+def shorten(text: str, limit: int) -> str:
+    """Returns at most `limit` bytes of valid UTF-8, with a mark where anything is missing.
+
+    It drops the middle, because an error names its subject first and its cause last.
+    """
     data = text.encode(errors="replace")
     if len(data) <= limit:
         return data.decode()
-    mark = " [cut]"
-    return data[: limit - len(mark)].decode(errors="ignore") + mark
+    mark = " [cut] "
+    half = (limit - len(mark)) // 2
+    return data[:half].decode(errors="ignore") + mark + data[-half:].decode(errors="ignore")

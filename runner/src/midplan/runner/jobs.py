@@ -1,4 +1,4 @@
-"""Work that must not end the instant its caller does.
+"""Runs work in tasks that can outlive the call that started it.
 
 gRPC cancels a handler when its client goes, but tofu still has to stop and unlock, and an Apply
 has to finish. So that work runs in tasks that belong to the runner, and handlers only wait.
@@ -19,12 +19,15 @@ class Jobs:
 
     def __init__(self) -> None:
         self.stopping = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._cancellable: set[asyncio.Task[Any]] = set()
 
     async def run(self, job: Callable[[], Awaitable[T]]) -> T:
-        """Cancels the job if the caller goes or the runner stops. Its clean-up keeps the turn."""
+        """Waits for the job, and cancels it if the caller disconnects or the runner stops.
+
+        The next job starts only after a cancelled one has finished its clean-up.
+        """
         if self.stopping.is_set():
             raise StoppingError
         task = self.start(job)
@@ -40,17 +43,17 @@ class Jobs:
     def start(self, job: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         """Starts a job that is never cancelled, and that `stop` waits for."""
 
-        async def in_turn() -> T:
-            async with self._turn:
+        async def run_when_free() -> T:
+            async with self._lock:
                 return await job()
 
-        task = asyncio.create_task(in_turn())
+        task = asyncio.create_task(run_when_free())
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
 
     async def stop(self) -> None:
-        """The deadline is the pod's grace period: giving up sooner could only lose state."""
+        """Waits for as long as the pod's grace period allows, since giving up could lose state."""
         self.stopping.set()
         for task in self._cancellable:
             _cancel_once(task)
@@ -72,7 +75,7 @@ def _cancel_once(task: asyncio.Task[Any]) -> None:
 
 
 async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
-    """Like `asyncio.to_thread`, but leaves no thread at work behind it when cancelled."""
+    """Works like `asyncio.to_thread`, but waits for the thread to finish even when cancelled."""
     future = asyncio.get_running_loop().run_in_executor(None, function, *args)
     try:
         return await asyncio.shield(future)
@@ -90,7 +93,7 @@ async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
     return True
 
 
-async def either(*events: asyncio.Event) -> None:
+async def wait_for_any(*events: asyncio.Event) -> None:
     waits = [asyncio.create_task(event.wait()) for event in events]
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -26,7 +26,7 @@ _MAX_SECONDS = 2**31 - 1
 
 
 class Lease:
-    """Until it has been held once it promises nothing, and so it stops nothing."""
+    """Renews the Lease, and stops tofu if renewal fails. A Lease never acquired stops nothing."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.must_interrupt = asyncio.Event()
@@ -37,32 +37,32 @@ class Lease:
         """Why the latest try to take or renew the Lease failed."""
         self._env = env
         self._terms = LeaseTerms()
-        self._asked = asyncio.Event()
+        self._requested = asyncio.Event()
         self._tried = asyncio.Event()
         self._holder: Holder | None = None
         self._uid = ""
 
     @property
     def seconds(self) -> float:
-        """The duration that was promised, or 0."""
+        """The Lease's duration, or 0 if it has never been held."""
         return self._holder.duration if self._holder else 0.0
 
     @property
     def lapse(self) -> str:
         return f"the runner could not renew its Lease ({self.problem})"
 
-    def ask(self, terms: LeaseTerms) -> None:
-        """The first terms stand for the life of the pod, since records may rely on them."""
+    def request(self, terms: LeaseTerms) -> None:
+        """Later terms are ignored, because the controller may have recorded the first ones."""
         named = terms.namespace and terms.pod_name and terms.pod_uid
         if not (named and 0 < terms.seconds <= _MAX_SECONDS):
             raise bad_input("a Lease needs the pod's namespace, name and UID, and a duration")
-        if not self._asked.is_set():
+        if not self._requested.is_set():
             self._terms, self.problem = terms, "the API server has not answered"
-            self._asked.set()
+            self._requested.set()
 
-    async def first_try(self) -> None:
+    async def wait_for_first_attempt(self) -> None:
         """The controller may rely on the Lease only once it has been told that it is held."""
-        if self._asked.is_set():
+        if self._requested.is_set():
             await is_set_within(self._tried, _FIRST_TRY_SECONDS)
 
     def require(self) -> None:
@@ -70,9 +70,9 @@ class Lease:
         if self._holder and self._holder.duty(_now()) != "work":
             raise FailureError(Failure.LEASE_LAPSED, self.lapse)
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         """Runs for as long as the runner does."""
-        await self._asked.wait()
+        await self._requested.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._enforce())
             await self._renew_regularly()
@@ -80,7 +80,7 @@ class Lease:
             self._tried.set()
 
     async def _enforce(self) -> None:
-        """It polls, because the event loop's timers stand still while the machine is suspended."""
+        """Polls the clock, because the event loop's timers stop while the machine is suspended."""
         while True:
             self._signal_duty()
             await asyncio.sleep(min(self._terms.seconds / 100, 1.0))
@@ -118,7 +118,8 @@ class Lease:
                 self._holder = (self._holder or Holder(seconds, sent_at)).renewed(sent_at)
                 self.problem = "it was paused, or the API server was slow"
                 self._signal_duty()
-            if self._holder or period > _FIRST_TRY_SECONDS:  # or else another try is worth the wait
+            # After a failure, Upload goes on waiting only if the next attempt comes soon enough.
+            if self._holder or period > _FIRST_TRY_SECONDS:
                 self._tried.set()
             await asyncio.sleep(sent_at + period - _now())
 
@@ -127,12 +128,12 @@ class Lease:
         terms = self._terms
         leases = f"/apis/coordination.k8s.io/v1/namespaces/{quote(terms.namespace, '')}/leases"
         path = f"{leases}/{quote(terms.pod_name, '')}"
-        # Once held it is never made again, because the controller revokes it by deleting it.
+        # The controller revokes a Lease by deleting it, so one that was held is never recreated.
         if self._holder is None:
             try:
                 await self._request(server, "POST", leases, self._manifest())
             except ApiError as error:
-                if error.status != 409:  # an earlier try made it
+                if error.status != 409:  # A conflict means that an earlier attempt created it.
                     raise
         lease = await self._request(server, "GET", path)
         if not (isinstance(lease, dict) and (uid := lease.get("metadata", {}).get("uid"))):

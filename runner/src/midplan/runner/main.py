@@ -10,7 +10,7 @@ from midplan.runner.settings import Settings, read_settings
 
 
 def main() -> None:
-    # PID 1 ignores a signal that has no handler, and the real ones come only after the imports.
+    # PID 1 ignores a signal that has no handler, and the real handlers are set after the imports.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
     try:
@@ -26,7 +26,7 @@ def _run(settings: Settings) -> None:
     # structlog imports rich if it can, for a renderer that is not used here. That is a quarter of
     # the time to start, and None makes the import fail at once.
     sys.modules["rich"] = None  # type: ignore[assignment]
-    gc.disable()  # importing makes many objects and no garbage
+    gc.disable()  # Importing makes many objects and no garbage, so collecting only wastes time.
 
     import asyncio
 

@@ -1,8 +1,14 @@
-"""One tofu process: its output, its signals and its end."""
+"""Runs one tofu process, signals it, and kills whatever it leaves running.
+
+tofu stays in the runner's process group, so that a signal to the group hits both, as the loss of a
+container would. Its leftover processes are found by their parent instead, which finds daemons too.
+"""
 
 import asyncio
+import ctypes
 import os
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +16,24 @@ from typing import cast
 
 import structlog
 
-from midplan.runner.jobs import either, is_set_within
-from midplan.runner.orphans import kill_orphans
+from midplan.runner.jobs import is_set_within, wait_for_any
 
 log = structlog.get_logger()
 
 STDOUT, STDERR = 1, 2
 
-# Each signal, and the seconds allowed for it to work. A plan that is blocked in a read ignores one
-# interrupt. It unlocks on the second, or gives up 5 s later. A blocked init ignores both.
+# A cancelled command gets these signals in turn, and so many seconds to exit after each. A plan
+# that is blocked in a read ignores one interrupt. It unlocks on the second, or gives up 5 s later.
+# A blocked init ignores both.
 _ESCALATION = ((signal.SIGINT, 0.5), (signal.SIGINT, 6.0), (signal.SIGKILL, 5.0))
 _PIPE_DEADLINE = 2.0
+_ORPHAN_DEADLINE = 5.0
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of its orphaned descendants, as PID 1 already is."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 async def run_process(
@@ -48,7 +61,7 @@ async def run_process(
     if stdin:
         pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
         pipe.write(stdin)
-        pipe.close()  # once it has all been read
+        pipe.close()  # The transport flushes its buffer before it closes.
     pid = transport.get_pid()
     log.info("tofu.started", command=argv[1], pid=pid)
 
@@ -59,15 +72,15 @@ async def run_process(
     killer = asyncio.create_task(kill_when_told())
     try:
         if interrupt:
-            await either(child.exited, *interrupt)
+            await wait_for_any(child.exited, *interrupt)
             child.send(pid, signal.SIGINT)
         await child.exited.wait()
     finally:
-        for number, patience in _ESCALATION:
+        for number, seconds in _ESCALATION:
             child.send(pid, number)
-            await is_set_within(child.exited, patience)
+            await is_set_within(child.exited, seconds)
         killer.cancel()
-        await kill_orphans()
+        await _kill_orphans()
         await is_set_within(child.drained, _PIPE_DEADLINE)
         transport.close()
         status = transport.get_returncode()
@@ -77,7 +90,7 @@ async def run_process(
 
 
 class _Child(asyncio.SubprocessProtocol):
-    """Tells exit from end of output, which `Process.wait` does not: an orphan can hold a pipe."""
+    """Reports the exit apart from the end of output, because an orphan can keep a pipe open."""
 
     def __init__(self, on_output: Callable[[int, bytes], None]) -> None:
         self.exited = asyncio.Event()
@@ -99,3 +112,32 @@ class _Child(asyncio.SubprocessProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.drained.set()
+
+
+async def _kill_orphans() -> None:
+    """Kills every child of the runner, so call it only when no tofu is running.
+
+    The children of a killed process become the runner's own, and the next round kills them.
+    """
+    deadline = time.monotonic() + _ORPHAN_DEADLINE
+    while _reap_children():
+        import psutil  # Few commands leave an orphan, so it is kept out of the runner's start.
+
+        children = psutil.Process().children()
+        if time.monotonic() > deadline:
+            log.warning("orphans.survived", pids=[child.pid for child in children])
+            return
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        await asyncio.sleep(0.01)
+
+
+def _reap_children() -> bool:
+    """Collects the dead children, and returns whether any live ones remain."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True

@@ -1,15 +1,23 @@
-"""Strikes secrets from text, in the spellings that tofu gives them.
+"""Redacts secrets from text, in each of the spellings that tofu gives them.
 
 tofu hides only what a module marks as sensitive, and whoever supplies a secret is often not the
 module's author.
+
+A secret, each of its lines and each of its JSON fields is redacted according to its length:
+
+- Four characters or more: wherever it appears.
+- Three characters: wherever it is a whole word.
+- One or two characters: wherever it stands as a value, such as in quotes, in a list, after `=` or
+  alone on a line. In a sentence it stays, or the secret "a" would make every message unreadable.
 """
 
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
+from midplan.proto.v1.runner_pb2 import InitRequest, Variable
 from midplan.runner import exact_json
 
 MARK = "[redacted]"
@@ -22,6 +30,9 @@ _CREDENTIAL = re.compile(
       | ://[^/\s:@"]*:(?P<url>[^/\s@"]+)@""",
     re.VERBOSE | re.IGNORECASE,
 )
+# An escaped line break or tab ends a word, although its last character is a letter.
+_AS_WORD = r"(?:(?<!\w)|(?<=\\[nrt]))(?=({})(?!\w))"
+_AS_VALUE = r"""(?m)(?:^|["'=:\[,]|[-+>] |\\n)[ \t]*({})(?=[ \t\r]*(?:$|["',\]}}\\]|->))"""
 _GO_JSON = {ord(char): f"\\u{ord(char):04x}" for char in "<>&\u2028\u2029"}
 _GO_QUOTED = dict(zip('\a\b\f\n\r\t\v"\\', 'abfnrtv"\\', strict=True))
 
@@ -29,18 +40,26 @@ _GO_QUOTED = dict(zip('\a\b\f\n\r\t\v"\\', 'abfnrtv"\\', strict=True))
 class Redactor:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._secrets = frozenset(secrets)
-        self._spellings = {
+        spellings = {
             spelling
             for secret in self._secrets
             for piece in _pieces(secret)
             for spelling in _spellings(piece)
         }
+        self._long = [spelling for spelling in spellings if len(spelling) > 3]
+        words = [spelling for spelling in spellings if len(spelling) == 3]
+        values = [spelling for spelling in spellings if len(spelling) < 3]
+        self._patterns = [
+            re.compile(pattern.format("|".join(map(re.escape, sorted(short, reverse=True)))))
+            for pattern, short in ((_AS_WORD, words), (_AS_VALUE, values))
+            if short
+        ]
 
     def including(self, secrets: Iterable[str]) -> "Redactor":
         return Redactor([*self._secrets, *secrets])
 
     def finds(self, text: str) -> bool:
-        return any(spelling in text for spelling in self._spellings)
+        return any(self._spans(text))
 
     def redact(self, text: str) -> str:
         # Replacing one secret at a time would leave the ends of two that overlap.
@@ -52,15 +71,34 @@ class Redactor:
         return "".join([*parts, text[position:]])
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        for spelling in self._spellings:
+        for spelling in self._long:
             start = text.find(spelling)
             while start >= 0:
                 yield start, start + len(spelling)
                 start = text.find(spelling, start + 1)
+        for pattern in self._patterns:
+            yield from (match.span(1) for match in pattern.finditer(text))
+
+
+def redactor_for(request: InitRequest, env: Mapping[str, str]) -> Redactor:
+    secrets = list(request.secrets)
+    secrets += [setting.value for setting in request.backend_settings if setting.secret]
+    files = [file.content.decode(errors="replace") for file in request.mapped_files]
+    proxies = [value for name, value in env.items() if name.lower().endswith("_proxy")]
+    found = [*secrets_in_value(secrets + files), *secrets_in_variables(request.variables)]
+    for config in request.cli_config, request.backend_hcl, *secrets, *files, *proxies:
+        found += secrets_in_config(config)
+    return Redactor(found)
+
+
+def secrets_in_variables(variables: Iterable[Variable]) -> Iterator[str]:
+    for variable in variables:
+        if variable.secret:
+            yield from secrets_in_value(exact_json.loads(variable.json_value))
 
 
 def secrets_in_value(value: object) -> Iterator[str]:
-    """Every string and number in a value read by `exact_json`. Keys are taken to be names."""
+    """Yields every string and number in a value from `exact_json`. Keys do not count as secret."""
     match value:
         case exact_json.Number(text):
             yield text
@@ -78,7 +116,7 @@ def secrets_in_value(value: object) -> Iterator[str]:
 
 
 def secrets_in_config(hcl: str) -> Iterator[str]:
-    """The credentials in a CLI or back-end configuration, even one that does not parse."""
+    """Yields the credentials in a configuration or a URL, even one that does not parse."""
     for match in _CREDENTIAL.finditer(hcl):
         if text := match["quoted"] or match["heredoc"] or match["bare"] or match["url"]:
             yield text
@@ -87,7 +125,7 @@ def secrets_in_config(hcl: str) -> Iterator[str]:
 
 
 def _pieces(secret: str) -> set[str]:
-    # A line of punctuation alone, such as a closing brace, tells nothing and appears everywhere.
+    # A line of punctuation alone, such as a closing brace, reveals nothing and is everywhere.
     lines = {line.strip() for line in secret.splitlines() if any(map(str.isalnum, line))}
     return {secret, *lines} if secret.strip() else set()
 
@@ -96,7 +134,7 @@ def _spellings(text: str) -> set[str]:
     # tofu normalises every string that it reads.
     plain = {text, unicodedata.normalize("NFC", text)}
     once = plain.union(*map(_escaped, plain))
-    # Twice covers a jsonencode() result that is then shown in quotes.
+    # A result of jsonencode() that is then shown in quotes has been escaped twice.
     return once.union(*map(_escaped, once))
 
 

@@ -13,16 +13,16 @@ from midplan.base.errors import MidplanError, UsageError
 from midplan.proto.v1 import runner_pb2, runner_pb2_grpc
 from midplan.runner.chaos_interceptor import ChaosInterceptor
 from midplan.runner.environment import tofu_environment
-from midplan.runner.gate import Gate
+from midplan.runner.interceptors import AuthAndLogInterceptor
 from midplan.runner.jobs import Jobs
 from midplan.runner.lease import Lease
-from midplan.runner.orphans import adopt_orphans
+from midplan.runner.process import adopt_orphans
 from midplan.runner.service import Runner
 from midplan.runner.settings import Keepalive, Settings
 
 log = structlog.get_logger()
 
-# By then every handler has its answer, and needs only to send it.
+# Once the jobs have stopped, every handler has its answer and needs only this long to send it.
 _FLUSH_SECONDS = 2.0
 _DRAIN_SECONDS = 60.0
 _NEVER_MS = 2**31 - 1
@@ -31,7 +31,8 @@ _NEVER_MS = 2**31 - 1
 async def serve(settings: Settings) -> int:
     """Returns the exit code."""
     jobs, lease = Jobs(), Lease(os.environ)
-    runner = Runner(settings.tofu, _prepare(settings.work_dir), settings.work_dir, jobs, lease)
+    env = _prepare_work_dir(settings.work_dir)
+    runner = Runner(settings.tofu, env, settings.work_dir, jobs, lease)
     credentials = _credentials(settings.tls_dir)
     chaos = ChaosInterceptor(settings.chaos, jobs.stopping)
     loop = asyncio.get_running_loop()
@@ -43,16 +44,17 @@ async def serve(settings: Settings) -> int:
     await chaos.delay_start()
     if jobs.stopping.is_set():
         return runner_pb2.EXIT_CODE_CLEAN
-    server = grpc.aio.server(interceptors=[Gate(), chaos], options=_options(settings.keepalive))
+    interceptors = [AuthAndLogInterceptor(), chaos]
+    server = grpc.aio.server(interceptors=interceptors, options=_options(settings.keepalive))
     runner_pb2_grpc.add_RunnerServicer_to_server(runner, server)
     checks = await _add_health(server)
     _listen(server, settings, credentials)
     await server.start()
     log.info("runner.listening", address=settings.address)
 
-    # Should keeping the Lease crash, the runner ends with it, since it could not keep its promise.
+    # If the Lease's task crashes, the runner exits, because nothing would stop tofu at a lapse.
     async with asyncio.TaskGroup() as tasks:
-        keeping = tasks.create_task(lease.keep())
+        lease_task = tasks.create_task(lease.run())
         await jobs.stopping.wait()
         log.info("runner.stopping")
         # The port stays open only so that a caller can re-attach to a stopping Apply. Otherwise it
@@ -61,15 +63,16 @@ async def serve(settings: Settings) -> int:
             tasks.create_task(server.stop(_DRAIN_SECONDS))
         await checks.enter_graceful_shutdown()
         await runner.stop()
-        await server.stop(_FLUSH_SECONDS)  # the shorter grace period wins
-        keeping.cancel()
+        await server.stop(_FLUSH_SECONDS)  # Of two calls to stop, the shorter grace applies.
+        lease_task.cancel()
     log.info("runner.stopped")
     return (
         runner_pb2.EXIT_CODE_STATE_LOST if runner.has_unsaved_state else runner_pb2.EXIT_CODE_CLEAN
     )
 
 
-def _prepare(work_dir: Path) -> dict[str, str]:
+def _prepare_work_dir(work_dir: Path) -> dict[str, str]:
+    """Returns the environment for tofu."""
     try:
         work_dir.mkdir(parents=True, exist_ok=True)
         if os.access(work_dir, os.W_OK):
@@ -97,7 +100,7 @@ def _credentials(folder: Path) -> grpc.ServerCredentials:
 
 def _options(keepalive: Keepalive | None) -> list[tuple[str, int]]:
     options = {
-        # Otherwise two runners can share one port, and neither is told.
+        # With port reuse, two runners could listen on one port, and neither would get an error.
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": 32 << 20,
         # By default a server hangs up on a client that pings during a quiet call.

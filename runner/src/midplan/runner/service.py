@@ -1,29 +1,30 @@
-"""The Runner service: which call may follow which, and what each one leaves behind."""
+"""The Runner service. It keeps the calls in order, and remembers the saved plan and each Apply."""
 
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.proto.v1.runner_pb2_grpc import RunnerServicer
+from midplan.runner import messages, readable_plan
 from midplan.runner.apply import ApplyRun
-from midplan.runner.describe import describe
 from midplan.runner.environment import identity
-from midplan.runner.failures import StoppingError, bad_input, out_of_order
+from midplan.runner.failures import StoppingError, out_of_order
 from midplan.runner.jobs import Jobs, in_thread
 from midplan.runner.lease import Lease
-from midplan.runner.tofu import Changes, Tofu
-from midplan.runner.tree import Limits
+from midplan.runner.plan import Changes, Json, changes_digest, summarize
+from midplan.runner.redaction import redactor_for, secrets_in_variables
+from midplan.runner.source_tree import Limits
+from midplan.runner.tofu import Tofu
 from midplan.runner.upload import receive
-from midplan.runner.workspace import Workspace, redactor_for
+from midplan.runner.variables import convert_text
+from midplan.runner.work_dir import WorkDir
 
 T = TypeVar("T")
 
 _KEPT_APPLIES = 16
-# These become tofu's arguments, so neither may look like a flag.
-_WORKSPACE = re.compile(r"(\w[\w.-]{0,199})?", re.ASCII)
-_LOCK_ID = re.compile(r"(?!-)[!-~]{1,200}")
+_FEATURES = [feature for feature in pb.Feature.values() if feature != pb.FEATURE_UNSPECIFIED]
 
 
 class Runner(RunnerServicer):
@@ -32,7 +33,7 @@ class Runner(RunnerServicer):
     ) -> None:
         self._program = program
         self._env = env
-        self._files = Workspace(work_dir)
+        self._files = WorkDir(work_dir, Path(env["HOME"]))
         self._jobs = jobs
         self._lease = lease
         self._uploaded = False
@@ -48,51 +49,43 @@ class Runner(RunnerServicer):
             self._forget_init()
             await in_thread(self._files.clear)
             requests, files = aiter(request_iterator), self._files
-            await receive(requests, files.source, files.spool, Limits(), self._lease.ask)
-            await self._lease.first_try()
+            await receive(requests, files.source, files.spool, Limits(), self._lease.request)
+            await self._lease.wait_for_first_attempt()
             self._uploaded = True
             return pb.UploadReply(identity=self._identity())
 
         return await self._between_applies(job)
 
     async def Init(self, request: pb.InitRequest, context: object) -> pb.InitReply:
-        if not _WORKSPACE.fullmatch(request.workspace):
-            raise bad_input(
-                f"{request.workspace[:200]!r} is not a workspace name. "
-                "Use up to 200 letters, digits and any of _.- and start with a letter or digit"
-            )
+        messages.check_init(request)
 
         async def job() -> pb.InitReply:
             if not self._uploaded:
                 raise out_of_order("there is no source. Call Upload first")
             self._forget_init()
-            redactor = await in_thread(redactor_for, request)
-            module = await in_thread(self._files.configure, request)
-            env = dict(self._env)
-            if request.cli_config:
-                env["TF_CLI_CONFIG_FILE"] = str(self._files.cli_config)
-            tofu = Tofu(self._program, env, self._files, module, redactor, self._lease)
-            await tofu.init(request.workspace)
+            tofu = await self._configure(request)
+            await tofu.init(request)
             self._tofu = tofu
             return pb.InitReply(identity=self._identity())
 
         return await self._between_applies(job)
 
     async def Plan(self, request: pb.PlanRequest, context: object) -> pb.PlanReply:
-        if not request.run_id:
-            raise bad_input("a Plan needs a run ID, by which Apply can name it")
+        messages.check_plan(request)
 
         async def job() -> pb.PlanReply:
             tofu = self._initialised()
             if request.run_id in self._applies:
                 raise out_of_order("that run ID has been applied. Plan under a new one")
             self._saved_plan = None
-            changes = await tofu.plan(destroy=request.destroy)
+            has_actions = await tofu.plan(request)
+            plan = await tofu.plan_as_json() if has_actions or request.describe else {}
+            changes = summarize(plan)
             reply = pb.PlanReply(has_changes=changes.any, summary=changes.planned)
             if request.describe:
-                reply.changes_digest, reply.readable = await describe(tofu)
+                reply.MergeFrom(await _describe(tofu, plan, as_json=request.readable_as_json))
             if request.want_outputs and not changes.any:
-                reply.outputs.extend(await tofu.outputs())
+                reply.outputs.extend(messages.select_outputs(await tofu.outputs(), request))
             self._saved_plan = (request.run_id, changes)
             reply.identity.CopyFrom(self._identity())
             return reply
@@ -101,24 +94,24 @@ class Runner(RunnerServicer):
 
     async def Apply(self, request: pb.ApplyRequest, context: object) -> pb.ApplyReply:
         if request.attach_only and request.run_id not in self._applies:
-            self._saved_plan = None  # or a first call that is still on its way could yet start it
+            # The original call may still be on its way, and must find no plan to apply.
+            self._saved_plan = None
         apply = self._applies.get(request.run_id) or self._start_apply(request)
         if request.attach_only and apply.unsaved:
             apply.resume()
             raise apply.unsaved_error("Another push has begun.")
-        return await apply.result(want_outputs=request.want_outputs)
+        return await apply.reply(request)
 
     async def ForceUnlock(
         self, request: pb.ForceUnlockRequest, context: object
     ) -> pb.ForceUnlockReply:
-        if not _LOCK_ID.fullmatch(request.lock_id):
-            raise bad_input(f"{request.lock_id[:200]!r} is not a lock ID. Use the lock's own")
+        messages.check_force_unlock(request)
 
         async def job() -> pb.ForceUnlockReply:
             await self._initialised().force_unlock(request.lock_id)
             return pb.ForceUnlockReply(identity=self._identity())
 
-        # Unsaved state is no bar here: someone else's lock may be what keeps it unsaved.
+        # This call is allowed while state is unsaved, because the lock may be what blocks the push.
         self._refuse_if_applying()
         return await self._jobs.run(job)
 
@@ -131,15 +124,30 @@ class Runner(RunnerServicer):
         return any(apply.unsaved or apply.lost for apply in self._applies.values())
 
     async def stop(self) -> None:
-        """Returns once no tofu is running, and unsaved state has had its last chance."""
+        """Returns once no tofu is running, after one last attempt to push unsaved state."""
         await self._jobs.stop()
         for apply in self._applies.values():
             if apply.unsaved:
                 apply.resume()
         await self._jobs.stop()
 
+    async def _configure(self, request: pb.InitRequest) -> Tofu:
+        """Writes the files that the request describes, and returns a tofu that will read them."""
+        files, env = self._files, dict(self._env)
+        if request.cli_config:
+            env["TF_CLI_CONFIG_FILE"] = str(files.cli_config)
+        redactor = await in_thread(redactor_for, request, env)
+        module = await in_thread(files.configure, request)
+        var_files = [await in_thread(files.find_var_file, name) for name in request.var_files]
+        tofu = Tofu(self._program, env, files, module, var_files, redactor, self._lease)
+        if converted := await convert_text(request.variables, tofu):
+            await in_thread(files.write_variables, [*request.variables, *converted])
+            redactor = await in_thread(redactor.including, secrets_in_variables(converted))
+        return replace(tofu, redactor=redactor)
+
     def _identity(self) -> pb.Identity:
         ours = identity()
+        ours.features.extend(_FEATURES)
         ours.lease_seconds = self._lease.seconds
         ours.why_no_lease = "" if self._lease.seconds else self._lease.problem
         return ours
@@ -149,9 +157,7 @@ class Runner(RunnerServicer):
         if self._saved_plan is None or self._saved_plan[0] != request.run_id:
             raise out_of_order(f"run {request.run_id[:200]!r} has no saved plan. Call Plan first")
         changes, self._saved_plan = self._saved_plan[1], None
-        apply = ApplyRun(
-            self._initialised(), changes, self._jobs, want_outputs=request.want_outputs
-        )
+        apply = ApplyRun(self._initialised(), changes, self._jobs, request)
         self._applies[request.run_id] = apply
         if len(self._applies) > _KEPT_APPLIES:
             del self._applies[next(iter(self._applies))]
@@ -188,3 +194,15 @@ class Runner(RunnerServicer):
         self._tofu = self._saved_plan = None
         for apply in self._applies.values():
             apply.superseded = True
+
+
+async def _describe(tofu: Tofu, plan: Json, *, as_json: bool) -> pb.PlanReply:
+    digest = await in_thread(changes_digest, plan, await tofu.planned_state())
+    if as_json:
+        readable = await in_thread(readable_plan.as_json, plan, tofu.redactor)
+    else:
+        shown = await tofu.plan_as_text()
+        readable = await in_thread(readable_plan.as_text, shown, plan, tofu.redactor)
+    return pb.PlanReply(
+        changes_digest=digest, readable=readable.text, readable_shortened=readable.shortened
+    )

@@ -1,87 +1,124 @@
-"""The tofu commands that the runner uses, bound to one initialised module."""
+"""The tofu commands that the runner uses, bound to one root module."""
 
 import asyncio
+import base64
 import json
+import re
+import shlex
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from midplan.proto.v1.runner_pb2 import Failure, Output
+from midplan.proto.v1.runner_pb2 import Failure, InitRequest, Output, PlanRequest
 from midplan.runner import exact_json
+from midplan.runner.command_output import CommandOutput
 from midplan.runner.failures import FailureError
 from midplan.runner.jobs import in_thread
 from midplan.runner.lease import Lease
-from midplan.runner.process import run_process
+from midplan.runner.plan import Json
+from midplan.runner.process import STDOUT, run_process
 from midplan.runner.redaction import Redactor
-from midplan.runner.transcript import Transcript
-from midplan.runner.workspace import Workspace
+from midplan.runner.work_dir import WorkDir
 
-# Waiting for a lock is the controller's business: it can say who holds it.
+# The controller does the waiting for a lock, because it can tell the user who holds it.
 _NO_WAIT = "-lock-timeout=0s"
-_HAS_CHANGES = 2
+_EXIT_HAS_CHANGES = 2
 _WRITES_STATE = ("init", "workspace select", "apply", "state push")
-# A client drops a reply of over 4 MiB, and cannot then tell what became of the call.
-_MAX_OUTPUT_BYTES = 3 << 20
-
-
-@dataclass(frozen=True)
-class Changes:
-    any: bool
-    add: int = 0
-    change: int = 0
-    destroy: int = 0
-
-    @property
-    def planned(self) -> str:
-        return f"{self.add} to add, {self.change} to change, {self.destroy} to destroy"
-
-    @property
-    def applied(self) -> str:
-        return f"{self.add} added, {self.change} changed, {self.destroy} destroyed"
+# tofu 1.12 prints warnings to standard output, even before and after a JSON document. The document
+# is either one line, or is indented and ends with a line that holds only a brace.
+_JSON_DOCUMENT = re.compile(rb"^\{[^\n]*\}$|^\{$.*?^\}$", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Tofu:
-    """A method that returns a Transcript leaves the verdict to its caller. The others raise."""
+    """A method that returns a CommandOutput does not raise if tofu fails. The others do."""
 
     program: str
     env: Mapping[str, str]
-    files: Workspace
+    files: WorkDir
     module: Path
+    var_files: Sequence[Path]
     redactor: Redactor
     lease: Lease
 
-    async def init(self, workspace: str) -> None:
-        _check(await self._run("init", "-json", _NO_WAIT))
-        if workspace not in ("", "default"):
-            _check(await self._run("workspace select", "-or-create", workspace))
+    async def variable_types(self) -> dict[str, Any]:
+        """Maps each name to a type such as "number" or ["list", "string"], or to None for `any`.
 
-    async def plan(self, *, destroy: bool) -> Changes:
-        flags = ["-json", _NO_WAIT, "-detailed-exitcode", f"-out={self.files.plan}"]
-        said = await self._run("plan", *flags, *["-destroy"] * destroy)
-        # A Go program that crashes also exits 2, but not after a summary.
-        if said.status != _HAS_CHANGES or said.changes is None:
-            _check(said)
-        counts = said.changes or {}
-        return Changes(
-            said.status == _HAS_CHANGES,
-            *(counts.get(key, 0) for key in ("add", "change", "remove")),
+        The result is empty before tofu 1.11, or if the module has an error, which init will report.
+        """
+        result = await self._run("show", "-json", "-module=.", capture=True)
+        if result.status != 0:
+            return {}
+        variables = json.loads(_json_in(result))["root_module"].get("variables", {})
+        return {name: variable.get("type") for name, variable in variables.items()}
+
+    async def hcl_to_json(self, expression: str) -> str | None:
+        """Evaluates a constant in a module of its own. Returns None if it is not one.
+
+        tofu's output is not logged, because an error can quote a part of a secret.
+        """
+        stdout = bytearray()
+
+        def keep_stdout(fd: int, data: bytes) -> None:
+            if fd == STDOUT:
+                stdout.extend(data)
+
+        status = await run_process(
+            [self.program, "console", "-no-color"],
+            cwd=await in_thread(self.files.write_scratch_module, expression),
+            env={name: value for name, value in self.env.items() if not name.startswith("TF_")},
+            on_output=keep_stdout,
+            # The console prints a string with HCL's escapes, and base64 needs none of them.
+            stdin=b"base64encode(jsonencode(var.value))\n",
         )
+        if status != 0:
+            return None
+        return base64.b64decode(stdout.split()[-1].strip(b'"')).decode()
 
-    async def apply(self, stopping: asyncio.Event) -> Transcript:
+    async def init(self, request: InitRequest) -> None:
+        # Back-end settings can be secret, so they go in the environment and not on the command
+        # line. Only init gets them, and init runs no provisioner.
+        settings = [f"-backend-config={s.name}={s.value}" for s in request.backend_settings]
+        arguments = f"{self.env.get('TF_CLI_ARGS_init', '')} {shlex.join(settings)}".strip()
+        with_settings = replace(self, env={**self.env, "TF_CLI_ARGS_init": arguments})
+        flags = ["-upgrade"] if request.upgrade else []
+        _check(await with_settings._run("init", "-json", _NO_WAIT, *flags))
+        if request.workspace not in ("", "default"):
+            _check(await self._run("workspace select", "-or-create", request.workspace))
+
+    async def plan(self, request: PlanRequest) -> bool:
+        """Saves a plan, and returns whether tofu found anything to do."""
+        flags = ["-json", "-detailed-exitcode", f"-out={self.files.plan}"]
+        flags.append(f"-lock-timeout={round(request.lock_timeout_seconds * 1000)}ms")
+        flags += [f"-target={address}" for address in request.targets]
+        if request.destroy:
+            flags.append("-destroy")
+        if request.skip_lock:
+            flags.append("-lock=false")
+        result = await self._run("plan", *flags)
+        # A Go program that crashes also exits with 2, but it prints no summary first.
+        if result.status == _EXIT_HAS_CHANGES and result.has_summary:
+            return True
+        _check(result)
+        return False
+
+    async def apply(self, parallelism: int, stopping: asyncio.Event) -> CommandOutput:
+        flags = ["-json", _NO_WAIT]
+        if parallelism:
+            flags.append(f"-parallelism={parallelism}")
         interrupt = stopping, self.lease.must_interrupt
-        return await self._run(
-            "apply", "-json", _NO_WAIT, str(self.files.plan), interrupt=interrupt
-        )
+        return await self._run("apply", *flags, str(self.files.plan), interrupt=interrupt)
 
-    async def push_state(self, state: bytes) -> Transcript:
-        """Through a pipe, so that state which was encrypted never lies on a disk in the clear."""
+    async def push_state(self, state: bytes) -> CommandOutput:
+        """Sends the state through a pipe, so that decrypted state is never written to a disk."""
         return await self._run("state push", _NO_WAIT, "-", stdin=state)
 
     async def read_state_file(self, file: Path) -> bytes:
-        """Returns it in the clear, which is the only form that `state push` can read.
+        """Returns the state decrypted, which is the only form that `state push` can read.
 
-        Only tofu can decrypt it, and only as a back end's state. So it becomes one for a moment.
+        tofu decrypts only a back end's state, so the file briefly becomes a local back end.
         """
         state = await in_thread(file.read_bytes)
         if "encrypted_data" not in json.loads(state):
@@ -100,26 +137,36 @@ class Tofu:
     async def force_unlock(self, lock_id: str) -> None:
         _check(await self._run("force-unlock", "-force", lock_id))
 
-    async def show_plan(self, *flags: str) -> bytes:
-        return await self._read("show", *flags, str(self.files.plan))
+    async def plan_as_text(self) -> str:
+        result = _check(await self._run("show", str(self.files.plan), capture=True))
+        return result.stdout.decode(errors="replace")
+
+    async def plan_as_json(self) -> Json:
+        document = await self._read_json("show", "-json", str(self.files.plan))
+        plan: Json = await in_thread(exact_json.loads, document)
+        return plan
+
+    async def planned_state(self) -> Json:
+        """Returns the state that the saved plan was made against."""
+        document = await in_thread(_state_in_plan, self.files.plan)
+        if document is None:
+            document = await self.pull_state()
+        state: Json = await in_thread(exact_json.loads, document.strip() or b"{}")
+        return state
 
     async def pull_state(self) -> bytes:
-        return await self._read("state pull")
+        return await self._read_json("state pull")
 
     async def outputs(self) -> list[Output]:
-        outputs = exact_json.loads(await self._read("output", "-json"))
-        found = [
-            Output(name=name, json_value=exact_json.dumps(output["value"]))
-            for name, output in outputs.items()
+        outputs = exact_json.loads(await self._read_json("output", "-json"))
+        values = {name: exact_json.dumps(output["value"]) for name, output in outputs.items()}
+        return [
+            Output(name=name, json_value=value, size=len(value.encode()))
+            for name, value in values.items()
         ]
-        if sum(output.ByteSize() for output in found) > _MAX_OUTPUT_BYTES:
-            largest = max(found, key=Output.ByteSize).name
-            message = f"the outputs are over the limit of 3 MiB. The largest is {largest}"
-            raise FailureError(Failure.TOFU_FAILED, f"{message}: shrink it or remove it")
-        return found
 
-    async def _read(self, command: str, *args: str) -> bytes:
-        return bytes(_check(await self._run(command, *args, capture=True)).stdout)
+    async def _read_json(self, command: str, *args: str) -> bytes:
+        return _json_in(_check(await self._run(command, *args, capture=True)))
 
     async def _run(
         self,
@@ -128,30 +175,44 @@ class Tofu:
         capture: bool = False,
         interrupt: Sequence[asyncio.Event] = (),
         stdin: bytes = b"",
-    ) -> Transcript:
+    ) -> CommandOutput:
         if writes_state := command in _WRITES_STATE:
             self.lease.require()
         # Every command gets the variables, since back ends and state encryption may use them.
-        # Named on the command line, they beat any tfvars file in the module.
-        common = ["-no-color", f"-var-file={self.files.variables}"]
-        said = Transcript(command, self.redactor, capture=capture)
+        # A file named on the command line overrides the tfvars files that tofu finds by itself.
+        var_files = [f"-var-file={file}" for file in (self.files.variables, *self.var_files)]
+        result = CommandOutput(command, self.redactor, capture=capture)
         status = await run_process(
-            [self.program, *command.split(), *common, *args],
+            [self.program, *command.split(), "-no-color", *var_files, *args],
             cwd=self.module,
             env=self.env,
-            on_output=said.feed,
+            on_output=result.feed,
             interrupt=interrupt,
             kill=self.lease.must_kill if writes_state else None,
             stdin=stdin,
         )
-        said.finish(status)
-        if writes_state and not interrupt and said.killed and self.lease.must_kill.is_set():
+        result.finish(status)
+        if writes_state and not interrupt and result.killed and self.lease.must_kill.is_set():
             message = f"tofu {command} was killed, because {self.lease.lapse}"
             raise FailureError(Failure.LEASE_LAPSED, message, may_hold_lock=True)
-        return said
+        return result
 
 
-def _check(said: Transcript) -> Transcript:
-    if said.status != 0:
-        raise said.failure()
-    return said
+def _check(result: CommandOutput) -> CommandOutput:
+    if result.status != 0:
+        raise result.failure()
+    return result
+
+
+def _json_in(result: CommandOutput) -> bytes:
+    match = _JSON_DOCUMENT.search(result.stdout)
+    return bytes(match[0]) if match else b""
+
+
+def _state_in_plan(plan: Path) -> bytes | None:
+    """Returns None if the plan is encrypted, and so is not a zip file."""
+    try:
+        with zipfile.ZipFile(plan) as archive:
+            return archive.read("tfstate")
+    except (zipfile.BadZipFile, KeyError):
+        return None

@@ -1,16 +1,20 @@
-"""Receives an Upload: to disk first, and into the source folder only once it is proven whole."""
+"""Receives an Upload. Each file goes into the source folder only after its digest is checked."""
 
 import hashlib
 import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import Any
 
 from midplan.proto.v1.runner_pb2 import Failure, File, LeaseTerms, Manifest, UploadRequest
 from midplan.runner.failures import FailureError, bad_input
 from midplan.runner.jobs import in_thread
-from midplan.runner.tree import MIB, Limits, Tree, relative_path
+from midplan.runner.source_tree import MIB, Limits, SourceTree, relative_path
 
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
+# These are the algorithms that Flux's source-controller can be told to use.
+_DIGEST = re.compile(
+    r"(sha256|blake3):[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}|sha1:[0-9a-f]{40}"
+)
 
 
 async def receive(
@@ -28,13 +32,14 @@ async def receive(
     _check(first.manifest, limits)
     if first.manifest.HasField("lease"):
         on_lease(first.manifest.lease)
-    body, tree = _Body(requests), Tree(source, limits)
+    body, tree = _Body(requests), SourceTree(source, limits)
     try:
         for file in first.manifest.files:
             await _spool(file, body, spool)
             await in_thread(tree.unpack if file.archive else tree.move_in, file.name, spool)
         if await body.read(1):
             raise _corrupt("it is longer than its manifest says")
+        await in_thread(tree.make_symlinks)
     finally:
         await in_thread(spool.unlink, True)
 
@@ -53,19 +58,19 @@ def _check(manifest: Manifest, limits: Limits) -> None:
         if not _DIGEST.fullmatch(file.digest.lower()):
             raise bad_input(
                 f"{file.name[:200]!r} has the digest {file.digest[:140]!r}. "
-                "Write sha256:HEX, sha384:HEX or sha512:HEX"
+                "Write ALGORITHM:HEX, with sha256, sha384, sha512, blake3 or sha1"
             )
 
 
 class _Body:
-    """The chunks as one run of bytes, since a chunk may span files."""
+    """Joins the chunks into one stream of bytes, since a chunk may span files."""
 
     def __init__(self, requests: AsyncIterator[UploadRequest]) -> None:
         self._requests = requests
         self._rest = memoryview(b"")
 
     async def read(self, limit: int) -> memoryview:
-        """Empty only at the end."""
+        """Returns up to `limit` bytes, and no bytes only at the end of the stream."""
         while not self._rest and (request := await anext(self._requests, None)) is not None:
             if request.HasField("manifest"):
                 raise bad_input("an upload must have only one manifest")
@@ -76,7 +81,7 @@ class _Body:
 
 async def _spool(file: File, body: _Body, spool: Path) -> None:
     algorithm, _, expected = file.digest.lower().partition(":")
-    digest, left = hashlib.new(algorithm), file.length
+    digest, left = _new_hash(algorithm), file.length
     with await in_thread(spool.open, "wb") as out:
 
         def store(data: memoryview) -> None:
@@ -91,6 +96,14 @@ async def _spool(file: File, body: _Body, spool: Path) -> None:
     if digest.hexdigest() != expected:
         actual = f"{algorithm}:{digest.hexdigest()}"
         raise _corrupt(f"{file.name[:200]!r} has the digest {actual}, not {file.digest}")
+
+
+def _new_hash(algorithm: str) -> Any:
+    if algorithm != "blake3":
+        return hashlib.new(algorithm)
+    from blake3 import blake3  # Few sources use it, so it is kept out of the runner's start.
+
+    return blake3()
 
 
 def _corrupt(cause: str) -> FailureError:

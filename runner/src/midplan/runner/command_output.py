@@ -1,8 +1,7 @@
-"""What one tofu command said. This is the only place where tofu's text is parsed."""
+"""The output of one tofu command. This is the only place where tofu's messages are parsed."""
 
 import json
 import re
-from collections import deque
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -10,18 +9,22 @@ from typing import Any
 import structlog
 
 from midplan.proto.v1.runner_pb2 import Failure, Lock
-from midplan.runner.failures import FailureError, cut
+from midplan.runner.failures import MESSAGE_BYTES, FailureError, shorten
 from midplan.runner.process import STDERR, STDOUT
 from midplan.runner.redaction import Redactor
 
 log = structlog.get_logger()
 
 _LOG_LINE_BYTES = 16 * 1024
-_PLAIN_LINES = 100
+_FIRST_PLAIN_LINES = 20
+_LAST_PLAIN_LINES = 100
+_LEAST_ERROR_BYTES = 512
 _CANNOT_LOCK = "Error acquiring the state lock"
 _CANNOT_UNLOCK = "Error releasing the state lock"
 _CANNOT_SAVE = ("Failed to save state", "Failed to persist state to backend")
 _CANNOT_WRITE_FILE = "Failed to create local state file"
+# Since 1.12, tofu reports this as an error after a destroy that did just what its plan said.
+_FORGOT_INSTANCES = "Destroy was successful but left behind forgotten instances"
 _LOCK_INFO = re.compile(
     r"Lock Info:\s+ID: *(?P<id>\S+)\s+Path:.*\s+Operation: *(?P<operation>.*)\s+"
     r"Who: *(?P<owner>.*)\s+Version:.*\s+"
@@ -35,26 +38,26 @@ _HOLDER_UNKNOWN = re.compile(r"failed\s+to\s+(unmarshal|read)\s+body")
 class Diagnostic:
     severity: str
     summary: str
-    place: str
+    location: str
     detail: str
 
     def __str__(self) -> str:
-        place = f" ({self.place})" if self.place else ""
-        return f"{self.severity.title()}: {self.summary}{place}\n{self.detail}".strip()
+        location = f" ({self.location})" if self.location else ""
+        return f"{self.severity.title()}: {self.summary}{location}\n{self.detail}".strip()
 
 
-class Transcript:
+class CommandOutput:
     """Logs each line as it arrives. With `capture`, standard output is kept and never logged."""
 
     def __init__(self, command: str, redactor: Redactor, *, capture: bool) -> None:
         self.command = command
         self.status = 0
         self.stdout = bytearray()
-        self.changes: dict[str, Any] | None = None
+        self.has_summary = False
         self._redactor = redactor
         self._capture = capture
         self._errors: list[Diagnostic] = []
-        self._plain: deque[str] = deque(maxlen=_PLAIN_LINES)
+        self._plain: list[str] = []
         self._partial = {STDOUT: bytearray(), STDERR: bytearray()}
 
     def feed(self, fd: int, data: bytes) -> None:
@@ -73,14 +76,17 @@ class Transcript:
             self._read(fd, self._partial[fd].decode(errors="replace"))
 
     @property
+    def succeeded(self) -> bool:
+        return self.status == 0 or self._has_only_errors(_FORGOT_INSTANCES)
+
+    @property
     def killed(self) -> bool:
-        """By a signal or a crash: tofu's own failures all exit 1."""
+        """Whether a signal or a crash ended tofu. It exits with 1 for every error of its own."""
         return self.status not in (0, 1)
 
     @property
     def only_saving_failed(self) -> bool:
-        summaries = {error.summary for error in self._errors}
-        return self.status == 1 and bool(summaries) and summaries <= {*_CANNOT_SAVE, _CANNOT_UNLOCK}
+        return self._has_only_errors(*_CANNOT_SAVE, _CANNOT_UNLOCK, _FORGOT_INSTANCES)
 
     @property
     def why_not_saved(self) -> str:
@@ -97,7 +103,7 @@ class Transcript:
     def may_hold_lock(self) -> bool:
         text = self._backend_errors()
         # A request for the lock that got no answer may still have been granted.
-        # init has no set words for that, so any failure of its may be one.
+        # init has no fixed message for that case, so any failure of init may be one.
         asked = _CANNOT_LOCK in text or self.command == "init"
         unanswered = asked and "Lock Info:" not in text
         return self.killed or unanswered or _CANNOT_UNLOCK in text
@@ -110,18 +116,22 @@ class Transcript:
             return None
         created = datetime.strptime(f"{match['time']} {match['zone']}", "%Y-%m-%d %H:%M:%S %z")
         return Lock(
-            id=cut(match["id"], 128),
-            owner=cut(match["owner"], 256),
-            operation=cut(match["operation"], 64),
+            id=shorten(match["id"], 128),
+            owner=shorten(match["owner"], 256),
+            operation=shorten(match["operation"], 64),
             created=created.timestamp() + float(match["fraction"] or 0),
         )
 
     def diagnostics(self) -> str:
-        text = "\n\n".join(map(str, self._errors)) or "\n".join(self._plain)
+        errors = [self._redactor.redact(str(error)) for error in self._errors]
+        if len("\n\n".join(errors).encode(errors="replace")) > MESSAGE_BYTES:
+            # Each error is shortened by itself, so that each keeps the cause at its end.
+            share = max(MESSAGE_BYTES // len(errors) - len("\n\n"), _LEAST_ERROR_BYTES)
+            errors = [shorten(error, share) for error in errors]
+        text = "\n\n".join(errors) or self._redactor.redact("\n".join(self._plain))
         if self.status < 0:
             text = f"tofu {self.command} was killed by signal {-self.status}\n{text}"
-        text = text.strip() or f"tofu {self.command} exited with status {self.status}"
-        return self._redactor.redact(text)
+        return text.strip() or f"tofu {self.command} exited with status {self.status}"
 
     def failure(self) -> FailureError:
         lock = self.blocking_lock
@@ -132,10 +142,14 @@ class Transcript:
             may_hold_lock=self.may_hold_lock,
         )
 
+    def _has_only_errors(self, *summaries: str) -> bool:
+        found = {error.summary for error in self._errors}
+        return self.status == 1 and bool(found) and found <= set(summaries)
+
     def _backend_errors(self) -> str:
-        # An error with a place is the module's, and may quote some other tofu's lock.
+        # An error with a source location comes from the module, and may quote another tofu's lock.
         if self._errors:
-            return "\n".join(str(error) for error in self._errors if not error.place)
+            return "\n".join(str(error) for error in self._errors if not error.location)
         return "\n".join(self._plain)
 
     def _read(self, fd: int, line: str) -> None:
@@ -143,6 +157,8 @@ class Transcript:
             return
         if (event := _event(line) if fd == STDOUT else None) is None:
             self._plain.append(line)
+            if len(self._plain) > _FIRST_PLAIN_LINES + _LAST_PLAIN_LINES:
+                self._plain[_FIRST_PLAIN_LINES : _FIRST_PLAIN_LINES + 2] = ["[cut]"]
         elif event.get("type") == "diagnostic":
             diagnostic = _diagnostic(event["diagnostic"])
             if diagnostic.severity == "error":
@@ -150,15 +166,16 @@ class Transcript:
             line = str(diagnostic)
         else:
             if event.get("type") == "change_summary":
-                self.changes = event["changes"]
+                self.has_summary = True
             # The other fields can hold the values of outputs, or a whole state.
             line = event["@message"]
-            if event.get("@level") == "error" and self.command == "init":  # it has no diagnostic
+            # init reports some errors as a bare message, with no diagnostic.
+            if event.get("@level") == "error" and self.command == "init":
                 summary, _, detail = line.strip().partition("\n")
                 self._errors.append(
                     Diagnostic("error", summary.removeprefix("Error: "), "", detail)
                 )
-        line = cut(self._redactor.redact(line), _LOG_LINE_BYTES)
+        line = shorten(self._redactor.redact(line), _LOG_LINE_BYTES)
         log.info("tofu.output", command=self.command, line=line)
 
 
@@ -172,5 +189,5 @@ def _event(line: str) -> dict[str, Any] | None:
 
 def _diagnostic(fields: dict[str, Any]) -> Diagnostic:
     span = fields.get("range")
-    place = f"{span['filename']}:{span['start']['line']}" if span else fields.get("address", "")
-    return Diagnostic(fields["severity"], fields["summary"], place, fields.get("detail", ""))
+    location = f"{span['filename']}:{span['start']['line']}" if span else fields.get("address", "")
+    return Diagnostic(fields["severity"], fields["summary"], location, fields.get("detail", ""))

@@ -1,14 +1,16 @@
 """Builds a folder from untrusted names and archives, within limits.
 
-Only plain files and folders are ever made. With no link anywhere in the tree, a relative name
-without `..` cannot lead out of it.
+Symbolic links are made last, so no file is ever written through one. Until then, a relative name
+without `..` cannot lead out of the folder.
 """
 
 import errno
 import gzip
+import os
 import shutil
 import tarfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -40,8 +42,8 @@ def relative_path(name: str) -> PurePosixPath:
     return path
 
 
-class Tree:
-    """Its methods block. A later file replaces an earlier one of the same name."""
+class SourceTree:
+    """A later file replaces an earlier one of the same name. Every method blocks."""
 
     def __init__(self, root: Path, limits: Limits) -> None:
         self._root = root
@@ -49,13 +51,14 @@ class Tree:
         self._bytes = 0
         self._entries = 0
         self._folders = {PurePosixPath()}
+        self._symlinks: dict[Path, tarfile.TarInfo] = {}
 
     def move_in(self, name: str, file: Path) -> None:
         self._count(file.stat().st_size)
         try:
-            file.replace(self._place(name))
+            file.replace(self._make_room(name))
         except OSError as error:
-            raise _unwritable(name, error) from None
+            raise write_error(name, error) from None
 
     def unpack(self, name: str, file: Path) -> None:
         # Each entry may add a header, an extended header and padding to the files' own bytes.
@@ -75,33 +78,77 @@ class Tree:
                 f"{name[:200]!r} is not a readable gzipped tar: {why}. Make it with `tar czf`"
             ) from None
 
+    def make_symlinks(self) -> None:
+        """Call this once, after the last file."""
+        for path, member in self._symlinks.items():
+            try:
+                path.symlink_to(member.linkname)
+            except OSError as error:
+                raise write_error(member.name, error) from None
+            except ValueError:
+                raise _bad_link(member, "has a NUL character") from None
+        # One link can change where another leads, so they are checked only once they all exist.
+        for path, member in self._symlinks.items():
+            try:
+                # The filter takes a link that it cannot follow to be harmless, so follow it here.
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    path.stat()
+                    os.path.realpath(path, strict=True)
+                tarfile.data_filter(member, str(self._root))
+            except tarfile.FilterError:
+                raise _bad_link(member, "leads outside the source") from None
+            except OSError as error:
+                raise _bad_link(member, f"cannot be followed ({error.strerror})") from None
+
     def _extract(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        if not (member.isdir() or member.isreg()) or member.issparse() or member.size < 0:
+        supported = member.isdir() or member.isreg() or member.issym() or member.islnk()
+        if not supported or member.issparse() or member.size < 0:
             raise bad_input(
-                f"{member.name[:200]!r} in the archive is a link or a special file. "
-                "Pack only plain files and folders: `tar --dereference --hard-dereference`"
+                f"{member.name[:200]!r} in the archive is a special file. "
+                "Pack only plain files, folders and links"
             )
         self._count(member.size)
+        if member.islnk() and PurePosixPath(member.linkname) == PurePosixPath(member.name):
+            return  # tar stores a file that it was given twice as a hard link to itself.
         try:
-            target = self._place(member.name)
+            target = self._make_room(member.name)
             if member.isdir():
                 target.mkdir(exist_ok=True)
                 self._folders.add(relative_path(member.name))
+            elif member.issym():
+                self._symlinks[target] = member
+            elif member.islnk():
+                self._hard_link(target, member)
             elif content := archive.extractfile(member):
                 _write(target, content, executable=bool(member.mode & 0o111))
         except gzip.BadGzipFile:
             raise
         except OSError as error:
-            raise _unwritable(member.name, error) from None
+            raise write_error(member.name, error) from None
 
-    def _place(self, name: str) -> Path:
+    def _hard_link(self, target: Path, member: tarfile.TarInfo) -> None:
+        original = self._root / relative_path(member.linkname)
+        if symlink := self._symlinks.get(original):
+            self._symlinks[target] = symlink.replace(name=member.name)
+        elif original.is_file():
+            target.hardlink_to(original)
+        else:
+            raise _bad_link(member, "names no earlier file")
+
+    def _make_room(self, name: str) -> Path:
+        """Makes the folders above `name`, and removes any earlier file or link of that name."""
         path = relative_path(name)
         for folder in reversed(path.parents):
             if folder not in self._folders:
                 self._count(0)
                 (self._root / folder).mkdir()
                 self._folders.add(folder)
-        return self._root / path
+        target = self._root / path
+        self._symlinks.pop(target, None)
+        if path not in self._folders:
+            # Writing over the file in place would also change its hard links.
+            target.unlink(missing_ok=True)
+        return target
 
     def _count(self, size: int) -> None:
         self._entries += 1
@@ -137,7 +184,14 @@ def _write(target: Path, content: IO[bytes], *, executable: bool) -> None:
     target.chmod(0o755 if executable else 0o644)
 
 
-def _unwritable(name: str, error: OSError) -> FailureError:
+def _bad_link(member: tarfile.TarInfo, problem: str) -> FailureError:
+    return bad_input(
+        f"the link from {member.name[:200]!r} to {member.linkname[:200]!r} {problem}. "
+        "Point it at a relative path inside the archive, or pack with `tar --dereference`"
+    )
+
+
+def write_error(name: str, error: OSError) -> FailureError:
     cause = f"cannot write {name[:200]!r}: {error.strerror}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
         return FailureError(Failure.RUNNER_FAILED, f"{cause} Check the runner's disk")

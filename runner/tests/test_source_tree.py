@@ -8,7 +8,7 @@ import pytest
 
 from midplan.proto.v1.runner_pb2 import Failure
 from midplan.runner.failures import FailureError
-from midplan.runner.tree import Limits, Tree
+from midplan.runner.source_tree import Limits, SourceTree
 
 LIMITS = Limits(expanded_bytes=1000, entries=5)
 
@@ -18,6 +18,14 @@ def entry(name: str, **fields) -> tarfile.TarInfo:
     for key, value in fields.items():
         setattr(member, key, value)
     return member
+
+
+def symlink(name: str, target: str) -> tarfile.TarInfo:
+    return entry(name, type=tarfile.SYMTYPE, linkname=target)
+
+
+def hard_link(name: str, target: str) -> tarfile.TarInfo:
+    return entry(name, type=tarfile.LNKTYPE, linkname=target)
 
 
 def pack(*members: tarfile.TarInfo) -> bytes:
@@ -31,11 +39,12 @@ def pack(*members: tarfile.TarInfo) -> bytes:
 @pytest.fixture
 def unpack(tmp_path):
     (tmp_path / "root").mkdir()
-    tree = Tree(tmp_path / "root", LIMITS)
+    tree = SourceTree(tmp_path / "root", LIMITS)
 
     def unpack(data: bytes) -> None:
         (tmp_path / "upload").write_bytes(data)
         tree.unpack("source.tar.gz", tmp_path / "upload")
+        tree.make_symlinks()
 
     return unpack
 
@@ -53,8 +62,15 @@ def test_an_archive_at_the_limits_is_unpacked_with_tame_modes(unpack, tmp_path):
     [
         ([entry("../escaped")], "outside the source"),
         ([entry("a/../../escaped")], "outside the source"),
-        ([entry("a", type=tarfile.SYMTYPE, linkname=".."), entry("a/escaped")], "a link"),
-        ([entry("a", type=tarfile.LNKTYPE, linkname="../upload")], "a link"),
+        ([symlink("a", ".."), entry("a/escaped")], "both a file and a folder"),
+        ([symlink("a", "../upload")], "leads outside"),
+        ([symlink("a", "/nowhere")], "leads outside"),
+        ([symlink("a", "b/.."), symlink("b", ".")], "leads outside"),
+        ([symlink("d/a", "../b"), hard_link("c", "d/a")], "leads outside"),
+        ([symlink("a", "b"), symlink("b", "a")], "cannot be followed"),
+        ([hard_link("a", "../upload")], "outside the source"),
+        ([hard_link("a", "missing")], "no earlier file"),
+        ([symlink(name, "x") for name in "abcdef"], "more than 5"),
         ([entry("a", type=tarfile.CHRTYPE)], "special file"),
         ([entry("a", type=tarfile.FIFOTYPE)], "special file"),
         ([entry("a", size=500), entry("b", size=501)], "expands past"),
@@ -71,6 +87,18 @@ def test_a_bad_archive_is_refused_with_its_cause(unpack, tmp_path, members, caus
         unpack(pack(*members))
     assert raised.value.failure.kind == Failure.BAD_INPUT
     assert {path.name for path in tmp_path.iterdir()} == {"root", "upload"}
+
+
+def test_a_symbolic_link_may_come_before_its_target_or_have_none(unpack, tmp_path):
+    unpack(pack(symlink("d/a", "../b"), entry("b", size=3), symlink("dangling", "missing")))
+    assert (tmp_path / "root/d/a").read_bytes() == b"xxx"
+    assert str((tmp_path / "root/dangling").readlink()) == "missing"
+
+
+@pytest.mark.parametrize("link", [symlink, hard_link])
+def test_a_later_file_replaces_a_link_and_not_its_target(unpack, tmp_path, link):
+    unpack(pack(entry("a", size=1), hard_link("a", "./a"), link("b", "a"), entry("b", size=2)))
+    assert [(tmp_path / "root" / name).read_bytes() for name in "ab"] == [b"x", b"xx"]
 
 
 def test_an_absolute_name_is_refused(unpack, tmp_path):
