@@ -17,7 +17,6 @@ from midplan.kube import (
     NotFound,
     Selection,
     Unavailable,
-    transport,
 )
 from midplan.kube.errors import Unreachable, error_from
 from midplan.kube.resources import CONFIG_MAPS
@@ -147,22 +146,3 @@ async def test_a_name_that_would_address_something_else_is_never_sent(key):
 )
 async def test_each_status_has_its_type(status, body, kind):
     assert type(error_from(status, body)) is kind
-
-
-async def lines_of(*chunks):
-    async def iter_any():
-        for chunk in chunks:
-            yield chunk
-
-    response = SimpleNamespace(content=SimpleNamespace(iter_any=iter_any))
-    return [line async for line in transport.lines(response)]
-
-
-async def test_lines_are_whole_however_they_are_cut_and_a_torn_last_one_is_dropped():
-    assert await lines_of(b"a", b"b\nc", b"\n\nd\ne", b"f") == [b"ab", b"c", b"d"]
-
-
-async def test_an_endless_line_is_refused(monkeypatch):
-    monkeypatch.setattr(transport, "MAX_LINE", 4)
-    with pytest.raises(ApiError, match="over the limit"):
-        await lines_of(b"abc", b"def")

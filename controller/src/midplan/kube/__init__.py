@@ -1,4 +1,7 @@
-"""The only door to the Kubernetes API: typed errors, deadlines, retries and watches."""
+"""A Kubernetes API client with typed errors, deadlines, retries and watches.
+
+No other package of midplan imports the `kubernetes` library.
+"""
 
 from midplan.kube import resources
 from midplan.kube.client import Client, Listing, connect

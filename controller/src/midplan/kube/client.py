@@ -1,7 +1,7 @@
-"""The API's verbs. Each has a deadline, and retries passing failures until then.
+"""The verbs of the Kubernetes API. Each retries transient failures until its deadline.
 
-A write reported as failed may still commit. So `create` names its object before the first try,
-and a late `update` or `patch` is harmless as long as it carries the resourceVersion.
+A write that was reported as failed may still commit. So `create` names its object before the first
+attempt, and a late `update` or `patch` is harmless as long as it carries the resourceVersion.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from midplan.kube.errors import (
     error_from,
 )
 from midplan.kube.resources import EVERYTHING, Json, Key, Resource, Selection
-from midplan.kube.transport import Request, Transport, lines
+from midplan.kube.transport import Request, Transport, read_lines
 
 PAGE_SIZE = 500
 
@@ -39,7 +39,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Client:
-    """Made by `connect`. `timeout` is each call's deadline, retries included."""
+    """`connect` makes a client. `timeout` is the deadline of each call, with its retries."""
 
     transport: Transport
     timeout: float = 30.0
@@ -47,7 +47,7 @@ class Client:
     rng: random.Random = field(default_factory=random.Random)
 
     def guarded(self, check: Callable[[], None]) -> Self:
-        """A client that calls `check`, which may raise, before each try of each write."""
+        """Returns a client that calls `check` before each attempt at a write. `check` may raise."""
         return replace(self, before_write=check)
 
     async def get(self, resource: Resource, key: Key) -> Json:
@@ -62,7 +62,7 @@ class Client:
     async def pages(
         self, resource: Resource, selection: Selection = EVERYTHING
     ) -> AsyncIterator[Listing]:
-        """One consistent list, a page at a time. Each page has a deadline of its own."""
+        """Yields one consistent list, page by page. Each page has a deadline of its own."""
         path, accept = resource.path(selection.namespace), _accept(selection, "List")
         query = selection.query() | {"limit": str(PAGE_SIZE)}
         while True:
@@ -79,9 +79,10 @@ class Client:
     async def watch(
         self, resource: Resource, selection: Selection, resource_version: str, seconds: int = 60
     ) -> AsyncGenerator[tuple[str, Json]]:
-        """One watch, as (type, object), starting with ("OPENED", {}). It is not retried.
+        """Yields ("OPENED", {}), and then each event as (type, object). A watch is not retried.
 
-        The server is asked to end it after `seconds`, so a longer silence is a dead connection.
+        The server is asked to end the watch after `seconds`, so a longer silence means that the
+        connection is dead.
         """
         query = selection.query() | {
             "watch": "true",
@@ -94,18 +95,18 @@ class Client:
         )
         async with self.transport.open(request, seconds + self.timeout / 2) as response:
             yield "OPENED", {}
-            async for line in lines(response):
+            async for line in read_lines(response.content):
                 event = _parse(line)
                 if event["type"] == "ERROR":
                     raise error_from(event["object"].get("code", 500), event["object"])
                 yield event["type"], event["object"]
 
     async def create(self, resource: Resource, body: Json) -> Json:
-        """If a try seemed to fail and the next finds the name taken, returns that object."""
+        """Returns the new object, even if an attempt that seemed to fail had created it."""
         metadata = body["metadata"]
-        if "name" not in metadata:  # the server would pick another name on each try
+        if "name" not in metadata:  # The server would generate another name for each attempt.
             metadata = metadata | {"name": metadata["generateName"][:55] + secrets.token_hex(4)}
-        body = _typed(resource, body) | {"metadata": metadata}
+        body = _with_type_meta(resource, body) | {"metadata": metadata}
         key, failures = Key.of(body), list[ApiError]()
         try:
             request = Request("POST", resource.path(key.namespace), body=body)
@@ -117,7 +118,7 @@ class Client:
 
     async def update(self, resource: Resource, body: Json, subresource: str = "") -> Json:
         path = _path(resource, Key.of(body), subresource)
-        return await self.request(Request("PUT", path, body=_typed(resource, body)))
+        return await self.request(Request("PUT", path, body=_with_type_meta(resource, body)))
 
     async def patch(
         self, resource: Resource, key: Key, patch: Json | Sequence[Json], subresource: str = ""
@@ -130,9 +131,9 @@ class Client:
         )
 
     async def apply(self, resource: Resource, body: Json, manager: str = "midplan") -> Json:
-        """Server-side apply, taking over any field in conflict."""
+        """Does a server-side apply, which takes over any field that another manager owns."""
         query = {"fieldManager": manager, "force": "true"}
-        path, body = _path(resource, Key.of(body)), _typed(resource, body)
+        path, body = _path(resource, Key.of(body)), _with_type_meta(resource, body)
         return await self.request(
             Request("PATCH", path, query, body, "application/apply-patch+yaml")
         )
@@ -146,7 +147,10 @@ class Client:
         grace: int | None = None,
         version: str | None = None,
     ) -> bool:
-        """False if it was already gone. Conflict if it has another `uid` or resourceVersion."""
+        """Returns False if the object was already gone.
+
+        Raises Conflict if `uid` or `version` is given, and the object has a different one.
+        """
         options: Json = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
         preconditions = {"uid": uid, "resourceVersion": version}
         if uid or version:
@@ -158,18 +162,22 @@ class Client:
         return True
 
     async def delete_collection(self, resource: Resource, selection: Selection) -> None:
-        """A late commit deletes what matches by then, so select only what can never be wanted."""
+        """Deletes the objects that match.
+
+        A request that timed out can commit later, and then deletes whatever matches at that time.
+        So the selection must not match any object that may be created afterwards.
+        """
         await self.request(Request("DELETE", resource.path(selection.namespace), selection.query()))
 
     async def read_text(self, path: str, **query: str) -> str:
-        """What is not JSON, such as a pod's log."""
+        """Gets a response that is not JSON, such as a pod's log."""
         body = await self._send(Request("GET", path, query, accept="*/*"), bytes, lambda _: None)
         return str(body.decode(errors="replace"))
 
     async def request(
         self, request: Request, on_retry: Callable[[ApiError], None] = lambda _: None
     ) -> Json:
-        """For what the verbs do not cover, such as an eviction."""
+        """Sends a request that no other method covers, such as an eviction."""
         reply: Json = await self._send(request, _parse, on_retry)
         return reply
 
@@ -178,26 +186,32 @@ class Client:
     ) -> Any:
         clock = asyncio.get_running_loop().time
         deadline = clock() + self.timeout
-        tries, denials = 0, 0
+        attempts = 0
+        reloaded_credentials = False
         while True:
             if request.method != "GET":
                 self.before_write()
             try:
-                # Half the budget at most, so that one dead connection leaves time for another.
-                return parse(await self._try(request, min(deadline - clock(), self.timeout / 2)))
+                # An attempt gets at most half of the time, so that one dead connection leaves time
+                # to try another.
+                timeout = min(deadline - clock(), self.timeout / 2)
+                return parse(await self._attempt(request, timeout))
             except ApiError as error:
-                denials += error.status == 401
-                rotated_token = error.status == 401 and denials == 1
-                pause = error.retry_after + self.rng.uniform(0.5, 1) * 0.1 * 2 ** min(tries, 5)
-                passing = isinstance(error, Unavailable) or rotated_token
-                if not passing or clock() + pause >= deadline:
+                if error.status == 401 and not reloaded_credentials:
+                    # The token may have been rotated. The next attempt loads it again.
+                    reloaded_credentials = True
+                elif not isinstance(error, Unavailable):
+                    raise
+                backoff = self.rng.uniform(0.5, 1) * 0.1 * 2 ** min(attempts, 5)
+                pause = error.retry_after + backoff
+                if clock() + pause >= deadline:
                     raise
                 on_retry(error)
-            tries += 1
+            attempts += 1
             await asyncio.sleep(pause)
 
-    async def _try(self, request: Request, timeout: float) -> bytes:
-        # Telling the server stops it from working on, and committing, long after we have gone.
+    async def _attempt(self, request: Request, timeout: float) -> bytes:
+        # The server is told the timeout too, so that it does not commit long after we give up.
         query = {**request.query, "timeout": f"{max(1, round(timeout * 1000))}ms"}
         try:
             async with (
@@ -214,8 +228,8 @@ class Client:
 async def connect(
     kubeconfig: Path | None = None, context: str | None = None, *, timeout: float = 30.0
 ) -> AsyncIterator[Client]:
-    """A client from `kubeconfig`, else from $KUBECONFIG, else from the pod's service account."""
-    # No pool limit: watches hold connections for good, and would starve the other verbs.
+    """Yields a client that uses `kubeconfig`, or $KUBECONFIG, or the pod's service account."""
+    # The pool has no limit, because watches keep their connections and would starve other calls.
     async with (
         aclosing(CredentialSource(kubeconfig, context)) as credentials,
         aiohttp.ClientSession(
@@ -237,17 +251,18 @@ def _path(resource: Resource, key: Key, subresource: str = "") -> str:
 
 
 def _may_have_committed(error: ApiError) -> bool:
-    turned_away = isinstance(error, Unreachable) or error.status == 429
-    return isinstance(error, Unavailable) and not turned_away
+    never_processed = isinstance(error, Unreachable) or error.status == 429
+    return isinstance(error, Unavailable) and not never_processed
 
 
-def _typed(resource: Resource, body: Json) -> Json:
+def _with_type_meta(resource: Resource, body: Json) -> Json:
     return {"apiVersion": resource.api_version, "kind": resource.kind} | body
 
 
 def _accept(selection: Selection, suffix: str = "") -> str:
-    partial = f";as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
-    return "application/json" + partial * selection.metadata_only
+    if selection.metadata_only:
+        return f"application/json;as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
+    return "application/json"
 
 
 def _parse(body: bytes) -> Json:

@@ -1,4 +1,4 @@
-"""Where the API server is and who we are, read by the official client and kept fresh by us."""
+"""Loads the API server's address and the client's credentials, and keeps them fresh."""
 
 import asyncio
 import os
@@ -11,14 +11,15 @@ import structlog
 import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client import Configuration
+from yarl import URL
 
 from midplan.base.errors import UsageError
 
 log = structlog.get_logger()
 
-_RELOAD_AFTER = 60.0  # as client-go rereads a token file
-_LOAD_TIMEOUT = 60.0  # an exec plugin may have to log in
-_ROUTINE_WAIT = 1.0  # after which a call goes ahead with what we hold
+_RELOAD_AFTER = 60.0  # client-go reads a token file again as often.
+_LOAD_TIMEOUT = 60.0  # An exec plugin may have to log in.
+_ROUTINE_WAIT = 1.0  # If a routine reload takes longer, the call uses the old credentials.
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,14 @@ class Credentials:
 
 
 class CredentialSource:
-    """Loads again each minute, and after a 401: the official client refreshes neither a
-    `tokenFile` nor an exec plugin's token."""
+    """Reloads the credentials each minute, and after a 401.
+
+    The official client parses the kubeconfig, but it refreshes neither a `tokenFile` nor an exec
+    plugin's token.
+    """
 
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
-        # With no kubeconfig named anywhere we are in a pod. ~/.kube/config is never a default.
+        # With no kubeconfig, the pod's service account is used. ~/.kube/config is never a default.
         self._kubeconfig = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
         self._context = context
         self._current: Credentials | None = None
@@ -44,7 +48,7 @@ class CredentialSource:
         self._tls: dict[tuple[bytes, ...], ssl.SSLContext] = {}
 
     def expire(self) -> None:
-        """The server has refused what we hold."""
+        """Drops the credentials, because the server has refused them."""
         self._current = None
 
     async def get(self) -> Credentials:
@@ -58,7 +62,7 @@ class CredentialSource:
             await asyncio.gather(self._task, return_exceptions=True)
 
     def _loading(self) -> asyncio.Task[Credentials]:
-        """One load for all callers, which outlasts the deadline of any."""
+        """Returns the reload that all callers share. One caller's deadline does not cancel it."""
         self._fresh_until = time.monotonic() + _RELOAD_AFTER
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._reload())
@@ -80,7 +84,8 @@ class CredentialSource:
         except (config.ConfigException, OSError) as error:
             cause = str(error) or "it timed out"
         except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError):
-            cause = "it is not a valid kubeconfig"  # the error may quote a line that holds a key
+            # The parser's error is left out, because it may quote a line that holds a private key.
+            cause = "it is not a valid kubeconfig"
         where = self._kubeconfig or "the pod's service account"
         raise UsageError(
             f"cannot load Kubernetes credentials from {where}: {cause}. "
@@ -89,7 +94,7 @@ class CredentialSource:
 
     async def _load(self) -> Credentials:
         loaded = Configuration()
-        loaded.proxy = None  # only the kubeconfig may name a proxy, not the environment
+        loaded.proxy = None  # Only the kubeconfig may name a proxy. HTTPS_PROXY is ignored.
         if self._kubeconfig:
             await config.load_kube_config(  # type: ignore[no-untyped-call]
                 self._kubeconfig, self._context, loaded, persist_config=False
@@ -98,23 +103,39 @@ class CredentialSource:
             config.load_incluster_config(loaded, False)  # type: ignore[no-untyped-call]
         token = loaded.api_key.get("BearerToken")
         if not token and not loaded.cert_file:
-            # A failed exec plugin ends here, and the official client would go on as anonymous.
+            # After an exec plugin fails, the official client would send anonymous requests.
             raise config.ConfigException("it gave neither a token nor a client certificate")
         return Credentials(
             loaded.host,
             loaded.tls_server_name,
-            loaded.proxy,
+            self._checked_proxy(loaded.proxy) if loaded.proxy else None,
             self._tls_context(loaded),
             token.strip() if token else None,
         )
 
+    def _checked_proxy(self, proxy: str) -> str:
+        """aiohttp would speak HTTP to any proxy. Errors omit the URL, which may hold a password."""
+        url = URL(proxy)
+        if url.scheme.startswith("socks"):
+            raise UsageError(
+                f"the proxy-url in {self._kubeconfig} is a {url.scheme} proxy, which midplan does "
+                "not support. Use an http:// or https:// proxy. Or remove proxy-url, forward a "
+                "local port to the API server (ssh -L), and set server and tls-server-name to match"
+            )
+        if url.scheme not in ("http", "https") or not url.host:
+            raise UsageError(
+                f"the proxy-url in {self._kubeconfig} is not valid. "
+                "Write it as http://HOST:PORT or https://HOST:PORT"
+            )
+        return proxy
+
     def _tls_context(self, loaded: Configuration) -> ssl.SSLContext:
-        """The same object for the same files, since pooled connections are keyed by it."""
+        """Reuses the context while the files are unchanged, so that aiohttp reuses connections."""
         files = (loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file)
         contents = tuple(Path(name).read_bytes() for name in files if name)
         if contents not in self._tls:
             tls = ssl.create_default_context(cafile=loaded.ssl_ca_cert)
-            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # older cluster CAs lack key identifiers
+            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Older clusters' CAs lack key IDs.
             if loaded.cert_file:
                 tls.load_cert_chain(loaded.cert_file, loaded.key_file)
             if not loaded.verify_ssl:

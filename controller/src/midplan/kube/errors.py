@@ -1,4 +1,4 @@
-"""The API server's refusals as types, so that no caller branches on an error's text."""
+"""The API server's errors as types, so that no caller has to branch on an error's text."""
 
 from midplan.base.errors import MidplanError
 from midplan.kube.resources import Json
@@ -26,20 +26,20 @@ class Conflict(ApiError):
 
 
 class Expired(ApiError):
-    """The resourceVersion is one that the server cannot serve: list again."""
+    """The server cannot serve that resourceVersion, so the caller has to list again."""
 
 
 class Unavailable(ApiError):
-    """A passing failure. A write that ends in this may still commit, even a minute later."""
+    """The failure is transient. A write that fails so may still commit, even a minute later."""
 
 
 class Unreachable(Unavailable):
-    """No connection could be made, so this try did nothing."""
+    """No connection could be made, so this attempt had no effect."""
 
 
 def error_from(status: int, body: Json, retry_after: float = 0.0) -> ApiError:
-    """The error for a Status object, whether it came as a response or as a watch event."""
-    details = body.get("details")  # from a gateway, it may be anything
+    """Makes the error for a Status object, whether it came as a response or as a watch event."""
+    details = body.get("details")  # A gateway's own error may put any type here.
     causes = (details.get("causes") or []) if isinstance(details, dict) else []
     kind = ApiError
     if status == 404:
@@ -49,6 +49,6 @@ def error_from(status: int, body: Json, retry_after: float = 0.0) -> ApiError:
     elif status == 410 or any(c.get("reason") == "ResourceVersionTooLarge" for c in causes):
         kind = Expired
     elif status in (408, 429) or status >= 500:
-        # etcd's troubles ("rpc error: code = Unavailable", "request timed out") arrive as 500s.
+        # etcd's errors ("rpc error: code = Unavailable", "request timed out") arrive as 500s.
         kind = Unavailable
     return kind(status, str(body.get("message") or f"HTTP {status}"), retry_after)

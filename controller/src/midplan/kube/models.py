@@ -1,4 +1,4 @@
-"""The few fields of built-in kinds that midplan reads. The rest is dropped on decoding."""
+"""Models of the built-in kinds. Decoding drops every field that midplan does not read."""
 
 from datetime import UTC, datetime
 from typing import Literal
@@ -12,7 +12,7 @@ OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
 
 
 class Model(BaseModel):
-    """Immutable, snake_case in Python and camelCase on the wire."""
+    """A model is immutable. Its fields are snake_case in Python, and camelCase in JSON."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -67,7 +67,7 @@ class Object(Model):
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
     def as_owner(self, resource: Resource) -> Json:
-        """An entry for another object's `ownerReferences`."""
+        """Returns an entry for another object's `ownerReferences`."""
         return {
             "apiVersion": resource.api_version,
             "kind": resource.kind,
@@ -160,11 +160,11 @@ class Node(Object):
 
     @property
     def out_of_service(self) -> bool:
-        """An administrator vouches that the machine is off."""
+        """Whether an administrator has tainted the Node to say that its machine is off."""
         return any(taint.key == OUT_OF_SERVICE for taint in self.spec.taints)
 
 
 def timestamp(seconds: float, *, micro: bool = False) -> str:
-    """Seconds since the epoch as the API's Time, or its MicroTime."""
+    """Formats seconds since the epoch as the API's Time, or its MicroTime."""
     layout = "%Y-%m-%dT%H:%M:%S.%fZ" if micro else "%Y-%m-%dT%H:%M:%SZ"
     return datetime.fromtimestamp(seconds, UTC).strftime(layout)

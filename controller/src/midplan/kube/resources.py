@@ -1,4 +1,4 @@
-"""How things in the API are addressed, and the built-in kinds that midplan uses."""
+"""Keys, resources and selectors, which address objects, and the built-in resources in use."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -37,7 +37,7 @@ class Resource:
 
 @dataclass(frozen=True)
 class Selection:
-    """Some of a resource's objects. By default, all of them, whole."""
+    """Selects objects for a list or a watch. The default is every object, with every field."""
 
     namespace: str = ""
     labels: str = ""

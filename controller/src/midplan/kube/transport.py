@@ -1,4 +1,4 @@
-"""One HTTP exchange with the API server, with every way of failing turned into an ApiError."""
+"""Makes one HTTP request to the API server, and turns every failure into an ApiError."""
 
 import asyncio
 import json
@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
 import aiohttp
+from aiohttp.http_exceptions import LineTooLong
 from yarl import URL
 
 from midplan.kube.credentials import CredentialSource
 from midplan.kube.errors import ApiError, Unavailable, Unreachable, error_from
 
-MAX_LINE = 64 * 2**20  # a valid ConfigMap can pass 4 MiB once escaped as JSON
+# aiohttp's default limit is too low: a valid ConfigMap can pass 4 MiB once it is escaped as JSON.
+# The API server accepts requests of up to 3 MiB, and escaping makes them at most six times as long.
+MAX_LINE = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Transport:
 
     @asynccontextmanager
     async def open(self, request: Request, timeout: float) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful response. `timeout` bounds the wait for it, and each read of its body."""
+        """Yields a successful response. `timeout` bounds the wait for it, and each read of it."""
         credentials = await self._credentials.get()
         url = URL(f"{credentials.server}{request.path}?{urlencode(request.query)}", encoded=True)
         headers = {"Accept": request.accept, "Content-Type": request.content_type}
@@ -57,20 +60,18 @@ class Transport:
             async with response:
                 self.on_response(str(response.status), request.method, url.raw_authority)
                 if response.status >= 300:
-                    raise await self._refusal(response)
+                    raise await self._error_from(response)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             if response is None:
                 self.on_response("<error>", request.method, url.raw_authority)
-            cause = f"silent for {timeout:.3g}s" if isinstance(error, TimeoutError) else error
-            kind = Unreachable if isinstance(error, aiohttp.ClientConnectorError) else Unavailable
-            raise kind(0, f"{request.method} {request.path}: {cause}") from None
+            raise _network_error(request, error, timeout) from None
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
+    async def _error_from(self, response: aiohttp.ClientResponse) -> ApiError:
         text = await response.text(errors="replace")
         try:
             body = dict(json.loads(text))
-        except (ValueError, TypeError):  # a load balancer's plain-text 503, say
+        except (ValueError, TypeError):  # A load balancer may answer in plain text.
             body = {"message": f"HTTP {response.status}: {text[:200].strip()}"}
         if response.status == 401:
             self._credentials.expire()
@@ -78,17 +79,26 @@ class Transport:
         return error_from(response.status, body, float(wait) if wait.isdecimal() else 0.0)
 
 
-async def lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """The body's complete lines. aiohttp's own reader refuses long ones."""
-    pending = bytearray()
-    async for chunk in response.content.iter_any():
-        *complete, rest = chunk.split(b"\n")
-        if complete:
-            complete[0] = bytes(pending) + complete[0]
-            pending.clear()
-        pending += rest
-        if len(pending) > MAX_LINE:
-            raise ApiError(0, f"a watch event is over the limit of {MAX_LINE >> 20} MiB")
-        for line in complete:
-            if line:
+def _network_error(request: Request, error: Exception, timeout: float) -> ApiError:
+    call = f"{request.method} {request.path}"
+    match error:
+        case TimeoutError():
+            return Unavailable(0, f"{call}: silent for {timeout:.3g}s")
+        case aiohttp.ClientHttpProxyError(status=status, message=reason):
+            return Unreachable(0, f"{call}: the kubeconfig's proxy-url answered {status} {reason}")
+        case aiohttp.ClientProxyConnectionError():
+            return Unreachable(0, f"{call}: the kubeconfig's proxy-url is unreachable: {error}")
+        case aiohttp.ClientConnectorError():
+            return Unreachable(0, f"{call}: {error}")
+        case _:
+            return Unavailable(0, f"{call}: {error}")
+
+
+async def read_lines(body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """Yields each line that is not blank. A last line that was cut off is dropped."""
+    try:
+        while (line := await body.readline(max_line_length=MAX_LINE)).endswith(b"\n"):
+            if not line.isspace():
                 yield line
+    except LineTooLong:
+        raise ApiError(0, f"a watch event is over the limit of {MAX_LINE >> 20} MiB") from None
