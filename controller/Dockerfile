@@ -15,11 +15,9 @@ RUN python3 -B -m pip install --no-cache-dir --no-compile -c /etc/midplan/constr
     aiohttp cryptography kubernetes prometheus-client pydantic pydantic-settings pyyaml
 COPY proto/midplan /app/midplan
 COPY controller/src/midplan /app/midplan
-# The negative controls. Nothing runs them unless a pod's command names one.
-COPY e2e/src/midplan/testbed/known_bad /app/midplan/testbed/known_bad
-# A read-only root cannot cache bytecode. Importing compiles what a start needs and no more, and
-# fails the build if a dependency is missing.
-RUN python3 -c "import midplan.controller.main, midplan.testbed.known_bad.controllers" \
+# Python cannot cache bytecode on a read-only root. This import compiles the modules that a start
+# needs, and it fails the build if a dependency is missing.
+RUN python3 -c "import midplan.controller.main" \
  && chmod -R a+rX /app
 # The Kubernetes client unpacks a kubeconfig's certificates into files, and /tmp is read-only.
 ENV TMPDIR=/dev/shm

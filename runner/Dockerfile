@@ -1,6 +1,7 @@
 # From the top of the repository: docker build -f runner/Dockerfile -t midplan-runner:dev .
 ARG PYTHON_IMAGE=python:3.13-slim
-ARG TOFU_IMAGE=ghcr.io/opentofu/opentofu:1.11.5-minimal
+ARG MIDPLAN_TOFU_VERSION=1.11.5
+ARG TOFU_IMAGE=ghcr.io/opentofu/opentofu:${MIDPLAN_TOFU_VERSION}-minimal
 
 FROM ${TOFU_IMAGE} AS tofu
 
@@ -29,8 +30,8 @@ COPY --from=tofu /usr/local/bin/tofu /usr/local/bin/tofu
 COPY proto/midplan /app/midplan
 COPY controller/src/midplan/base /app/midplan/base
 COPY runner/src/midplan /app/midplan
-# A read-only root cannot cache bytecode. Importing compiles what a start needs and no more, and
-# fails the build if a dependency is missing.
+# Python cannot cache bytecode on a read-only root. This import compiles the modules that a start
+# needs, and it fails the build if a dependency is missing.
 RUN python3 -c "import blake3, psutil, midplan.base.logs, midplan.runner.main, midplan.runner.server" \
  && chmod -R a+rX /app
 USER 65532:65532

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
@@ -126,7 +127,7 @@ def broken_etcd(tmp_path, monkeypatch):
         script = "echo disk full; exit 3" if program == "etcd" else "exec sleep 600"
         (folder / program).write_text(f"#!/bin/sh\n{script}\n")
         (folder / program).chmod(0o755)
-    monkeypatch.setattr(start, "ensure_binaries", lambda _: folder)
+    monkeypatch.setattr(start, "fetch_binaries", AsyncMock(return_value=folder))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from midplan.base.errors import MidplanError
+from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.kind import locks, preflight
-from midplan.cluster.kind.images import holds
+from midplan.cluster.kind.images import holds, provide
 from midplan.cluster.kind.node import NodeContainer, state_in
 from midplan.cluster.kind.route import Route, find_route
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME, lend_spare
@@ -25,7 +25,8 @@ from midplan.controller import policies
 from midplan.controller.manifests import Install, manifests
 from midplan.kube import Listing
 from midplan.kube.resources import NODES
-from midplan.testbed.stage.opening import refuse_other_controllers
+from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.stage.opening import DOCKERFILES, open_kind, refuse_other_controllers
 
 GREP, SLEEP = shutil.which("grep"), shutil.which("sleep")
 
@@ -242,6 +243,36 @@ def test_an_image_is_loaded_unless_its_name_stands_for_the_same_build(image, ima
         sha256:older manifest.v1+json sha256:older-manifest 90 MiB
     """
     assert holds(listing, image, image_id) == held
+
+
+async def test_a_tofu_with_no_image_is_refused_before_a_cluster_is_created(programs):
+    programs.add("kind")
+    tags = "echo 1.11.5-minimal 1.10.0 1.9.1-minimal"
+    programs.add("docker", {"inspect": "exit 1", "pull": "echo unknown >&2; exit 1", "ls": tags})
+    message = r"(?s)VERSION=9.9.9.*opentofu:9.9.9-minimal.*has \(1.11.5, 1.9.1\).*unknown"
+    with pytest.raises(UsageError, match=message):
+        async with open_kind(TestbedSettings(tofu_version="9.9.9"), print):
+            pass
+    assert not programs.calls("kind create")
+
+
+@pytest.mark.parametrize(("version", "loads"), [("1.11.5", 0), ("1.9.1", 1)])
+async def test_a_runner_image_that_was_built_for_another_tofu_is_replaced(programs, version, loads):
+    built = programs.folder / "built"
+    programs.add("kind")
+    programs.add(
+        "docker",
+        {
+            "--build-arg": f'echo "sha256:${{5#MIDPLAN_TOFU_VERSION=}}" >{built}',
+            "image inspect": f"read id <{built}; echo $id",
+            "State.Status": "echo running",
+            "images list": "echo midplan-runner:dev type sha256:1.11.5",
+        },
+    )
+    runner = {"midplan-runner:dev": DOCKERFILES["midplan-runner:dev"]}
+    await provide(programs.tools, [NodeContainer("worker", programs.tools)], runner, version)
+    assert built.read_text() == f"sha256:{version}\n"
+    assert len(programs.calls("kind load")) == loads
 
 
 class LoopbackNode:

@@ -1,29 +1,29 @@
-"""The real programs behind the local cluster, fetched once from conda-forge by pinned hash.
+"""Downloads the local cluster's programs from conda-forge, once, and keeps them in a cache.
 
-A folder in the cache exists only when it is complete: it is built under a lock in a staging folder
-and then renamed. Its name is a digest of its pins, so a changed pin can never meet an old file.
+A folder in the cache exists only when it is complete: it is filled under another name, and then
+renamed. py-rattler checks each package's hash. It and filelock are imported only when a download is
+needed, so that a start with a full cache does not pay for them.
 """
 
 import asyncio
-import fcntl
 import hashlib
 import platform
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from threading import Event
-from time import monotonic
+from typing import Final
 
 import platformdirs
 
-from midplan.base.errors import MidplanError
+from midplan.base.errors import MidplanError, UsageError
 
 KUBERNETES_VERSION = "1.34.3"
+TOFU_VERSION = "1.11.5"
+"""The default of MIDPLAN_TOFU_VERSION. runner/Dockerfile has the same default."""
 PROGRAMS = (
     "etcd",
     "kube-apiserver",
@@ -32,7 +32,9 @@ PROGRAMS = (
     "kubectl",
     "tofu",
 )
-_FETCH_TIMEOUT = 1800.0
+CHANNEL = "conda-forge"
+_SUBDIR: Final = "linux-64"
+_DOWNLOAD_TIMEOUT = 1800.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ BINARIES = (
         23_939_076,
     ),
     Package(
-        "opentofu-1.11.5-ha770c72_0.conda",
+        f"opentofu-{TOFU_VERSION}-ha770c72_0.conda",
         "e960bb0f76a530a78c50a36f9e4cbfc69c64dcf2162382a1d250afa7f8dca27b",
         28_523_633,
     ),
@@ -91,59 +93,113 @@ def supported() -> bool:
     return (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
-def ensure_binaries(abandoned: Event | None = None) -> Path:
-    """The folder that holds etcd, the control plane's programs, kubectl and tofu.
+async def fetch_binaries() -> Path:
+    """Returns the folder that holds etcd, the control plane, kubectl and the default tofu."""
+    return await _pinned_programs("bin", BINARIES, PROGRAMS)
 
-    A caller that runs this in a thread can set `abandoned` to end a download early.
+
+async def fetch_tofu(version: str) -> Path:
+    """Returns the path of that version of tofu. Only the default version has a pinned hash.
+
+    Any other version is checked against the hash that the channel publishes.
     """
-    return _ensure("bin", BINARIES, _keep_programs, abandoned or Event())
+    if version == TOFU_VERSION:
+        return await fetch_binaries() / "tofu"
+
+    async def fill(staging: Path) -> Path:
+        package = await _find_tofu_package(version, staging)
+        return await _install([package], staging) / "bin"
+
+    return await _cached("bin-tofu", version, fill) / "tofu"
 
 
-def ensure_providers() -> Path:
-    """A folder with the `random` and `local` providers, for tofu's `filesystem_mirror`."""
-    return _ensure("providers", PROVIDERS, _keep_providers, Event())
+async def fetch_providers() -> Path:
+    """Returns a folder with the `random` and `local` providers, for tofu's `filesystem_mirror`."""
+
+    async def fill(staging: Path) -> Path:
+        plugins = await _install(PROVIDERS, staging) / "plugins"
+        # The packages put the providers under Terraform's address, and tofu looks under its own.
+        (plugins / "registry.terraform.io").rename(plugins / "registry.opentofu.org")
+        return plugins
+
+    return await _cached("providers", _digest(PROVIDERS), fill)
 
 
-def find_client(name: str) -> Path:
-    """The user's own `kubectl` or `helm`, or else a pinned one."""
+async def find_client(name: str) -> Path:
+    """Returns the user's own `kubectl` or `helm`, or a pinned one if there is none on PATH."""
     if found := shutil.which(name):
         return Path(found)
     if not supported():
         raise MidplanError(f"there is no {name} on PATH. Install it")
-    return _ensure(name, [_CLIENTS[name]], partial(_keep_programs, names=[name]), Event()) / name
+    return await _pinned_programs(name, [_CLIENTS[name]], [name]) / name
 
 
-def _keep_programs(unpacked: Path, into: Path, names: Sequence[str] = PROGRAMS) -> None:
-    for name in names:
-        next(unpacked.glob(f"*/bin/{name}")).rename(into / name)
+def ensure_binaries() -> Path:
+    """Does `fetch_binaries` for a caller that is not async."""
+    return _run_blocking(fetch_binaries())
 
 
-def _keep_providers(unpacked: Path, into: Path) -> None:
-    # The packages file each provider under Terraform's address; tofu looks under its own.
-    owner = into / "registry.opentofu.org" / "hashicorp"
-    owner.mkdir(parents=True)
-    for provider in list(unpacked.glob("**/hashicorp/*")):
-        provider.rename(owner / provider.name)
+def ensure_providers() -> Path:
+    """Does `fetch_providers` for a caller that is not async."""
+    return _run_blocking(fetch_providers())
 
 
-def _ensure(
-    kind: str, packages: Sequence[Package], keep: Callable[[Path, Path], None], abandoned: Event
-) -> Path:
+def _run_blocking(fetch: Coroutine[None, None, Path]) -> Path:
+    # The caller's thread may already be running an event loop, so this one gets its own thread.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, fetch).result()
+
+
+async def _pinned_programs(kind: str, packages: Sequence[Package], names: Sequence[str]) -> Path:
+    async def fill(staging: Path) -> Path:
+        programs = await _install(packages, staging) / "bin"
+        for program in list(programs.iterdir()):
+            if program.name not in names:
+                program.unlink()
+        return programs
+
+    return await _cached(kind, _digest(packages), fill)
+
+
+def _digest(packages: Sequence[Package]) -> str:
+    """The digest is part of a folder's name, so a changed pin never finds an old file."""
+    return hashlib.sha256("".join(package.sha256 for package in packages).encode()).hexdigest()[:12]
+
+
+async def _cached(kind: str, key: str, fill: Callable[[Path], Awaitable[Path]]) -> Path:
+    """Returns the cache's folder `kind-key`, and first makes it if it is missing.
+
+    `fill` is given an empty staging folder, and returns the folder inside it that is to be kept.
+    """
     if not supported():
         raise MidplanError(
             f"the local cluster needs Linux on x86-64, and this is {platform.system()} on "
             f"{platform.machine()}. Run midplan in an x86-64 Linux machine or container"
         )
     cache = platformdirs.user_cache_path("midplan")
-    pins = hashlib.sha256("".join(package.sha256 for package in packages).encode())
-    folder = cache / f"{kind}-{pins.hexdigest()[:12]}"
+    folder, staging = cache / f"{kind}-{key}", cache / f"{kind}-{key}.partial"
     if folder.is_dir():
         return folder
+
+    from filelock import AsyncFileLock
+
+    print(f"Filling {folder} from {CHANNEL}. This happens once.", file=sys.stderr)
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with _locked(cache / f"{kind}.lock", abandoned):
-            if not folder.is_dir():
-                _build(folder, packages, keep, abandoned)
+        async with asyncio.timeout(_DOWNLOAD_TIMEOUT), AsyncFileLock(cache / f"{kind}.lock"):
+            if folder.is_dir():  # Another process filled it while this one waited for the lock.
+                return folder
+            shutil.rmtree(staging, ignore_errors=True)  # A killed download may have left it.
+            try:
+                staging.mkdir()
+                (await fill(staging)).rename(folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except TimeoutError:
+        raise MidplanError(
+            f"the download did not finish in {_DOWNLOAD_TIMEOUT:.0f} s. "
+            "Check the network and run it again"
+        ) from None
     except OSError as error:
         raise MidplanError(
             f"cannot fill the cache folder {cache}: {error}. XDG_CACHE_HOME moves it"
@@ -151,43 +207,57 @@ def _ensure(
     return folder
 
 
-@contextmanager
-def _locked(path: Path, abandoned: Event) -> Iterator[None]:
-    deadline = monotonic() + _FETCH_TIMEOUT
-    announced = False
-    with path.open("w") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if abandoned.wait(0.2) or monotonic() > deadline:
-                    raise MidplanError(f"another download still holds {path}") from None
-                if not announced:
-                    print("Waiting for another midplan's download to finish", file=sys.stderr)
-                    announced = True
-        yield
+async def _find_tofu_package(version: str, staging: Path) -> Package:
+    from rattler import Gateway
+    from rattler.exceptions import GatewayError
 
-
-def _build(
-    folder: Path, packages: Sequence[Package], keep: Callable[[Path, Path], None], abandoned: Event
-) -> None:
-    from midplan.cluster.download import download  # Here, to keep rattler off the warm path.
-
-    staging = folder.with_suffix(".partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    unpacked, kept = staging / "unpacked", staging / "kept"
-    unpacked.mkdir(parents=True)
-    kept.mkdir()
-    fetch = download(packages, unpacked, folder.parent / "download.log", _FETCH_TIMEOUT, abandoned)
+    gateway = Gateway(cache_dir=staging / "repodata")
     try:
-        # A thread of its own, because the caller's may already run an event loop.
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                pool.submit(asyncio.run, fetch).result()
-            finally:
-                abandoned.set()
-        keep(unpacked, kept)
-        kept.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        (records,) = await gateway.query([CHANNEL], [_SUBDIR], ["opentofu"], recursive=False)
+    except GatewayError as error:
+        raise _download_failed(error, staging) from error
+    # The records are sorted, so the newest build of each version is the one that is kept.
+    packages = {
+        str(record.version): Package(record.file_name, record.sha256.hex(), record.size or 0)
+        for record in sorted(records, key=lambda record: (record.version, record.build_number))
+        if record.sha256
+    }
+    if version not in packages:
+        raise UsageError(
+            f"MIDPLAN_TOFU_VERSION={version}: {CHANNEL} has no such version of OpenTofu. "
+            f"Choose from: {', '.join(packages)}"
+        )
+    return packages[version]
+
+
+async def _install(packages: Sequence[Package], staging: Path) -> Path:
+    """Installs the packages, without running their scripts, and returns the prefix."""
+    from rattler import BuildString, Channel, PackageRecord, RepoDataRecord, install
+    from rattler.exceptions import InstallerError
+
+    channel = Channel(CHANNEL).base_url.rstrip("/")
+    records = []
+    for package in packages:
+        stem = package.file.removesuffix(".conda").removesuffix(".tar.bz2")
+        name, version, build = stem.rsplit("-", 2)
+        sha256 = bytes.fromhex(package.sha256)
+        record = PackageRecord(
+            name, version, BuildString(build), 0, _SUBDIR, sha256=sha256, size=package.size
+        )
+        url = f"{channel}/{_SUBDIR}/{package.file}"
+        records.append(RepoDataRecord(record, package.file, url, channel))
+    prefix = staging / "prefix"
+    try:
+        await install(records, prefix, cache_dir=staging / "packages", execute_link_scripts=False)
+    except InstallerError as error:
+        raise _download_failed(error, staging) from error
+    return prefix
+
+
+def _download_failed(error: Exception, staging: Path) -> MidplanError:
+    log = staging.with_name("download.log")
+    log.write_text("".join(traceback.format_exception(error)))
+    cause = " ".join(str(error).split())
+    return MidplanError(
+        f"the download failed: {cause}. Check the network and run it again. Log: {log}"
+    )

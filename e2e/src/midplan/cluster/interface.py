@@ -1,6 +1,5 @@
 """What the testbed asks of a cluster, whichever back end provides it."""
 
-import asyncio
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -32,7 +31,9 @@ class Image:
     build: tuple[str, ...] = ()
     """The arguments of `docker build`. With none, Docker may have it, or the nodes pull it."""
     command: tuple[str, ...] | None = None
-    """What stands for its entry point on the local cluster."""
+    """The command that replaces the image's entry point on the local cluster."""
+    on_spare_node: bool = True
+    """Whether pods on a spare node use it. Loading it fails if an experiment stops that node."""
 
 
 class SpareNode(ABC):
@@ -97,11 +98,11 @@ class Cluster(ABC):
         return Tools(self.kubeconfig)
 
     async def kubectl_command(self, verb: str, *arguments: str | Path) -> list[str | Path]:
-        program = await asyncio.to_thread(find_client, "kubectl")
+        program = await find_client("kubectl")
         return [program, verb, f"--context={self.context}", *arguments]
 
     async def helm_command(self, verb: str, *arguments: str | Path) -> list[str | Path]:
-        program = await asyncio.to_thread(find_client, "helm")
+        program = await find_client("helm")
         return [program, verb, f"--kube-context={self.context}", *arguments]
 
     def reach(

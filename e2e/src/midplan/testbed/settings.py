@@ -1,5 +1,6 @@
-"""The testbed's settings: MIDPLAN_* variables, which a flag of the same name beats."""
+"""The testbed's settings. Each is a MIDPLAN_* variable, which a flag of the same name overrides."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from midplan.base.errors import choose
 from midplan.base.settings import Settings
 from midplan.chaos.faults import CHOICES
 from midplan.chaos.points import POINTS
+from midplan.cluster.binaries import TOFU_VERSION
 from midplan.runner.chaos import parse_chaos
 
 
@@ -20,6 +22,17 @@ def _one_of(kind: str, known: Iterable[str]) -> Callable[[str], str]:
 def _chaos(text: str) -> str:
     parse_chaos(text)
     return text
+
+
+def _version(text: str) -> str:
+    """The version becomes part of a folder's name and an image's tag, which limits its characters.
+
+    Whether it exists is checked when a cluster starts.
+    """
+    version = text.strip().lower().removeprefix("v")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,39}", version):
+        raise ValueError(f"it must be one version of OpenTofu, such as {TOFU_VERSION}")
+    return version
 
 
 class TestbedSettings(Settings):
@@ -36,6 +49,9 @@ class TestbedSettings(Settings):
         None, description="local or kind. Unset: local, but `make e2e` uses kind if it can."
     )
     keep: bool = Field(False, description="Keep a kind cluster that this run created.")
+    tofu_version: Annotated[str, AfterValidator(_version)] = Field(
+        TOFU_VERSION, description="The OpenTofu of the runner's image and of the local cluster."
+    )
     time_scale: float = Field(
         1.0, ge=1, le=100, description="Multiplies every timer of the testbed, for a slow cluster."
     )

@@ -19,7 +19,7 @@ from midplan.cluster.interface import (
 from midplan.cluster.kind.images import build, in_docker, load
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.route import Route
-from midplan.cluster.kind.spare import lend_spare
+from midplan.cluster.kind.spare import SPARE_NAME, lend_spare
 from midplan.cluster.tools import ToolFailed, Tools
 from midplan.kube import ApiError, Client, Pod, Selection
 from midplan.kube.resources import PODS
@@ -51,6 +51,7 @@ class KindCluster(Cluster):
         self.created = created
         """This run made the cluster, and did not find it."""
         self._tools, self._route = tools, route
+        self._providing = asyncio.Lock()
 
     @property
     def advertised_address(self) -> str:
@@ -60,13 +61,18 @@ class KindCluster(Cluster):
         return self._tools
 
     async def provide(self, images: Sequence[Image]) -> None:
-        """Builds those that have a Dockerfile, and gives the nodes all that Docker then has."""
-        for image in images:
-            if image.build:
-                await build(self._tools, image.name, *image.build)
-        names = [image.name for image in images if await in_docker(self._tools, image.name)]
-        if names:
-            await load(self._tools, list(self.nodes.values()), names)
+        """Builds the images that have a Dockerfile, and loads all those that Docker then has."""
+        nodes = list(self.nodes.values())
+        if not any(image.on_spare_node for image in images):
+            nodes = [node for node in nodes if node.name != SPARE_NAME]
+        # Concurrent experiments take turns, so that only the first has to build and load an image.
+        async with self._providing:
+            for image in images:
+                if image.build:
+                    await build(self._tools, image.name, *image.build)
+            names = [image.name for image in images if await in_docker(self._tools, image.name)]
+            if names:
+                await load(self._tools, nodes, names)
 
     async def kubelet_logs(self, since: float) -> dict[str, str]:
         logs = {}

@@ -1,27 +1,85 @@
-"""Builds images, and loads into the nodes those that they lack."""
+"""Builds images, from a checkout or from an installed wheel, and loads them into kind's nodes."""
 
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.kind import NAME
-from midplan.cluster.kind.context import assemble_context, project_file
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.tools import ToolFailed, Tools
 from midplan.cluster.waiting import poll
 
+TOFU_REPOSITORY = "ghcr.io/opentofu/opentofu"
 _BUILD_TIMEOUT, _LOAD_TIMEOUT = 1200.0, 600.0
+
+# A wheel has these packages in one folder. The Dockerfiles expect the repository's layout.
+_PACKAGES = {
+    "proto/midplan": ["proto"],
+    "controller/src/midplan": ["base", "controller", "kube", "link", "lint", "runtime"],
+    "runner/src/midplan": ["runner"],
+}
+_HERE = Path(__file__).resolve().parent
+_IN_WHEEL = _HERE / "files"
+
+
+def project_file(name: str) -> Path:
+    """Finds a file by its path in the repository, even when midplan runs from a wheel."""
+    return _existing((_IN_WHEEL if _IN_WHEEL.is_dir() else _checkout()) / name)
+
+
+def assemble_context(folder: Path) -> None:
+    """Fills `folder` with a Docker build context that holds the code that is running."""
+    shutil.copyfile(project_file("constraints.txt"), folder / "constraints.txt")
+    for home, packages in _PACKAGES.items():
+        source = _HERE.parents[1] if _IN_WHEEL.is_dir() else _checkout() / home
+        for package in packages:
+            shutil.copytree(
+                _existing(source / package),
+                folder / home / package,
+                ignore=shutil.ignore_patterns("__pycache__"),
+            )
+
+
+def _checkout() -> Path:
+    return _HERE.parents[4]
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise MidplanError(f"{path} is missing. Install midplan again")
+    return path
+
+
+async def pull_tofu(tools: Tools, version: str) -> None:
+    """Makes sure that Docker has the image from which runner/Dockerfile copies that tofu."""
+    image = f"{TOFU_REPOSITORY}:{version}-minimal"
+    if await in_docker(tools, image):
+        return
+    tools.say(f"Pulling {image}")
+    try:
+        await tools.run("docker", "pull", image, timeout=_BUILD_TIMEOUT)
+    except ToolFailed as error:
+        tags = await tools.run("docker", "image", "ls", "--format", "{{.Tag}}", TOFU_REPOSITORY)
+        held = [tag.removesuffix("-minimal") for tag in tags.split() if tag.endswith("-minimal")]
+        raise UsageError(
+            f"MIDPLAN_TOFU_VERSION={version}: Docker cannot pull {image}. Choose a version that "
+            f"Docker already has ({', '.join(held) or 'none'}), or one of OpenTofu's releases from "
+            f"1.9.1 on, which is the first with such an image.\n{error}"
+        ) from None
 
 
 async def provide(
-    tools: Tools, nodes: Sequence[NodeContainer], dockerfiles: Mapping[str, str]
+    tools: Tools, nodes: Sequence[NodeContainer], dockerfiles: Mapping[str, str], tofu_version: str
 ) -> None:
     """Builds and loads midplan's own images, from the code that is running."""
+    version = "--build-arg", f"MIDPLAN_TOFU_VERSION={tofu_version}"
     with tempfile.TemporaryDirectory(prefix="midplan-build-") as context:
         assemble_context(Path(context))
-        # One after another, so that the second finds the layers that it shares with the first.
+        # The images are built in turn, so that the second reuses the layers of the first.
         for image, dockerfile in dockerfiles.items():
-            await build(tools, image, "--file", project_file(dockerfile), context)
+            await build(tools, image, *version, "--file", project_file(dockerfile), context)
     await load(tools, nodes, list(dockerfiles))
 
 
@@ -39,6 +97,7 @@ async def in_docker(tools: Tools, image: str) -> bool:
 
 
 async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[str]) -> None:
+    """Loads each image unless every node already has the same build of it."""
     # The control plane runs none of our pods, unless there is no worker.
     nodes = [node for node in nodes if "control-plane" not in node.name] or nodes
     ids = (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", *images)).split()
@@ -54,7 +113,7 @@ async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[st
         for image, image_id in zip(images, ids, strict=True)
         if not all(holds(listing, image, image_id) for listing in listings)
     ]
-    if missing:  # in one go, so that shared layers travel once
+    if missing:  # One command loads them all, so that shared layers are copied once.
         tools.say(f"Loading {' and '.join(missing)} into the nodes")
         names = ",".join(node.name for node in nodes)
         command = "kind", "load", "docker-image", "--name", NAME, "--nodes", names
@@ -62,10 +121,10 @@ async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[st
 
 
 def holds(listing: str, image: str, image_id: str) -> bool:
-    """Whether the name stands for that very image, in the output of `ctr images list`.
+    """Whether, in the output of `ctr images list`, the name refers to the image with that ID.
 
-    Docker's ID is a manifest's digest under its containerd image store. Otherwise it is the
-    configuration's, which the node keeps as a second name for the image.
+    If Docker uses the containerd image store, an image's ID is the digest of its manifest.
+    Otherwise it is the digest of its configuration, which the node lists as a second name.
     """
     rows = (line.split() for line in listing.splitlines())
     digests = {_short(row[0]): row[2] for row in rows if len(row) > 2}

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from midplan.base.errors import MidplanError
+from midplan.cluster.binaries import TOFU_VERSION
 from midplan.cluster.kind import NAME, images
 from midplan.cluster.kind.cluster import KindCluster
-from midplan.cluster.kind.context import project_file
 from midplan.cluster.kind.leftovers import clear_leftovers
 from midplan.cluster.kind.locks import claim_cluster
 from midplan.cluster.kind.node import NodeContainer
@@ -31,6 +31,7 @@ _CREATE_TIMEOUT, _DELETE_TIMEOUT = 1200.0, 300.0
 async def kind_cluster(
     dockerfiles: Mapping[str, str] = {},
     *,
+    tofu_version: str = TOFU_VERSION,
     keep: bool = False,
     scale: float = 1.0,
     check: Callable[[Client], Awaitable[None]] | None = None,
@@ -45,6 +46,9 @@ async def kind_cluster(
         tools = stack.enter_context(open_tools(scale, say))
         await check_machine(tools)
         owner = stack.enter_context(claim_cluster(NAME))
+        if owner and dockerfiles and tofu_version != TOFU_VERSION:
+            # A wrong version should fail before the minutes that it takes to create a cluster.
+            await images.pull_tofu(tools, tofu_version)
         deletion = await stack.enter_async_context(AsyncExitStack())
         created = owner and not await _reuse(tools, keep)
         if created:
@@ -69,7 +73,7 @@ async def kind_cluster(
             if check:
                 await check(kube)
             if dockerfiles:
-                await images.provide(tools, nodes, dockerfiles)
+                await images.provide(tools, nodes, dockerfiles, tofu_version)
             if keep:
                 await nodes[0].run("touch", KEPT_MARK)
                 deletion.pop_all()
@@ -111,7 +115,7 @@ async def _to_the_end(clean_up: Callable[..., Coroutine[Any, Any, None]], *argum
 
 async def _create(tools: Tools) -> None:
     tools.say(f"Creating the kind cluster {NAME}")
-    config = yaml.safe_load(project_file("kind-config.yaml").read_text())
+    config = yaml.safe_load(images.project_file("kind-config.yaml").read_text())
     path = tools.kubeconfig.with_name("config.yaml")
     mark = {"hostPath": str(path), "containerPath": OUR_MARK}
     config["nodes"][0].setdefault("extraMounts", []).append(mark)

@@ -102,11 +102,12 @@ def _refuse_foreign_files(layout: Layout) -> None:
             )
 
 
-def link_tools(layout: Layout, binaries: Path) -> None:
+def link_tools(layout: Layout, *programs: Path) -> None:
+    """Links the programs into `bin`, in place of the links that an earlier cluster left there."""
     for tool in _TOOLS:
-        link = layout.root / "bin" / tool
-        link.unlink(missing_ok=True)
-        link.symlink_to(binaries / tool)
+        (layout.root / "bin" / tool).unlink(missing_ok=True)
+    for program in programs:
+        (layout.root / "bin" / program.name).symlink_to(program)
 
 
 def stop_cluster(directory: Path) -> bool:

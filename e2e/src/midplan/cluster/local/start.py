@@ -6,12 +6,11 @@ import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from threading import Event
 from types import TracebackType
 from typing import Self
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.binaries import ensure_binaries
+from midplan.cluster.binaries import TOFU_VERSION, fetch_binaries, fetch_tofu
 from midplan.cluster.local.cluster import LocalCluster
 from midplan.cluster.local.control_plane import ControlPlane
 from midplan.cluster.local.directory import Layout, claim, link_tools
@@ -22,13 +21,17 @@ from midplan.kube import connect
 
 @asynccontextmanager
 async def local_cluster(
-    directory: Path | None = None, *, images: Mapping[str, Sequence[str]] = {}
+    directory: Path | None = None,
+    *,
+    images: Mapping[str, Sequence[str]] = {},
+    tofu_version: str = TOFU_VERSION,
 ) -> AsyncIterator[LocalCluster]:
     """A ready cluster of two nodes. `images` maps each image to the command that stands for it.
 
     If one of the cluster's programs dies, the body is cancelled and a MidplanError names the log.
     """
-    binaries = await _binaries()
+    tofu = await fetch_tofu(tofu_version)  # It comes first, so that a wrong version fails quickly.
+    binaries = await fetch_binaries()
     root = (directory or Path(tempfile.mkdtemp(prefix="midplan-"))).resolve()
     layout, temporary = Layout(root), directory is None
     keep = False
@@ -45,7 +48,7 @@ async def local_cluster(
                     on_failure=alarm.ring,
                 )
             )
-            link_tools(layout, binaries)
+            link_tools(layout, binaries / "kubectl", tofu)
             plane = ControlPlane(layout, network, binaries)
             kube = await stack.enter_async_context(connect(plane.kubeconfig))
             cluster = LocalCluster(layout, network, plane, supervisor, kube)
@@ -62,14 +65,6 @@ async def local_cluster(
     finally:
         if temporary and not keep:
             shutil.rmtree(root, ignore_errors=True)
-
-
-async def _binaries() -> Path:
-    abandoned = Event()
-    try:
-        return await asyncio.to_thread(ensure_binaries, abandoned)
-    finally:
-        abandoned.set()  # Or Ctrl-C would have to wait for the download's thread.
 
 
 class _Alarm:

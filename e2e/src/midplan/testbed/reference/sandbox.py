@@ -26,6 +26,7 @@ from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.known_bad.image import controller_image
 from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running
 from midplan.testbed.stage.pods import describe, is_running, parse_metrics
 
@@ -237,6 +238,7 @@ async def open_reference(
     stage: Stage, prefix: str, setup: Setup | None = None
 ) -> AsyncIterator[ReferenceSandbox]:
     setup = setup or Setup()
+    image = await controller_image(stage.cluster, setup.command)
     await stage.cluster.apply([crd()])
     async with AsyncExitStack() as stack:
         namespace = await stack.enter_async_context(stage.namespace(prefix))
@@ -253,7 +255,7 @@ async def open_reference(
         await stack.enter_async_context(running(*(informer.run() for informer in informers)))
         objects = [
             each if "namespace" in each["metadata"] else await stage.owned_by(namespace, each)
-            for each in _objects(sandbox, setup)
+            for each in _objects(sandbox, setup, image)
         ]
         await stage.cluster.apply(objects)
         try:
@@ -265,7 +267,7 @@ async def open_reference(
         yield sandbox
 
 
-def _objects(sandbox: ReferenceSandbox, setup: Setup) -> list[Json]:
+def _objects(sandbox: ReferenceSandbox, setup: Setup, image: str) -> list[Json]:
     scale = sandbox.stage.scale
     variables = {
         "MIDPLAN_ALLOW_CHAOS": "true",
@@ -284,6 +286,7 @@ def _objects(sandbox: ReferenceSandbox, setup: Setup) -> list[Json]:
         namespace=sandbox.namespace,
         runner_namespaces=[sandbox.namespace],
         variables=variables,
+        image=image,
         command=setup.command,
         replicas=setup.replicas,
     )

@@ -43,7 +43,7 @@ async def open_stage(
     if settings.cluster == "kind":
         opened = open_kind(settings, say, our_images=our_images)
     else:
-        opened = local_cluster(images=local_images())
+        opened = local_cluster(images=local_images(), tofu_version=settings.tofu_version)
     async with opened as cluster, AsyncExitStack() as cleanup:
         yield Stage(cluster, settings.time_scale, say=say, cleanup=cleanup)
 
@@ -53,6 +53,7 @@ def open_kind(
 ) -> AbstractAsyncContextManager[KindCluster]:
     return kind_cluster(
         DOCKERFILES if our_images else {},
+        tofu_version=settings.tofu_version,
         keep=settings.keep,
         scale=settings.time_scale,
         check=refuse_other_controllers,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from midplan.base.errors import UsageError
-from midplan.cluster.binaries import ensure_binaries, supported
+from midplan.cluster.binaries import fetch_binaries, fetch_tofu, supported
 from midplan.cluster.kind import NAME
 from midplan.cluster.kind.locks import claim_cluster
 from midplan.cluster.kind.start import delete_cluster, find_nodes, kind_cluster
@@ -30,9 +30,10 @@ async def up(directory: Path, install: Install, settings: TestbedSettings, say: 
             f"Stop it with: midplan down --dir {layout.root}"
         )
     if settings.cluster == "kind":
-        await _up_on_kind(layout, install, settings.time_scale, say)
+        await _up_on_kind(layout, install, settings, say)
         return
-    async with local_cluster(directory, images=local_images()) as cluster:
+    opened = local_cluster(directory, images=local_images(), tofu_version=settings.tofu_version)
+    async with opened as cluster:
         await install_controller(Stage(cluster, settings.time_scale), install)
         cluster.detach()
 
@@ -47,9 +48,19 @@ async def down(directory: Path, say: Say) -> str:
     return f"No cluster runs in {directory}."
 
 
-async def _up_on_kind(layout: Layout, install: Install, scale: float, say: Say) -> None:
+async def _up_on_kind(
+    layout: Layout, install: Install, settings: TestbedSettings, say: Say
+) -> None:
+    scale, version = settings.time_scale, settings.tofu_version
     with claim(layout):
-        opened = kind_cluster(DOCKERFILES, keep=True, scale=scale, check=_refuse_installed, say=say)
+        opened = kind_cluster(
+            DOCKERFILES,
+            tofu_version=version,
+            keep=True,
+            scale=scale,
+            check=_refuse_installed,
+            say=say,
+        )
         async with opened as cluster:
             control_plane = next(iter(cluster.nodes.values()))
             origin = "created" if cluster.created else "reused"
@@ -58,12 +69,21 @@ async def _up_on_kind(layout: Layout, install: Install, scale: float, say: Say) 
             layout.kubeconfig.touch(mode=0o600)
             layout.kubeconfig.write_text(cluster.kubeconfig.read_text())
             if supported():
-                link_tools(layout, ensure_binaries())
+                await _link_tools_for_kind(layout, version, say)
             # The namespaces of a cluster that someone else made may hold pods of their own.
             restricted = {"metadata": {"labels": {POD_SECURITY_LABEL: "restricted"}}}
             for name in install.runner_namespaces if cluster.created else ():
                 await cluster.kube.patch(NAMESPACES, Key("", name), restricted)
             await install_controller(Stage(cluster, scale), install)
+
+
+async def _link_tools_for_kind(layout: Layout, tofu_version: str, say: Say) -> None:
+    programs = [await fetch_binaries() / "kubectl"]
+    try:
+        programs.append(await fetch_tofu(tofu_version))
+    except UsageError as error:  # Some versions have an image, and no package.
+        say(f"The runners have tofu {tofu_version}, but {layout.root}/bin will not. {error}")
+    link_tools(layout, *programs)
 
 
 async def _refuse_installed(kube: Client) -> None:
