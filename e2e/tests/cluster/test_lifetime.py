@@ -1,7 +1,9 @@
 """What ends a cluster, and what is left afterwards."""
 
+import fcntl
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -82,8 +84,8 @@ def test_a_detached_cluster_lives_until_it_is_stopped(tmp_path):
         # Capturing shows that the cluster holds none of its owner's pipes open.
         command = [sys.executable, "-c", OWNER, tmp_path]
         subprocess.run(command, check=True, capture_output=True, timeout=120)
-        keeper = psutil.Process(int((tmp_path / ".midplan/lock").read_text()))
-        everything = [keeper, *keeper.children(recursive=True)]
+        reaper = psutil.Process(int((tmp_path / ".midplan/lock").read_text()))
+        everything = [reaper, *reaper.children(recursive=True)]
         kubectl = [tmp_path / "bin/kubectl", "--kubeconfig", tmp_path / "kubeconfig"]
         nodes = subprocess.check_output(
             [*kubectl, "get", "nodes"], text=True, timeout=60, env={"HOME": str(tmp_path)}
@@ -107,6 +109,24 @@ def test_stopping_never_signals_a_recycled_pid(tmp_path):
             assert stranger.poll() is None
         finally:
             stranger.kill()
+
+
+def test_a_cluster_that_the_first_release_started_is_stopped(tmp_path):
+    (tmp_path / ".midplan/state").mkdir(parents=True)
+    lock = tmp_path / ".midplan/lock"
+    arguments = "midplan.cluster.local.keeper", tmp_path, "kept"
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        command = [sys.executable, "-c", "import time; time.sleep(600)", *arguments]
+        process = subprocess.Popen(command, pass_fds=[file.fileno()])
+        file.write(str(process.pid))
+    with process:
+        try:
+            assert stop_cluster(tmp_path)
+            assert process.wait(30) == -signal.SIGTERM
+        finally:
+            process.kill()
+    assert not (tmp_path / ".midplan/state").exists()
 
 
 @pytest.mark.parametrize("name", ["kubeconfig", "bin/tofu"])

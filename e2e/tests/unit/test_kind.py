@@ -16,9 +16,9 @@ from midplan.cluster.interface import Unsupported
 from midplan.cluster.kind import locks, preflight
 from midplan.cluster.kind.images import holds, provide
 from midplan.cluster.kind.node import NodeContainer, state_in
-from midplan.cluster.kind.route import Route, find_route
+from midplan.cluster.kind.preflight import Route, find_route
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME, lend_spare
-from midplan.cluster.kind.start import KEPT_MARK, OUR_MARK, kind_cluster
+from midplan.cluster.kind.start import CREATED_MARK, KEPT_MARK, kind_cluster
 from midplan.cluster.tools import ToolFailed, Tools
 from midplan.cluster.waiting import poll
 from midplan.controller import policies
@@ -111,9 +111,9 @@ def test_make_e2e_falls_back_on_the_local_cluster_unless_kind_was_asked_for(prog
         ("", "", "", False, ["create", "delete"]),
         ("", "", "", True, ["create", "delete"]),  # it is kept only once it is ready
         ("midplan-control-plane", "/var", "", False, []),
-        ("midplan-control-plane", OUR_MARK, "", False, ["delete", "create", "delete"]),
-        ("midplan-control-plane", OUR_MARK, "", True, []),
-        ("midplan-control-plane", OUR_MARK, "kept", False, []),
+        ("midplan-control-plane", CREATED_MARK, "", False, ["delete", "create", "delete"]),
+        ("midplan-control-plane", CREATED_MARK, "", True, []),
+        ("midplan-control-plane", CREATED_MARK, "kept", False, []),
     ],
 )
 async def test_only_a_cluster_made_for_one_run_is_deleted_and_never_through_the_users_kubeconfig(
@@ -121,7 +121,7 @@ async def test_only_a_cluster_made_for_one_run_is_deleted_and_never_through_the_
 ):
     monkeypatch.setenv("KUBECONFIG", "the-users-own")
     answers = {"get nodes": f"echo {found}", "get kubeconfig": "echo 'far enough' >&2; exit 1"}
-    programs.add("kind", answers | {"create": f'{GREP} -q {OUR_MARK} "$6"'})
+    programs.add("kind", answers | {"create": f'{GREP} -q {CREATED_MARK} "$6"'})
     programs.add("docker", {"Mounts": f"echo {mounts}", KEPT_MARK: f"printf '{kept}'"})
     message = await refusal(keep=keep)
     assert "far enough" in message

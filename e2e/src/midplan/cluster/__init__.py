@@ -1,1 +1,1 @@
-"""Kubernetes clusters to run experiments on: one `interface`, and the back ends behind it."""
+"""The clusters that experiments run on. `local`, `kind` and `existing` implement `interface`."""

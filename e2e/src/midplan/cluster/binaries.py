@@ -183,7 +183,7 @@ async def _cached(kind: str, key: str, fill: Callable[[Path], Awaitable[Path]]) 
 
     from filelock import AsyncFileLock
 
-    print(f"Filling {folder} from {CHANNEL}. This happens once.", file=sys.stderr)
+    print(f"Downloading from {CHANNEL}, once, into {folder}", file=sys.stderr)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         async with asyncio.timeout(_DOWNLOAD_TIMEOUT), AsyncFileLock(cache / f"{kind}.lock"):

@@ -1,4 +1,4 @@
-"""What the testbed asks of a cluster, whichever back end provides it."""
+"""The interface through which the testbed uses a cluster, whichever back end provides it."""
 
 import signal
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from typing import Literal
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.binaries import find_client
-from midplan.cluster.manifests import apply_manifests
+from midplan.cluster.discovery import apply_manifests
 from midplan.cluster.tools import Tools
 from midplan.kube import Client, Json, Pod
 from midplan.kube.resources import PODS
@@ -29,7 +29,7 @@ class Image:
 
     name: str
     build: tuple[str, ...] = ()
-    """The arguments of `docker build`. With none, Docker may have it, or the nodes pull it."""
+    """The arguments of `docker build`. Without them, Docker's copy is used, or nodes pull it."""
     command: tuple[str, ...] | None = None
     """The command that replaces the image's entry point on the local cluster."""
     on_spare_node: bool = True
@@ -37,58 +37,58 @@ class Image:
 
 
 class SpareNode(ABC):
-    """A node for one experiment to lose. Only pods that tolerate its taint run on it."""
+    """A node that one experiment may break. Only pods that tolerate its taint run on it."""
 
     name: str
 
     @abstractmethod
     async def silence(self) -> None:
-        """Stops its kubelet and all its pods' processes. The real node controller reacts."""
+        """Freezes the kubelet and every pod's processes. The real node controller reacts."""
 
     @abstractmethod
     async def restore(self) -> None:
-        """Resumes them."""
+        """Resumes the processes that `silence` froze."""
 
     @abstractmethod
     async def power_off(self) -> None:
-        """Its kubelet and its pods' processes die at once, and the Node stays."""
+        """Kills the kubelet and every pod's processes at once. The Node object stays."""
 
     @abstractmethod
     def frozen_kubelet(self) -> AbstractAsyncContextManager[None]:
-        """Stops its kubelet alone. Its pods go on running, whatever the API server says of them."""
+        """Freezes only the kubelet. The pods run on, whatever the API server says of them."""
 
     @abstractmethod
     async def reboot(self) -> None:
-        """Its pods' processes die, and a new kubelet comes up and reports what it finds."""
+        """Kills every process on the node, and starts a kubelet that reports what it finds."""
 
     @abstractmethod
     async def destroy(self) -> None:
-        """Everything on it dies and the Node is deleted, as when a spot node is taken."""
+        """Kills every process and deletes the Node, as when a spot instance is reclaimed."""
 
 
 class Cluster(ABC):
-    """Where a pod has several containers, the methods that take one mean its first."""
+    """If a pod has several containers, the methods that take a pod act on its first container."""
 
     name: str
     kube: Client
-    """An administrator's client."""
+    """This client has an administrator's rights."""
     kubeconfig: Path
     context: str = ""
-    """Which of the kubeconfig's contexts. Empty for its current one."""
+    """The kubeconfig's context to use. If it is empty, the current context is used."""
     spare_nodes: int = 1
-    """How many can be lent at once."""
+    """The number of spare nodes that experiments can hold at once."""
     host_address: str
-    """Where the testbed's own servers listen."""
+    """The address on which the testbed's own servers listen."""
     stand_ins: str
-    """One sentence on what is real here and what stands in."""
+    """A sentence for reports that says which parts are real, and which are stand-ins."""
 
     @property
     def advertised_address(self) -> str:
-        """How pods reach those servers. It differs where a virtual machine lies between."""
+        """The address at which pods reach `host_address`. It differs if Docker runs in a VM."""
         return self.host_address
 
     async def apply(self, manifests: Iterable[Json]) -> None:
-        """Server-side apply, in order, of any kinds. Waits for each CRD to be established."""
+        """Applies manifests of any kind, server-side and in order. Waits for each new CRD."""
         await apply_manifests(self.kube, manifests)
 
     async def provide(self, images: Sequence[Image]) -> None:  # noqa: B027
@@ -112,7 +112,7 @@ class Cluster(ABC):
         return nullcontext()
 
     def sees_processes_of(self, pod: Pod) -> bool:
-        """Whether `process_state` has the kernel's word, and not only the API server's."""
+        """Whether `process_state` asks the kernel, rather than trusting the pod's status."""
         return True
 
     async def logs(self, pod: Pod) -> str:
@@ -121,12 +121,12 @@ class Cluster(ABC):
         return await self.kube.read_text(PODS.path(*pod.key, "log"), container=container)
 
     async def kubelet_logs(self, since: float) -> dict[str, str]:
-        """Each node's log, from that time or earlier. Empty where it cannot be read."""
+        """Returns each node's log, from `since` or earlier, if this back end can read them."""
         return {}
 
     @abstractmethod
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
-        """The body of an HTTP GET to the pod, bounded in time and size."""
+        """Returns the body of an HTTP GET to the pod. Its time and size are limited."""
 
     @abstractmethod
     async def signal(self, pod: Pod, sig: signal.Signals, *, everything: bool = False) -> None:
@@ -134,7 +134,7 @@ class Cluster(ABC):
 
     @abstractmethod
     async def process_state(self, pod: Pod) -> ProcessState:
-        """The kernel's word on the main process, even after the Pod is gone from the API."""
+        """Returns the state of the main process, even after the Pod is gone from the API."""
 
     @abstractmethod
     def partition(self, pod: Pod, peer: Pod) -> AbstractAsyncContextManager[None]:
@@ -142,11 +142,11 @@ class Cluster(ABC):
 
     @abstractmethod
     def spare_node(self) -> AbstractAsyncContextManager[SpareNode]:
-        """A fresh Ready node, labelled and tainted (NoSchedule) `midplan.dev/spare=<its name>`."""
+        """Lends a Ready node, labelled and tainted (NoSchedule) `midplan.dev/spare=<its name>`."""
 
     @abstractmethod
     def frozen_etcd(self) -> AbstractAsyncContextManager[None]:
-        """The API server stays up, but its store does not answer."""
+        """Freezes etcd. The API server stays up, and its requests to etcd hang."""
 
 
 def address_of(pod: Pod) -> str:
@@ -156,7 +156,7 @@ def address_of(pod: Pod) -> str:
 
 
 def container_id(pod: Pod) -> str:
-    """Of its first container, without the runtime's name."""
+    """Returns the ID of the pod's first container, without the `runtime://` prefix."""
     statuses = pod.status.container_statuses
     # An empty ID would match every process on the node.
     if not statuses or not (found := statuses[0].container_id.partition("://")[2]):

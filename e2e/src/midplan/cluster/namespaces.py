@@ -1,4 +1,4 @@
-"""The namespaces that the testbed makes: their labels, and removing those that a run has left."""
+"""Creates the testbed's namespaces, and removes those that an earlier run has left."""
 
 import secrets
 from collections.abc import AsyncIterator, Callable, Collection
@@ -10,29 +10,31 @@ from midplan.cluster.waiting import poll
 from midplan.kube import Client, Key, NotFound, Object, Selection
 from midplan.kube.resources import NAMESPACES
 
-OURS = {"app.kubernetes.io/managed-by": "midplan-testbed"}
+MANAGED_BY_LABEL = {"app.kubernetes.io/managed-by": "midplan-testbed"}
 POD_SECURITY_LABEL = "pod-security.kubernetes.io/enforce"
-_SELECTION = Selection(labels=",".join(f"{name}={value}" for name, value in OURS.items()))
+_SELECTION = Selection(
+    labels=",".join(f"{name}={value}" for name, value in MANAGED_BY_LABEL.items())
+)
 
 
 @asynccontextmanager
 async def new_namespace(kube: Client, prefix: str, pod_security: str | None) -> AsyncIterator[str]:
-    """Its deletion is asked for on the way out, and not waited for.
+    """Yields a new namespace's name. On exit it requests the deletion, and does not wait for it.
 
-    `pod_security` is the Pod Security level to enforce. None leaves the cluster's own.
+    `pod_security` is the Pod Security level to enforce. None keeps the cluster's default.
     """
     name = f"{prefix[:40]}-{secrets.token_hex(3)}"
-    labels = OURS | ({POD_SECURITY_LABEL: pod_security} if pod_security else {})
+    labels = MANAGED_BY_LABEL | ({POD_SECURITY_LABEL: pod_security} if pod_security else {})
     try:
         await kube.create(NAMESPACES, {"metadata": {"name": name, "labels": labels}})
         yield name
     finally:
-        with suppress(MidplanError):  # the error that ended the block matters more
+        with suppress(MidplanError):  # A failure here must not hide the error that ended the block.
             await kube.delete(NAMESPACES, Key("", name))
 
 
 async def remove_our_namespaces(kube: Client, say: Callable[[str], None]) -> None:
-    """Returns once they have gone. What they own elsewhere is garbage-collected."""
+    """Deletes all of the testbed's namespaces, and with them the objects that they own."""
     if found := (await kube.list(NAMESPACES, _SELECTION)).items:
         say(f"Waiting for {len(found)} of midplan's namespaces to go")
         await remove_namespaces(kube, {Key.of(namespace).name for namespace in found})
@@ -57,7 +59,7 @@ async def remove_namespaces(kube: Client, names: Collection[str]) -> None:
 
 
 async def _remove_finalizers(kube: Client, namespace: str) -> None:
-    """The controller that would have removed them went with the namespace."""
+    """Removes every finalizer, since the controller that would do so has been deleted too."""
     for served in await all_served(kube):
         if served.namespaced and {"list", "patch"} <= set(served.verbs):
             resource = served.resource

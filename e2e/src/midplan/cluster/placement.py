@@ -1,4 +1,4 @@
-"""Sends another operator's pods to the spare node, without touching the operator or its pods.
+"""Places another operator's pods on the spare node, without changing the operator or its pods.
 
 It relies on two admission plugins of the API server, PodNodeSelector and PodTolerationRestriction,
 which give each new pod the node selector and the tolerations that its namespace asks for.
@@ -32,7 +32,7 @@ async def new_pods_go_to(kube: Client, namespace: str, node: str) -> AsyncIterat
     try:
         await _annotate(kube, namespace, f"{SPARE}={node}", json.dumps([toleration]))
         try:
-            await poll(lambda: _is_steered(kube, namespace), "pods were not steered", within=20)
+            await poll(lambda: _is_placed(kube, namespace), "pods were not steered", within=20)
         except MidplanError as error:
             raise Unsupported(
                 f"{error}. The API server needs the admission plugins PodNodeSelector and "
@@ -45,7 +45,7 @@ async def new_pods_go_to(kube: Client, namespace: str, node: str) -> AsyncIterat
 
 
 async def undo_placements(kube: Client) -> None:
-    """For those that a killed run has left."""
+    """Removes the annotations of `new_pods_go_to` that a killed run has left."""
     for namespace in map(Object.model_validate, (await kube.list(NAMESPACES)).items):
         if namespace.metadata.annotations.get(_SELECTOR, "").startswith(SPARE):
             await _annotate(kube, namespace.key.name, None, None)
@@ -58,7 +58,7 @@ async def _annotate(
     await kube.patch(NAMESPACES, Key("", namespace), {"metadata": {"annotations": annotations}})
 
 
-async def _is_steered(kube: Client, namespace: str) -> bool:
+async def _is_placed(kube: Client, namespace: str) -> bool:
     """The plugins read namespaces from a cache, so a dry run shows when they have caught up."""
     container = {"name": "trial", "image": "none", "securityContext": _RESTRICTED}
     pod = {"metadata": {"generateName": "midplan-"}, "spec": {"containers": [container]}}

@@ -1,9 +1,11 @@
 """Stands in for a container's PID namespace: when the main process dies, so does every descendant.
 
 The node agent runs this file as `python -S -I shim.py LABEL`, once per container, and it is on the
-path of every pod start. So it imports almost nothing, not even psutil or `signal`. It reads a
-marshalled (argv, environment, folder) on standard input, answers with one line (the main process's
-PID, or why it could not start), and exits with the container's exit code once nothing is left.
+path of every pod start. So it imports almost nothing, not even psutil or `signal`.
+
+The shim reads a marshalled (argv, environment, folder) on standard input. It answers with one line,
+which holds the main process's PID or the reason that it could not start. Once every descendant is
+dead, it exits with the container's exit code.
 """
 
 import ctypes
@@ -17,7 +19,7 @@ _libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
-    """Keeps every descendant below this process, even one that forks twice to get away."""
+    """Makes this process a subreaper, so that even a daemonized descendant stays below it."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -26,7 +28,7 @@ def die_with_parent(signal_number: int = _SIGKILL) -> None:
 
 
 def kill_descendants() -> None:
-    """Returns when none is left. The caller must have called `adopt_orphans`."""
+    """Kills and reaps every descendant. The caller must have called `adopt_orphans`."""
     try:
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -54,7 +56,8 @@ def _descendants() -> list[int]:
 
 
 def _start(argv: list[str], environment: dict[str, str], folder: str) -> int:
-    failure, report = os.pipe()  # Closed by a successful exec, which is how the parent knows.
+    # A successful exec closes this pipe. After a failed one, the child writes the reason into it.
+    failure, report = os.pipe()
     if pid := os.fork():
         os.close(report)
         if why := os.read(failure, 4096):

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    """Only the first SIGTERM counts: `timeout` and `make` each pass one on twice."""
+    """Only the first SIGTERM counts, because `timeout` and `make` deliver the signal twice."""
 
     def interrupt(number: int, frame: object) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: None)
         signal.raise_signal(signal.SIGINT)
 
-    # A shell starts a background job with SIGINT ignored, and asyncio would leave it so.
+    # A shell starts a background job with SIGINT ignored, and asyncio would not handle it then.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     before = signal.signal(signal.SIGTERM, interrupt)

@@ -21,16 +21,16 @@ class ToolFailed(MidplanError):
 @dataclass(frozen=True)
 class Tools:
     kubeconfig: Path
-    """The only one that a program is shown. kind edits whichever it finds."""
+    """The programs see no other kubeconfig, because kind edits whichever one it finds."""
     scale: float = 1.0
-    """Multiplies every deadline."""
+    """Every deadline is multiplied by this."""
     say: Callable[[str], None] = lambda line: None
-    """Is told of slow steps."""
+    """This is called with a line of progress before each slow step."""
 
     async def run(
         self, *argv: str | Path, timeout: float = 60.0, folder: Path | None = None
     ) -> str:
-        """The program's standard output."""
+        """Runs the program to its end, and returns its standard output."""
         limit = timeout * self.scale
         name = " ".join([Path(argv[0]).name, *map(str, argv[1:3])])
         process = await self._spawn(argv, subprocess.DEVNULL, subprocess.PIPE, folder)
@@ -50,7 +50,7 @@ class Tools:
         return output.decode(errors="replace")
 
     async def start(self, *argv: str | Path) -> asyncio.subprocess.Process:
-        """A program to talk to. Its errors are mixed into its output, and the caller ends it."""
+        """Starts a program with pipes, and with stderr merged into stdout. The caller ends it."""
         return await self._spawn(argv, subprocess.PIPE, subprocess.STDOUT, None)
 
     async def _spawn(
@@ -64,7 +64,7 @@ class Tools:
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                start_new_session=True,  # Ctrl-C must not reach a command that is cleaning up
+                start_new_session=True,  # Ctrl-C must not reach a command that is cleaning up.
             )
         except OSError as error:
             raise MidplanError(f"cannot run {argv[0]}: {error.strerror}") from None
@@ -72,15 +72,15 @@ class Tools:
     def _environment(self) -> dict[str, str]:
         return os.environ | {
             "KUBECONFIG": str(self.kubeconfig),
-            "KIND_EXPERIMENTAL_PROVIDER": "docker",  # the nodes are reached by `docker exec`
-            # An attestation holds the time, so an unchanged image would get a new ID.
+            "KIND_EXPERIMENTAL_PROVIDER": "docker",  # Faults reach the nodes by `docker exec`.
+            # An attestation holds a timestamp, so an unchanged image would get a new ID.
             "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
         }
 
 
 @contextmanager
 def open_tools(scale: float, say: Callable[[str], None]) -> Iterator[Tools]:
-    """With a temporary kubeconfig, in a folder that only this user can read."""
+    """Yields tools with a temporary kubeconfig, in a folder that only this user can read."""
     with tempfile.TemporaryDirectory(prefix="midplan-kind-") as folder:
         yield Tools(Path(folder, "kubeconfig"), scale, say)
 
@@ -89,4 +89,4 @@ async def _end(process: asyncio.subprocess.Process) -> None:
     if process.returncode is None:
         with suppress(ProcessLookupError, TimeoutError):
             process.kill()
-            await asyncio.wait_for(process.wait(), 5)  # its children may hold the pipes open
+            await asyncio.wait_for(process.wait(), 5)  # Its children may hold the pipes open.

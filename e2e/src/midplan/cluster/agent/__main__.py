@@ -7,10 +7,9 @@ import aiohttp
 from midplan import runtime
 from midplan.cluster.agent.heartbeat import Heartbeat
 from midplan.cluster.agent.log_server import serve_logs
-from midplan.cluster.agent.node import AddressPool, Node
+from midplan.cluster.agent.node import AddressPool, Node, Settings
 from midplan.cluster.agent.pods import Pods
-from midplan.cluster.agent.settings import Settings
-from midplan.cluster.exempt import exempt_connector
+from midplan.cluster.agent.probes import probe_connector
 from midplan.cluster.waiting import await_api_server
 from midplan.kube import connect
 
@@ -20,7 +19,7 @@ async def serve() -> None:
     async with (
         connect(settings.kubeconfig, timeout=10.0) as kube,
         aiohttp.ClientSession(
-            connector=exempt_connector(), headers={"User-Agent": "kube-probe"}
+            connector=probe_connector(), headers={"User-Agent": "kube-probe"}
         ) as http,
     ):
         manager = runtime.Manager(kube, "midplan-agent")

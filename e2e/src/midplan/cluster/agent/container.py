@@ -1,4 +1,4 @@
-"""One container through all its runs: waiting, running under its probes, and restarting."""
+"""Runs one container: waits for its image and configuration, probes it, and restarts it."""
 
 import asyncio
 import signal
@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from midplan.cluster.agent.environment import build_launch
+from midplan.cluster.agent.environment import build_process_spec
 from midplan.cluster.agent.probes import Prober
-from midplan.cluster.agent.process import Launch, Process, StartError
-from midplan.cluster.agent.sandbox import Sandbox, Unmet, retry_delays
+from midplan.cluster.agent.process import Process, ProcessSpec, StartError
+from midplan.cluster.agent.sandbox import Sandbox, SetupError, retry_delays
 from midplan.cluster.agent.spec import ContainerSpec, Probe
 from midplan.cluster.agent.status import ContainerState, timestamp, waiting
 
@@ -73,13 +73,13 @@ class Container:
             self._wait("CrashLoopBackOff", f"back-off {delay:.0f}s restarting failed container")
             await asyncio.sleep(delay)
 
-    async def _prepare(self) -> Launch:
+    async def _prepare(self) -> ProcessSpec:
         entrypoint = await self._pull()
         delays = retry_delays()
         while True:
             try:
-                return await build_launch(self.spec, entrypoint, self.sandbox)
-            except Unmet as error:
+                return await build_process_spec(self.spec, entrypoint, self.sandbox)
+            except SetupError as error:
                 self.warn("Failed", f"Error: {error}")
                 self._wait("CreateContainerConfigError", str(error))
                 await asyncio.sleep(next(delays))
@@ -100,13 +100,15 @@ class Container:
         self.state.state = waiting(reason, message)
         self.publish()
 
-    async def _run_once(self, launch: Launch) -> None:
+    async def _run_once(self, process_spec: ProcessSpec) -> None:
         state = self.state
-        state.restarts += bool(state.last_state)
+        if state.last_state:
+            state.restarts += 1
+        # Like a kubelet, the agent keeps the logs of the current and the previous run.
         self.log(state.restarts - 2).unlink(missing_ok=True)
         uid = self.sandbox.pod.metadata.uid
         try:
-            self._process = await Process.start(launch, uid, self.log(state.restarts))
+            self._process = await Process.start(process_spec, uid, self.log(state.restarts))
         except (StartError, OSError) as error:
             self.warn("Failed", f"Error: {error}")
             state.terminate(128, "StartError", str(error))
@@ -115,14 +117,14 @@ class Container:
         state.container_id = f"process://{self._process.pid}"
         state.state = {"running": {"startedAt": timestamp()}}
         async with asyncio.TaskGroup() as tasks:
-            probing = tasks.create_task(self._probe(Prober(self.spec, self.sandbox, launch)))
+            probing = tasks.create_task(self._probe(Prober(self.spec, self.sandbox, process_spec)))
             await self.ended()
             probing.cancel()
 
     async def _probe(self, prober: Prober) -> None:
         if probe := self.spec.startup_probe:
             self.publish()
-            if failure := await anext(prober.changes(probe, eager=True)):
+            if failure := await anext(prober.changes(probe, fast_start=True)):
                 await self._kill_unhealthy("Startup", probe, failure)
                 return
         self.state.started = True
@@ -135,7 +137,7 @@ class Container:
                 tasks.create_task(self._follow_liveness(prober, probe))
 
     async def _follow_readiness(self, prober: Prober, probe: Probe) -> None:
-        async for failure in prober.changes(probe, eager=True):
+        async for failure in prober.changes(probe, fast_start=True):
             if failure:
                 self.warn("Unhealthy", f"Readiness probe failed: {failure}")
             self.state.ready = failure is None and self._process is not None

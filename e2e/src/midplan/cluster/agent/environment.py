@@ -1,16 +1,16 @@
-"""A container's command line and environment, from its spec and nothing of the agent's own."""
+"""Builds a container's command line and environment. It inherits none of the agent's variables."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 
-from midplan.cluster.agent.process import Launch
-from midplan.cluster.agent.sandbox import Sandbox, Unmet
+from midplan.cluster.agent.process import ProcessSpec
+from midplan.cluster.agent.sandbox import Sandbox, SetupError
 from midplan.cluster.agent.spec import ContainerSpec, EnvSource, Reference
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """Kubernetes' rule: `$(NAME)` is replaced if NAME is known, and `$$` is one dollar sign."""
+    """Replaces `$(NAME)` if NAME is known, and `$$` with one dollar sign, as Kubernetes does."""
     return re.sub(
         r"\$\$|\$\(([^)]*)\)",
         lambda found: "$" if found[1] is None else variables.get(found[1], found[0]),
@@ -18,11 +18,11 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     )
 
 
-async def build_launch(
+async def build_process_spec(
     container: ContainerSpec, entrypoint: Sequence[str], sandbox: Sandbox
-) -> Launch:
+) -> ProcessSpec:
     if container.restart_policy:
-        raise Unmet("the local cluster has no sidecars or per-container restartPolicy")
+        raise SetupError("the local cluster has no sidecars or per-container restartPolicy")
     variables = await _variables(container, sandbox)
 
     def resolve(words: Sequence[str]) -> list[str]:
@@ -30,14 +30,14 @@ async def build_launch(
 
     argv = [*(resolve(container.command) or entrypoint), *resolve(container.args)]
     if not argv:
-        raise Unmet("no command specified")
+        raise SetupError("no command specified")
     defaults = {"PATH": sandbox.node.settings.path, "HOME": str(sandbox.home)}
     # Since Go 1.24 a listener uses Multipath TCP, whose sockets a partition cannot filter.
     defaults["GODEBUG"] = "multipathtcp=0"
     if kubeconfig := sandbox.kubeconfig(container):
         defaults["KUBECONFIG"] = str(kubeconfig)
     folder = sandbox.rewrite(container, container.working_dir) or str(sandbox.home)
-    return Launch(argv, defaults | variables, folder)
+    return ProcessSpec(argv, defaults | variables, folder)
 
 
 async def _variables(container: ContainerSpec, sandbox: Sandbox) -> dict[str, str]:
@@ -59,12 +59,12 @@ async def _value_from(container: ContainerSpec, sandbox: Sandbox, source: EnvSou
         return sandbox.field(source.field_ref.field_path)
     reference = source.secret_key_ref or source.config_map_key_ref
     if reference is None:
-        raise Unmet(f"the local cluster has no {', '.join(source.model_extra or ())}")
+        raise SetupError(f"the local cluster has no {', '.join(source.model_extra or ())}")
     secret = bool(source.secret_key_ref)
     value = (await _values(container, sandbox, reference, secret=secret)).get(reference.key)
     if value is None and not reference.optional:
         kind = "Secret" if secret else "ConfigMap"
-        raise Unmet(f"couldn't find key {reference.key} in {kind} {reference.name}")
+        raise SetupError(f"couldn't find key {reference.key} in {kind} {reference.name}")
     return value
 
 

@@ -1,4 +1,4 @@
-"""Registers the Node, renews its Lease, and says again that it is Ready whenever it is doubted."""
+"""Registers the Node, renews its Lease, and sets it Ready again if it was marked otherwise."""
 
 import asyncio
 import platform
@@ -9,8 +9,7 @@ from dataclasses import replace
 
 import structlog
 
-from midplan.cluster.agent.node import MAX_PODS
-from midplan.cluster.agent.settings import Settings
+from midplan.cluster.agent.node import MAX_PODS, Settings
 from midplan.cluster.binaries import KUBERNETES_VERSION
 from midplan.cluster.interface import SPARE
 from midplan.kube import AlreadyExists, ApiError, Client, Json, Key, Node
@@ -23,7 +22,7 @@ log = structlog.get_logger()
 
 class Heartbeat:
     def __init__(self, kube: Client, settings: Settings, log_port: int) -> None:
-        # A short deadline keeps the client's back-off short, so we are heard soon after an outage.
+        # A short deadline keeps the back-off short, so heartbeats resume soon after an outage.
         self._kube = replace(kube, timeout=6.0)
         self._settings, self._log_port = settings, log_port
         self._key = Key("", settings.name)
@@ -39,7 +38,8 @@ class Heartbeat:
             await asyncio.sleep(PERIOD)
 
     async def _beat(self) -> None:
-        if not self._registered:  # Once only: as with a kubelet, a deleted Node stays deleted.
+        # Like a kubelet, the agent registers only once, so a deleted Node stays deleted.
+        if not self._registered:
             with suppress(AlreadyExists):
                 await self._kube.create(NODES, self._node())
             self._registered = True
@@ -76,7 +76,7 @@ class Heartbeat:
 
     def _status(self) -> Json:
         now = timestamp(time.time())
-        # Requests reserve nothing here, so they should not keep pods off a small machine either.
+        # Resource requests reserve nothing here, so the capacity is large enough to admit any pod.
         room = {"cpu": "256", "memory": "1Ti", "ephemeral-storage": "1Ti", "pods": str(MAX_PODS)}
         conditions = [
             ("MemoryPressure", "False", "KubeletHasSufficientMemory"),

@@ -1,4 +1,4 @@
-"""The one kubelet endpoint that the agent serves: what the API server calls for `kubectl logs`."""
+"""Serves `/containerLogs`, the kubelet endpoint that the API server calls for `kubectl logs`."""
 
 import asyncio
 import ssl
@@ -11,7 +11,7 @@ from typing import BinaryIO
 from aiohttp import web
 
 from midplan.cluster.agent.container import Container
-from midplan.cluster.agent.settings import Settings
+from midplan.cluster.agent.node import Settings
 
 Finder = Callable[[str, str, str], Container | None]
 _FOLLOW_PERIOD = 0.05
@@ -73,7 +73,7 @@ def _choose_run(container: Container, *, previous: bool) -> int:
         reason = state.state["waiting"]["reason"]
         raise web.HTTPBadRequest(text=f'container "{name}" is waiting to start: {reason}')
     # Between runs, the one that has ended is both the latest and the previous.
-    run = state.restarts - (previous and not is_waiting)
+    run = state.restarts - 1 if previous and not is_waiting else state.restarts
     if not container.log(run).exists():
         raise web.HTTPBadRequest(text=f'container "{name}" has no log')
     return run

@@ -1,22 +1,39 @@
-"""What the pods of one node share: its settings, clients and addresses."""
+"""The settings, clients and pool of addresses that the pods of one node share."""
 
 import json
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
+from pydantic import BaseModel
 
-from midplan.cluster.agent.settings import Settings
 from midplan.kube import Client
 from midplan.runtime.events import Recorder
 
 MAX_PODS = 250
 
 
+class Settings(BaseModel, frozen=True):
+    """The agent gets these as JSON, in its only argument."""
+
+    name: str
+    address: str
+    spare: bool
+    api_server: str
+    kubeconfig: Path
+    ca: Path
+    certificate: Path
+    key: Path
+    images: Path
+    state: Path
+    logs: Path
+    path: str
+
+
 class AddressPool:
-    """Hands out the address that has been free for longest, since a stale client may still dial
-    a dead pod's."""
+    """Hands out the address that was freed longest ago, since clients may still dial a dead pod."""
 
     def __init__(self, node_address: str) -> None:
         prefix = node_address.rpartition(".")[0]
@@ -27,7 +44,7 @@ class AddressPool:
         self._free = deque(address for address in self._free if address not in taken)
 
     def take(self) -> str:
-        """Empty if none is free."""
+        """Returns an empty string if no address is free."""
         return self._free.popleft() if self._free else ""
 
     def release(self, address: str) -> None:
@@ -44,6 +61,6 @@ class Node:
     addresses: AddressPool
 
     def images(self) -> dict[str, list[str]]:
-        """Read each time, because the cluster's owner may add to it."""
+        """Reads each image's command. The file is not cached, because `add_image` changes it."""
         images: dict[str, list[str]] = json.loads(self.settings.images.read_bytes())
         return images

@@ -1,4 +1,4 @@
-"""Gives each of the node's pods a worker, and carries the workers' news to the API server."""
+"""Gives each of the node's pods a worker, and writes the workers' statuses to the API server."""
 
 import asyncio
 from contextlib import suppress
@@ -60,13 +60,14 @@ class Pods:
                 worker.unsent.append(worker.latest)
             while worker.unsent and self._workers.get(key) is worker:
                 await self._write_next(key, pod.metadata.uid, worker)
-            if worker.over and pod.metadata.deletion_timestamp:
+            if worker.finished and pod.metadata.deletion_timestamp:
                 with suppress(Conflict):
                     await self._node.kube.delete(PODS, key, uid=pod.metadata.uid, grace=0)
 
     async def _write_next(self, key: Key, uid: str, worker: PodWorker) -> None:
         status = worker.unsent[0]
-        # Strategic, to keep the conditions that others own. The UID shields a namesake.
+        # A strategic merge patch keeps the conditions that others own. The UID makes the write
+        # fail if the pod has been replaced by another with the same name.
         patch = {"metadata": {"uid": uid}, "status": status}
         written = await self._node.kube.request(
             Request("PATCH", PODS.path(*key, "status"), {}, patch, _STRATEGIC)
@@ -77,15 +78,18 @@ class Pods:
 
 
 def _overwritten(pod: BoundPod, worker: PodWorker) -> bool:
-    """The node controller marks pods unready when it loses their node, and only we can undo it.
-    A write of ours that timed out can also commit after a later one."""
+    """Whether the stored status differs from the agent's latest, which must then be sent again.
+
+    The node controller marks pods unready when it loses their node, and only the agent can undo
+    that. A write of the agent's that timed out can also commit after a later one.
+    """
 
     def summary(status: Json) -> object:
         ready = [c["status"] for c in status.get("conditions", ()) if c["type"] == "Ready"]
         states = [list(c["state"]) for c in status.get("containerStatuses", ())]
         return status.get("phase"), ready, states
 
-    is_news = int(pod.metadata.resource_version) > worker.written_version
+    is_newer = int(pod.metadata.resource_version) > worker.written_version
     if pod.status.get("phase") in TERMINAL:
         return False
-    return bool(worker.latest) and is_news and summary(pod.status) != summary(worker.latest)
+    return bool(worker.latest) and is_newer and summary(pod.status) != summary(worker.latest)

@@ -1,37 +1,38 @@
-"""Startup, readiness and liveness probes."""
+"""Runs startup, readiness and liveness probes."""
 
 import asyncio
 import os
 import signal
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
 
-from midplan.cluster.agent.process import Launch, Process, StartError
+from midplan.cluster.agent.process import Process, ProcessSpec, StartError
 from midplan.cluster.agent.sandbox import Sandbox
 from midplan.cluster.agent.spec import ContainerSpec, Endpoint, Probe
-from midplan.cluster.exempt import exempt_socket
 
-_EAGER_PERIOD, _EAGER_FOR = 0.1, 10.0
+HIGHEST_TTL = 255
+_FAST_PERIOD, _FAST_FOR = 0.1, 10.0
 
 
 @dataclass(frozen=True)
 class Prober:
     container: ContainerSpec
     sandbox: Sandbox
-    launch: Launch
+    process_spec: ProcessSpec
 
-    async def changes(self, probe: Probe, *, eager: bool = False) -> AsyncIterator[str | None]:
-        """Yields None on coming to pass, and the reason on coming to fail, past the thresholds.
+    async def changes(self, probe: Probe, *, fast_start: bool = False) -> AsyncIterator[str | None]:
+        """Yields None when the probe reaches its success threshold, and a reason when it fails.
 
-        `eager` looks more often for the first success, without counting the extra failures: a
-        kubelet's whole-second period would otherwise be most of a pod's start.
+        `fast_start` probes more often until the first success, and does not count the extra
+        failures. A kubelet's period of whole seconds would otherwise be most of a pod's start.
         """
         await asyncio.sleep(probe.initial_delay_seconds)
         clock = asyncio.get_running_loop().time
-        eager_until = clock() + _EAGER_FOR if eager and not probe.exec else 0.0
+        fast_until = clock() + _FAST_FOR if fast_start and not probe.exec else 0.0
         due = clock()
         reported: bool | None = None
         last, streak = False, 0
@@ -40,14 +41,15 @@ class Prober:
             passed = failure is None
             if passed or clock() >= due:
                 due = clock() + probe.period_seconds
-                last, streak = passed, streak + 1 if passed == last else 1
+                streak = streak + 1 if passed == last else 1
+                last = passed
                 needed = probe.success_threshold if passed else probe.failure_threshold
                 if streak >= needed and passed != reported:
                     reported = passed
                     yield failure
             if passed:
-                eager_until = 0.0
-            await asyncio.sleep(_EAGER_PERIOD if clock() < eager_until else due - clock())
+                fast_until = 0.0
+            await asyncio.sleep(_FAST_PERIOD if clock() < fast_until else due - clock())
 
     async def _check(self, probe: Probe) -> str | None:
         try:
@@ -66,7 +68,9 @@ class Prober:
 
     async def _run(self, command: tuple[str, ...]) -> str | None:
         argv = [self.sandbox.rewrite(self.container, word) for word in command]
-        process = await Process.start(replace(self.launch, argv=argv), "probe", Path(os.devnull))
+        process = await Process.start(
+            replace(self.process_spec, argv=argv), "probe", Path(os.devnull)
+        )
         try:
             code = await process.wait()
         finally:
@@ -83,7 +87,7 @@ class Prober:
             return None if response.status < 400 else f"HTTP status {response.status}"
 
     async def _connect(self, endpoint: Endpoint) -> None:
-        with exempt_socket() as client:
+        with probe_socket() as client:
             await asyncio.get_running_loop().sock_connect(client, self._address(endpoint))
 
     def _address(self, endpoint: Endpoint) -> tuple[str, int]:
@@ -94,3 +98,19 @@ class Prober:
         if port is None:
             raise ValueError(f"the container has no port named {endpoint.port}")
         return self.sandbox.ip, port
+
+
+def probe_socket(_: object = None) -> socket.socket:
+    """Returns a socket whose packets pass a partition, as a kubelet's probes would.
+
+    A partition drops only the packets whose TTL is below the highest.
+    """
+    made = socket.socket()
+    made.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, HIGHEST_TTL)
+    made.setblocking(False)
+    return made
+
+
+def probe_connector() -> aiohttp.TCPConnector:
+    """Like a kubelet's prober, the connector keeps no connection and checks no certificate."""
+    return aiohttp.TCPConnector(socket_factory=probe_socket, force_close=True, limit=0, ssl=False)

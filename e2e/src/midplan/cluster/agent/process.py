@@ -1,4 +1,4 @@
-"""One run of one container: a real process, under the shim that outlives its descendants."""
+"""Runs a container once, as a real process under a shim that cleans up its descendants."""
 
 import asyncio
 import marshal
@@ -21,7 +21,7 @@ class StartError(Exception):
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessSpec:
     argv: Sequence[str]
     environment: Mapping[str, str] = field(repr=False)
     folder: str
@@ -33,7 +33,7 @@ class Process:
         self.pid = pid
 
     @classmethod
-    async def start(cls, launch: Launch, label: str, log: Path) -> Self:
+    async def start(cls, process_spec: ProcessSpec, label: str, log: Path) -> Self:
         with log.open("ab") as output:
             parent = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-S", "-I", shim.__file__, label),
@@ -44,7 +44,7 @@ class Process:
         assert parent.stdin
         assert parent.stdout
         try:
-            request = list(launch.argv), dict(launch.environment), launch.folder
+            request = list(process_spec.argv), dict(process_spec.environment), process_spec.folder
             parent.stdin.write(marshal.dumps(request))
             parent.stdin.close()
             answer = await asyncio.wait_for(parent.stdout.readline(), _START_TIMEOUT)
@@ -66,11 +66,12 @@ class Process:
             _send(self.pid, sig)
 
     async def wait(self) -> int:
-        """The exit code, once no descendant is left."""
+        """Returns the exit code, once no descendant is left."""
         code = await self._shim.wait()
         if code >= 0:
             return code
-        # Someone killed the shim. What left the group is the keeper's to end, with the cluster.
+        # The shim was killed, so this kills the process group in its place. Any process that left
+        # the group runs until the cluster stops, when the reaper kills it.
         _send(-self.pid, signal.SIGKILL)
         return 128 + signal.SIGKILL
 

@@ -1,4 +1,4 @@
-"""A pod's place on the node: its address, its folders, and what it can learn about itself."""
+"""A pod's sandbox holds its address and folders, and answers the downward API."""
 
 import base64
 import json
@@ -15,12 +15,12 @@ from midplan.kube.resources import CONFIG_MAPS, SECRETS
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
-class Unmet(Exception):
-    """Something that the pod needs is not there, though it may be later."""
+class SetupError(Exception):
+    """A Secret, volume or other thing that the pod needs is missing. The agent will try again."""
 
 
 def retry_delays() -> Iterator[float]:
-    """Quick at first: a Secret owned by a pod can only be created just after that pod."""
+    """The delays start short, since a Secret that a pod owns is created just after the pod."""
     delay = 0.02
     while True:
         yield delay
@@ -31,7 +31,7 @@ class Sandbox:
     def __init__(self, pod: BoundPod, node: Node) -> None:
         self.pod, self.node = pod, node
         self.ip: str = pod.status.get("podIP", "")
-        # Short, because a Unix socket's path is limited to 107 bytes and pods make them in here.
+        # The name is short, because pods make Unix sockets here, whose paths are at most 107 bytes.
         short = pod.metadata.uid.replace("-", "")[:12]
         self.root = node.settings.state / "pods" / short
         self.home = self.root / "home"
@@ -50,7 +50,7 @@ class Sandbox:
         return {
             path: self.folder(mount.name) / mount.sub_path
             for mount in container.volume_mounts
-            # The machine's own /tmp serves, and users name their files there in variables.
+            # /tmp stays the machine's, because users' variables name files that are there.
             if (path := mount.mount_path.rstrip("/")) not in ("", "/tmp")
         }
 
@@ -58,7 +58,7 @@ class Sandbox:
         return rewrite_paths(text, self.mounts(container))
 
     def kubeconfig(self, container: ContainerSpec) -> Path | None:
-        """Writes one, if the container mounts its service account."""
+        """Writes a kubeconfig and returns its path, if the container mounts its service account."""
         if (account := self.mounts(container).get(_SERVICE_ACCOUNT)) is None:
             return None
         settings, path = self.node.settings, self.root / f"{container.name}.kubeconfig"
@@ -68,7 +68,7 @@ class Sandbox:
         return path
 
     def field(self, path: str) -> str:
-        """The downward API."""
+        """Returns the value of a field of the downward API, such as `status.podIP`."""
         metadata, settings = self.pod.metadata, self.node.settings
         fields = {
             "metadata.name": metadata.name,
@@ -93,11 +93,11 @@ class Sandbox:
         try:
             found = await self.node.kube.find(resource, Key(self.pod.metadata.namespace, name))
         except ApiError as error:
-            raise Unmet(f"cannot read {resource.kind} {name}: {error}") from error
+            raise SetupError(f"cannot read {resource.kind} {name}: {error}") from error
         if found is None:
             if optional:
                 return {}
-            raise Unmet(f'{resource.kind.lower()} "{name}" not found')
+            raise SetupError(f'{resource.kind.lower()} "{name}" not found')
         encoded = found.get("data" if secret else "binaryData") or {}
         plain = {} if secret else found.get("data") or {}
         return {key: base64.b64decode(value) for key, value in encoded.items()} | {

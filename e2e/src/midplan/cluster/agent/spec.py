@@ -1,4 +1,4 @@
-"""The parts of a Pod that the agent honours.
+"""Models of the Pod fields that the agent honours.
 
 Fields that are not named here are kept as pydantic extras, which is how `unhonoured` knows to
 report them.
@@ -11,44 +11,44 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 
-class Part(BaseModel):
+class SpecModel(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="allow", frozen=True)
 
 
-class Reference(Part):
+class Reference(SpecModel):
     name: str
     key: str = ""
     optional: bool = False
 
 
-class FieldRef(Part):
+class FieldRef(SpecModel):
     field_path: str
 
 
-class EnvSource(Part):
+class EnvSource(SpecModel):
     field_ref: FieldRef | None = None
     secret_key_ref: Reference | None = None
     config_map_key_ref: Reference | None = None
 
 
-class EnvVar(Part):
+class EnvVar(SpecModel):
     name: str
     value: str = ""
     value_from: EnvSource | None = None
 
 
-class EnvFrom(Part):
+class EnvFrom(SpecModel):
     prefix: str = ""
     secret_ref: Reference | None = None
     config_map_ref: Reference | None = None
 
 
-class Header(Part):
+class Header(SpecModel):
     name: str
     value: str
 
 
-class Endpoint(Part):
+class Endpoint(SpecModel):
     port: int | str
     host: str = ""
     path: str = "/"
@@ -56,11 +56,11 @@ class Endpoint(Part):
     http_headers: tuple[Header, ...] = ()
 
 
-class Exec(Part):
+class Exec(SpecModel):
     command: tuple[str, ...]
 
 
-class Probe(Part):
+class Probe(SpecModel):
     http_get: Endpoint | None = None
     tcp_socket: Endpoint | None = None
     grpc: Endpoint | None = None
@@ -73,18 +73,18 @@ class Probe(Part):
     termination_grace_period_seconds: int | None = None
 
 
-class Port(Part):
+class Port(SpecModel):
     container_port: int
     name: str = ""
 
 
-class Mount(Part):
+class Mount(SpecModel):
     name: str
     mount_path: str
     sub_path: str = ""
 
 
-class ContainerSpec(Part):
+class ContainerSpec(SpecModel):
     name: str
     image: str
     command: tuple[str, ...] = ()
@@ -100,14 +100,14 @@ class ContainerSpec(Part):
     restart_policy: str = ""
 
 
-class Item(Part):
+class Item(SpecModel):
     path: str
     key: str = ""
     field_ref: FieldRef | None = None
     mode: int | None = None
 
 
-class Files(Part):
+class Files(SpecModel):
     """A Secret, a ConfigMap or the downward API, as a volume or as one source of a projection."""
 
     name: str = ""
@@ -117,42 +117,42 @@ class Files(Part):
     default_mode: int = 0o644
 
 
-class Token(Part):
+class Token(SpecModel):
     path: str
     audience: str = ""
     expiration_seconds: int = 3600
 
 
-class Source(Part):
+class Source(SpecModel):
     secret: Files | None = None
     config_map: Files | None = None
     downward_api: Files | None = Field(None, alias="downwardAPI")
     service_account_token: Token | None = None
 
 
-class Projection(Part):
+class Projection(SpecModel):
     sources: tuple[Source, ...] = ()
     default_mode: int = 0o644
 
 
-class Claim(Part):
+class Claim(SpecModel):
     claim_name: str
 
 
-class HostPath(Part):
+class HostPath(SpecModel):
     path: str
 
 
 class Volume(Source):
     name: str
-    empty_dir: Part | None = None
+    empty_dir: SpecModel | None = None
     projected: Projection | None = None
     persistent_volume_claim: Claim | None = None
-    ephemeral: Part | None = None
+    ephemeral: SpecModel | None = None
     host_path: HostPath | None = None
 
 
-class PodSpec(Part):
+class PodSpec(SpecModel):
     containers: tuple[ContainerSpec, ...]
     init_containers: tuple[ContainerSpec, ...] = ()
     volumes: tuple[Volume, ...] = ()
@@ -162,7 +162,7 @@ class PodSpec(Part):
     termination_grace_period_seconds: int = 30
 
 
-class Metadata(Part):
+class Metadata(SpecModel):
     name: str
     namespace: str
     uid: str
@@ -173,14 +173,14 @@ class Metadata(Part):
     deletion_grace_period_seconds: int | None = None
 
 
-class BoundPod(Part):
+class BoundPod(SpecModel):
     metadata: Metadata
     spec: PodSpec
     status: dict[str, Any] = {}
 
 
-# The API server or the scheduler acts on these, or it fills them in on every pod.
-_NOT_THE_AGENTS = frozenset(
+# The API server or the scheduler acts on these fields, or they get a default on every pod.
+_HANDLED_ELSEWHERE = frozenset(
     """affinity automountServiceAccountToken dnsPolicy enableServiceLinks hostIPC hostPID
     imagePullPolicy nodeSelector preemptionPolicy priority priorityClassName schedulerName
     serviceAccount terminationMessagePath terminationMessagePolicy tolerations
@@ -189,9 +189,9 @@ _NOT_THE_AGENTS = frozenset(
 
 
 def unhonoured(spec: PodSpec) -> list[str]:
-    """The fields that are set and have no effect here, by their names in the API."""
+    """Lists the fields that are set and have no effect here, by their names in the API."""
 
-    def extras(part: Part) -> Iterator[str]:
+    def extras(part: SpecModel) -> Iterator[str]:
         return (name for name, value in (part.model_extra or {}).items() if value)
 
     found = set(extras(spec))
@@ -205,5 +205,5 @@ def unhonoured(spec: PodSpec) -> list[str]:
         if any(probe and probe.grpc for probe in probes):
             found.add("grpc probe (only its port is checked)")
     for volume in spec.volumes:
-        found.update(f"emptyDir.{name}" for name in extras(volume.empty_dir or Part()))
-    return sorted(found - _NOT_THE_AGENTS - {"ports.protocol"})
+        found.update(f"emptyDir.{name}" for name in extras(volume.empty_dir or SpecModel()))
+    return sorted(found - _HANDLED_ELSEWHERE - {"ports.protocol"})

@@ -1,4 +1,4 @@
-"""A pod's status, as a pure function of its containers' states."""
+"""Computes a pod's status from the states of its containers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class ContainerState:
 
     @classmethod
     def after_reboot(cls, reported: Json) -> Self:
-        """A runtime that comes back finds its containers dead, and cannot say how they ended."""
+        """After a reboot, a runtime reports its containers as dead, for an unknown reason."""
         state = cls(
             reported["name"],
             reported["image"],
@@ -72,8 +72,8 @@ class ContainerState:
         } | ({"containerID": self.container_id} if self.container_id else {})
 
 
-def phase(main: Sequence[ContainerState], init: Sequence[ContainerState], *, over: bool) -> str:
-    if over:
+def phase(main: Sequence[ContainerState], init: Sequence[ContainerState], *, finished: bool) -> str:
+    if finished:
         return "Succeeded" if all(c.exit_code == 0 for c in (*init, *main)) else "Failed"
     never_ran = any("waiting" in c.state and not c.last_state for c in main)
     return "Pending" if never_ran else "Running"
@@ -94,7 +94,7 @@ def conditions(
             "type": kind,
             "status": status,
             "lastTransitionTime": before[kind]["lastTransitionTime"] if unchanged else timestamp(),
-            # Nulls, because conditions are merged and an old reason would stay.
+            # A null removes the old value, which the merge patch would otherwise keep.
             "reason": None if holds else reason,
             "message": None if holds else message,
         }

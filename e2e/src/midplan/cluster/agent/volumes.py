@@ -1,10 +1,10 @@
-"""Volumes as plain folders, filled from the API and kept up to date."""
+"""Makes each volume a plain folder, fills it from the API, and keeps it up to date."""
 
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 
-from midplan.cluster.agent.sandbox import Sandbox, Unmet
+from midplan.cluster.agent.sandbox import Sandbox, SetupError
 from midplan.cluster.agent.spec import Files, Item, Source, Token, Volume
 from midplan.kube import ApiError
 from midplan.kube.resources import SERVICE_ACCOUNTS
@@ -19,12 +19,12 @@ class Volumes:
         self._written: dict[str, _Content] = {}
 
     async def fill(self, *, again: bool = False) -> None:
-        """Fills those not yet filled, or with `again` all of them. Raises the first problem."""
+        """Fills each volume that is not yet filled, or with `again` every volume."""
         due = [v for v in self._sandbox.pod.spec.volumes if again or v.name not in self._written]
         outcomes = await asyncio.gather(*map(self._fill, due), return_exceptions=True)
         for volume, outcome in zip(due, outcomes, strict=True):
-            if isinstance(outcome, Unmet | OSError):
-                raise Unmet(f'MountVolume.SetUp failed for volume "{volume.name}": {outcome}')
+            if isinstance(outcome, SetupError | OSError):
+                raise SetupError(f'MountVolume.SetUp failed for volume "{volume.name}": {outcome}')
             if outcome:
                 raise outcome
         spec = self._sandbox.pod.spec
@@ -36,7 +36,7 @@ class Volumes:
 
     async def _fill(self, volume: Volume) -> None:
         if volume.model_extra:
-            raise Unmet(f"the local cluster has no {', '.join(volume.model_extra)} volumes")
+            raise SetupError(f"the local cluster has no {', '.join(volume.model_extra)} volumes")
         folder = self._sandbox.folder(volume.name)
         if not volume.host_path:
             folder.mkdir(parents=True, exist_ok=True)
@@ -63,12 +63,12 @@ class Volumes:
             )
             return _select(files, data, mode or files.default_mode)
         if source.model_extra:
-            raise Unmet(f"the local cluster cannot project {', '.join(source.model_extra)}")
+            raise SetupError(f"the local cluster cannot project {', '.join(source.model_extra)}")
         return {}
 
     def _field(self, item: Item) -> bytes:
         if item.field_ref is None:
-            raise Unmet("the local cluster has no resourceFieldRef")
+            raise SetupError("the local cluster has no resourceFieldRef")
         return self._sandbox.field(item.field_ref.field_path).encode()
 
     async def _token(self, token: Token) -> bytes:
@@ -86,7 +86,7 @@ class Volumes:
                 Request("POST", path, body={"spec": spec})
             )
         except ApiError as error:
-            raise Unmet(f"cannot get a token: {error}") from error
+            raise SetupError(f"cannot get a token: {error}") from error
         return str(issued["status"]["token"]).encode()
 
 
@@ -95,7 +95,7 @@ def _select(files: Files, data: Mapping[str, bytes], mode: int) -> _Content:
         return {key: (value, mode) for key, value in data.items()}
     missing = [item.key for item in files.items if item.key not in data]
     if missing and not files.optional:
-        raise Unmet(f"it references a key that does not exist: {missing[0]}")
+        raise SetupError(f"it references a key that does not exist: {missing[0]}")
     return {i.path: (data[i.key], i.mode or mode) for i in files.items if i.key in data}
 
 
@@ -104,7 +104,7 @@ def _write(folder: Path, content: _Content, before: _Content) -> None:
         (folder / name).unlink(missing_ok=True)
     for name, (data, mode) in content.items():
         if before.get(name) != (data, mode):
-            # By renaming, so that a reader never sees half a token.
+            # The file is renamed into place, so that a reader never sees half a token.
             draft, path = folder / "..draft", folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(data)

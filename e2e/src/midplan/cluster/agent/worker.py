@@ -1,6 +1,6 @@
-"""One pod, from binding to deletion. It runs the containers and says what their status is.
+"""A pod worker runs one pod's containers and computes its status, from binding to deletion.
 
-It never writes to the API itself, so an API server that hangs cannot delay a kill.
+The worker never writes to the API itself, so an API server that hangs cannot delay a kill.
 """
 
 import asyncio
@@ -13,32 +13,32 @@ from contextlib import suppress
 from midplan.cluster.agent import status
 from midplan.cluster.agent.container import Container
 from midplan.cluster.agent.node import Node
-from midplan.cluster.agent.sandbox import Sandbox, Unmet, retry_delays
+from midplan.cluster.agent.sandbox import Sandbox, SetupError, retry_delays
 from midplan.cluster.agent.spec import BoundPod, ContainerSpec, unhonoured
 from midplan.cluster.agent.status import ContainerState
 from midplan.cluster.agent.volumes import Volumes
 from midplan.kube import Json, Meta, Object
 from midplan.kube.resources import PODS
 
-_MINIMUM_GRACE = 2.0  # What a kubelet gives even a force-deleted pod.
+_MINIMUM_GRACE = 2.0  # A kubelet gives even a force-deleted pod this many seconds.
 _VOLUME_REFRESH = 60.0
-_WORTH_A_WARNING = 1.0
+_WARN_AT_DELAY = 1.0
 
 
 class PodWorker:
     def __init__(self, pod: BoundPod, node: Node, on_status: Callable[[], None]) -> None:
         self.unsent: deque[Json] = deque(maxlen=8)
-        """Every step is written, in order, unless the API server falls this far behind."""
+        """These statuses are written in order. If the API server lags, the oldest are dropped."""
         self.latest: Json = {}
         self.written_version = 0
-        self.over = pod.status.get("phase") in status.TERMINAL
+        self.finished = pod.status.get("phase") in status.TERMINAL
         self._sandbox, self._node, self._on_status = Sandbox(pod, node), node, on_status
         self._volumes = Volumes(self._sandbox)
         self._start_time = pod.status.get("startTime") or status.timestamp()
         self._init = self._make(pod.spec.init_containers, "initContainerStatuses")
         self._main = self._make(pod.spec.containers, "containerStatuses")
         self.containers = [*self._init, *self._main]
-        self._told: set[tuple[str, str]] = set()
+        self._emitted: set[tuple[str, str]] = set()
         self._kill_at: float | None = None
         self._scope: asyncio.Timeout | None = None
         self._stopping, self._removed = asyncio.Event(), asyncio.Event()
@@ -48,23 +48,24 @@ class PodWorker:
         self._sandbox.pod = pod
         if pod.metadata.deletion_timestamp:
             self._stop(pod.metadata.deletion_grace_period_seconds or 0)
-        if pod.status.get("phase") in status.TERMINAL:  # Final, whoever wrote it.
+        # A terminal phase is final, even if another controller wrote it.
+        if pod.status.get("phase") in status.TERMINAL:
             self._stop(0)
 
     def remove(self) -> None:
-        """The Pod is gone from the API."""
+        """Stops the pod and removes its folder, because the Pod is gone from the API."""
         self._stop(0)
         self._removed.set()
 
     async def run(self) -> None:
-        if not self.over:
+        if not self.finished:
             async with asyncio.TaskGroup() as tasks:
-                living = tasks.create_task(self._live())
-                living.add_done_callback(lambda _: self._stopping.set())
+                containers = tasks.create_task(self._run_containers())
+                containers.add_done_callback(lambda _: self._stopping.set())
                 await self._stopping.wait()
-                living.cancel()
+                containers.cancel()
             await self._terminate()
-            self.over = True
+            self.finished = True
             self._publish()
             self._node.addresses.release(self._sandbox.ip)
         await self._removed.wait()
@@ -83,7 +84,7 @@ class PodWorker:
                 self._sandbox,
                 is_init=field == "initContainerStatuses",
                 publish=self._publish,
-                warn=self._tell,
+                warn=self._emit_event,
             )
             for spec in specs
         ]
@@ -96,13 +97,13 @@ class PodWorker:
                 self._scope.reschedule(deadline)
         self._stopping.set()
 
-    async def _live(self) -> None:
+    async def _run_containers(self) -> None:
         if self._stopping.is_set():
             return
         self._publish()
         await self._set_up()
         async with asyncio.TaskGroup() as tasks:
-            upkeep = tasks.create_task(self._keep_up())
+            refreshing = tasks.create_task(self._refresh_volumes())
             for container in self._init:
                 await container.run()
                 if container.state.exit_code:
@@ -111,7 +112,7 @@ class PodWorker:
                 async with asyncio.TaskGroup() as running:
                     for container in self._main:
                         running.create_task(container.run())
-            upkeep.cancel()
+            refreshing.cancel()
 
     async def _set_up(self) -> None:
         sandbox = self._sandbox
@@ -120,26 +121,26 @@ class PodWorker:
         for delay in retry_delays():
             try:
                 await self._volumes.fill()
-            except (Unmet, OSError) as error:
-                if delay >= _WORTH_A_WARNING:
-                    self._tell("FailedMount", str(error))
+            except (SetupError, OSError) as error:
+                if delay >= _WARN_AT_DELAY:
+                    self._emit_event("FailedMount", str(error))
             else:
                 sandbox.ip = sandbox.ip or self._node.addresses.take()
                 if sandbox.ip:
                     return
-                self._tell("FailedCreatePodSandBox", "the node has no free pod address")
+                self._emit_event("FailedCreatePodSandBox", "the node has no free pod address")
             await asyncio.sleep(delay)
 
-    async def _keep_up(self) -> None:
+    async def _refresh_volumes(self) -> None:
         if fields := unhonoured(self._sandbox.pod.spec):
             message = f"These have no effect on the local cluster: {', '.join(fields)}"
-            self._tell("NotHonoured", message, warning=False)
+            self._emit_event("NotHonoured", message, warning=False)
         while True:
             await asyncio.sleep(_VOLUME_REFRESH)
             try:
                 await self._volumes.fill(again=True)
-            except (Unmet, OSError) as error:
-                self._tell("FailedMount", str(error))
+            except (SetupError, OSError) as error:
+                self._emit_event("FailedMount", str(error))
 
     async def _terminate(self) -> None:
         with suppress(TimeoutError):
@@ -167,7 +168,7 @@ class PodWorker:
         ip, host = self._sandbox.ip, self._node.settings.address
         phase = self._sandbox.pod.status.get("phase", "")
         if phase not in status.TERMINAL:
-            phase = status.phase(main, init, over=self.over)
+            phase = status.phase(main, init, finished=self.finished)
         before = self.latest or self._sandbox.pod.status
         now: Json = {
             "phase": phase,
@@ -175,7 +176,7 @@ class PodWorker:
                 main,
                 init,
                 current_phase=phase,
-                has_sandbox=bool(ip) and not self.over,
+                has_sandbox=bool(ip) and not self.finished,
                 before={each["type"]: each for each in before.get("conditions", ())},
             ),
             "startTime": self._start_time,
@@ -189,9 +190,9 @@ class PodWorker:
             self.unsent.append(now)
             self._on_status()
 
-    def _tell(self, reason: str, message: str, warning: bool = True) -> None:
-        if (reason, message) not in self._told:
-            self._told.add((reason, message))
+    def _emit_event(self, reason: str, message: str, warning: bool = True) -> None:
+        if (reason, message) not in self._emitted:
+            self._emitted.add((reason, message))
             meta = self._sandbox.pod.metadata
             about = Object(metadata=Meta(name=meta.name, namespace=meta.namespace, uid=meta.uid))
             self._node.events.emit(PODS, about, reason, message, warning=warning)

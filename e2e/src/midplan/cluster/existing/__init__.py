@@ -1,4 +1,4 @@
-"""Someone's real cluster, named by a kube context."""
+"""The back end for a user's own cluster, which a kube context names."""
 
 from midplan.cluster.existing.cluster import ExistingCluster, existing_cluster
 

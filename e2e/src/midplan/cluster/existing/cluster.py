@@ -1,4 +1,4 @@
-"""The `Cluster` interface over a kube context. Writes are fenced into midplan's namespaces."""
+"""The `Cluster` interface over a kube context. It writes only in midplan's namespaces."""
 
 import os
 import re
@@ -11,11 +11,11 @@ from typing import cast
 from urllib.parse import parse_qsl, urlsplit
 
 import aiohttp
-import yaml
 
 from midplan.base.errors import MidplanError, UsageError, suggest
 from midplan.cluster.existing.helper import Helper, helper_for
 from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported, address_of
+from midplan.cluster.kubeconfig import context_names
 from midplan.kube import ApiError, Client, Pod, connect
 from midplan.kube.resources import NAMESPACES, PODS
 from midplan.kube.transport import Request, Transport
@@ -23,8 +23,8 @@ from midplan.kube.transport import Request, Transport
 _IN_NAMESPACE = re.compile(r"/(?:api|apis/[^/]+)/[^/]+/namespaces/([^/]+)(?:/[^/.][^/]*)*")
 
 
-class _Fence(Transport):
-    """Refuses every write but making a namespace, those inside one, and those to a named pod."""
+class _RestrictedTransport(Transport):
+    """Allows a write only if it creates a namespace, is inside such a one, or is to `pods`."""
 
     def __init__(self, inner: Transport) -> None:
         self._inner = inner
@@ -50,7 +50,7 @@ class _Fence(Transport):
 
 
 class ExistingCluster(Cluster):
-    """Made by `existing_cluster`."""
+    """`existing_cluster` makes one."""
 
     name = "existing"
     host_address = "127.0.0.1"
@@ -59,10 +59,10 @@ class ExistingCluster(Cluster):
     def __init__(
         self, kube: Client, kubeconfig: Path, context: str, helper_image: str | None
     ) -> None:
-        self._fence = _Fence(kube.transport)
-        self.kube = replace(kube, transport=self._fence)
-        self.unfenced = kube
-        """Only for the objects that a target file's `install` names."""
+        self._restricted = _RestrictedTransport(kube.transport)
+        self.kube = replace(kube, transport=self._restricted)
+        self.unrestricted = kube
+        """This client can write anywhere. It is only for what a target file's `install` names."""
         self.kubeconfig, self.context, self.helper_image = kubeconfig, context, helper_image
         self.stand_ins = "The cluster is the user's own. " + (
             "Signals and partitions go through a helper pod, and other faults through its API."
@@ -72,11 +72,11 @@ class ExistingCluster(Cluster):
         self._helpers: dict[str, Helper] = {}
 
     def made(self, namespace: str) -> bool:
-        return namespace in self._fence.ours
+        return namespace in self._restricted.ours
 
     def admit_pod(self, pod: Pod) -> None:
         """Lets that one pod be deleted or evicted, in whatever namespace it is."""
-        self._fence.pods.add(pod.key)
+        self._restricted.pods.add(pod.key)
 
     @asynccontextmanager
     async def reach(
@@ -87,7 +87,7 @@ class ExistingCluster(Cluster):
         if network and (await self.kube.get(PODS, pod.key))["spec"].get("hostNetwork"):
             raise Unsupported(f"{pod.key} has its node's network, and midplan leaves that alone")
         async with helper_for(self, pod, self.helper_image, seconds, network=network) as helper:
-            await helper.ask("state")  # waits until kubectl has attached
+            await helper.ask("state")  # The first answer shows that kubectl has attached.
             self._helpers[pod.uid] = helper
             try:
                 yield
@@ -101,7 +101,7 @@ class ExistingCluster(Cluster):
         return await kube.read_text(f"{proxy}/{url.path.removeprefix('/')}", **query)
 
     async def process_state(self, pod: Pod) -> ProcessState:
-        """With no helper it is the API's word: a force-deleted pod's process may live on."""
+        """With no helper pod this trusts the API, though a force-deleted pod may still run."""
         if helper := self._helpers.get(pod.uid):
             return cast(ProcessState, await helper.ask("state"))
         raw = await self.kube.find(PODS, pod.key)
@@ -143,8 +143,8 @@ async def existing_cluster(
 ) -> AsyncIterator[ExistingCluster]:
     """`context` is looked up in `kubeconfig`, else in $KUBECONFIG, else in ~/.kube/config."""
     kubeconfig = kubeconfig or Path(os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
-    # Exactly as spelt: the nearest name may be production's.
-    if context not in (known := _contexts(kubeconfig)):
+    # The name must match exactly, because a similar name may be a production cluster.
+    if context not in (known := context_names(kubeconfig)):
         hint = suggest(context, known) if known else "It has none. Set KUBECONFIG."
         raise UsageError(f"there is no context {context!r} in {kubeconfig}. {hint}")
     async with connect(kubeconfig, context) as kube:
@@ -155,17 +155,3 @@ async def existing_cluster(
                 f"cannot use the context {context}: {error}. Does kubectl work with it?"
             ) from None
         yield ExistingCluster(kube, kubeconfig, context, helper_image)
-
-
-def _contexts(kubeconfig: Path) -> list[str]:
-    names = []
-    for path in (Path(name).expanduser() for name in str(kubeconfig).split(os.pathsep) if name):
-        try:
-            listed = yaml.safe_load(path.read_bytes()).get("contexts") if path.exists() else None
-            names += [str(each["name"]) for each in listed or ()]
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}. Check KUBECONFIG") from None
-        except (yaml.YAMLError, AttributeError, LookupError, TypeError):
-            # The error itself may quote a line that holds a key.
-            raise UsageError(f"{path} is not a valid kubeconfig. Check KUBECONFIG") from None
-    return names

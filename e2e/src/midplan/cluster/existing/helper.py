@@ -1,7 +1,7 @@
-"""A short-lived pod that reaches one container through its node.
+"""Runs a short-lived pod that injects faults into another pod's container, from the same node.
 
-It listens on no port. Orders go to its standard input through `kubectl attach`, so the API server's
-rules decide who may give them, and the helper learns at once if midplan dies.
+The helper listens on no port. Commands go to its standard input through `kubectl attach`, so the
+API server's RBAC decides who may send them, and the helper learns at once if midplan dies.
 """
 
 import asyncio
@@ -21,21 +21,21 @@ IMAGE = "python:3.13-slim"
 _NAME = "helper"
 _TIMEOUT = 30.0
 _FOR_SIGNALS = ["KILL"]
-# To open the pod's network namespace, to enter it, and to add a route there.
+# The helper needs these to open the pod's network namespace, to enter it, and to add a route.
 _FOR_PARTITIONS = ["SYS_PTRACE", "SYS_ADMIN", "NET_ADMIN"]
 
 
 class Helper:
     def __init__(self, kubectl: asyncio.subprocess.Process) -> None:
-        self._kubectl, self._turn = kubectl, asyncio.Lock()
+        self._kubectl, self._lock = kubectl, asyncio.Lock()
 
     async def ask(self, *words: str) -> str:
-        """The verbs are the public methods of `helper_program.Container`."""
-        orders, answers = self._kubectl.stdin, self._kubectl.stdout
-        assert orders
+        """Sends a command, which names a method of `helper_program.Container`, for its answer."""
+        commands, answers = self._kubectl.stdin, self._kubectl.stdout
+        assert commands
         assert answers
-        async with self._turn, asyncio.timeout(_TIMEOUT):
-            orders.write(f"{' '.join(words)}\n".encode())
+        async with self._lock, asyncio.timeout(_TIMEOUT):
+            commands.write(f"{' '.join(words)}\n".encode())
             line = (await answers.readline()).decode(errors="replace").strip()
         if not line.startswith("ok "):
             raise MidplanError(f"the helper pod failed at `{words[0]}`: {line or 'it has ended'}")
@@ -64,7 +64,7 @@ async def helper_for(
         finally:
             assert kubectl.stdin
             kubectl.stdin.close()
-            with suppress(TimeoutError):  # deleting the namespace ends the helper too
+            with suppress(TimeoutError):  # Deleting the namespace ends the helper too.
                 await asyncio.wait_for(kubectl.wait(), _TIMEOUT)
             with suppress(ProcessLookupError):
                 kubectl.kill()
@@ -91,7 +91,7 @@ def _spec(pod: Pod, image: str, seconds: int, network: bool) -> Json:
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "activeDeadlineSeconds": seconds + 300,  # it also counts the time to pull the image
+        "activeDeadlineSeconds": seconds + 300,  # The deadline includes pulling the image.
         "tolerations": [{"operator": "Exists"}],
         "containers": [container],
     }

@@ -32,8 +32,9 @@ class Container:
         return {"Z": "gone", "X": "gone", "T": "stopped", "t": "stopped"}.get(letter, "running")
 
     def signal(self, name: str, which: str) -> str:
-        """Sends round after round, since a process may fork between being listed and stopped."""
-        self._stopped |= name == "SIGSTOP"
+        """Repeats until it finds no new process, since one may fork before it is stopped."""
+        if name == "SIGSTOP":
+            self._stopped = True
         sent: set[int] = set()
         while pids := [pid for pid in self._processes() if pid not in sent]:
             for pid in pids if which == "all" else pids[:1]:
@@ -59,7 +60,7 @@ class Container:
 
     def heal(self) -> str:
         while self._cut_off:
-            with suppress(OSError):  # the route was never added
+            with suppress(OSError):  # Adding the route may have failed.
                 _change_route(_RTM_DELROUTE, 0, self._cut_off.pop())
         return "healed"
 
@@ -69,7 +70,7 @@ class Container:
             self.signal("SIGCONT", "all")
 
     def _processes(self) -> dict[int, str]:
-        """The state letter of each process. The main one, which started first, comes first."""
+        """Maps each PID to its state's letter. The main process, the oldest, comes first."""
         found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):

@@ -1,4 +1,4 @@
 """The kind back end: real kubelets, in containers of the user's Docker engine."""
 
 NAME = "midplan"
-"""The kind cluster's."""
+"""The name of the kind cluster."""

@@ -18,7 +18,7 @@ from midplan.cluster.interface import (
 )
 from midplan.cluster.kind.images import build, in_docker, load
 from midplan.cluster.kind.node import NodeContainer
-from midplan.cluster.kind.route import Route
+from midplan.cluster.kind.preflight import Route
 from midplan.cluster.kind.spare import SPARE_NAME, lend_spare
 from midplan.cluster.tools import ToolFailed, Tools
 from midplan.kube import ApiError, Client, Pod, Selection
@@ -29,7 +29,7 @@ _FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
 
 
 class KindCluster(Cluster):
-    """Made by `kind_cluster`."""
+    """`kind_cluster` makes one."""
 
     name = "kind"
     stand_ins = (
@@ -49,7 +49,7 @@ class KindCluster(Cluster):
         self.kube, self.kubeconfig, self.host_address = kube, tools.kubeconfig, route.listen
         self.nodes = {node.name: node for node in nodes}
         self.created = created
-        """This run made the cluster, and did not find it."""
+        """Whether this run created the cluster, rather than reusing one."""
         self._tools, self._route = tools, route
         self._providing = asyncio.Lock()
 
@@ -80,12 +80,12 @@ class KindCluster(Cluster):
             units = "--unit=kubelet", "--unit=containerd"
             try:
                 logs[name] = await node.run("journalctl", *units, f"--since=@{int(since)}")
-            except ToolFailed as error:  # another experiment may have paused it
+            except ToolFailed as error:  # Another experiment may have paused the node.
                 logs[name] = str(error)
         return logs
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
-        """Through the API server, and in one try: to the client, a dead pod is a 503 to retry."""
+        """Uses the API server's pod proxy directly. `Client` would retry a dead pod's 503."""
         url = urlsplit(path)
         proxy = f"{PODS.path(*pod.key)}:{port}/proxy/{url.path.removeprefix('/')}"
         limit, body = _FETCH_TIMEOUT * self._tools.scale, bytearray()

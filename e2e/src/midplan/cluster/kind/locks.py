@@ -16,8 +16,8 @@ from midplan.base.errors import MidplanError
 from midplan.cluster.waiting import poll
 
 FOLDER = Path("/tmp")
-"""Not TMPDIR or the cache folder: two runs that share a Docker engine may differ in both."""
-_LONGEST_WAIT = 3600.0  # a matrix may queue many experiments for the one spare node
+"""The path is fixed: runs that share a Docker engine may differ in TMPDIR and in their cache."""
+_LONGEST_WAIT = 3600.0  # A matrix may queue many experiments for the one spare node.
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def claim_cluster(name: str) -> Iterator[bool]:
         owner, me = file.read(), psutil.Process()
         if owner not in [str(process.pid) for process in (me, *me.parents())]:
             who = "another run"
-            with suppress(ValueError, psutil.Error):  # it may be just starting, or just ending
+            with suppress(ValueError, psutil.Error):  # The owner may be just starting or ending.
                 who = f"process {owner} ({' '.join(psutil.Process(int(owner)).cmdline())[:200]})"
             raise MidplanError(
                 f"the kind cluster {name} is in use by {who}. "
@@ -46,8 +46,8 @@ def claim_cluster(name: str) -> Iterator[bool]:
 
 
 @asynccontextmanager
-async def node_turn(node: str) -> AsyncIterator[None]:
-    """Waits until no other task or process has the node."""
+async def node_lock(node: str) -> AsyncIterator[None]:
+    """Waits until no other task or process holds the node's lock, and then holds it."""
     with _open(f"{node}.lock") as file:
         await poll(lambda: _try_lock(file), f"{node} was not free", within=_LONGEST_WAIT, every=0.1)
         yield

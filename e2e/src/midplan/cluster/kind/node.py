@@ -15,14 +15,14 @@ from midplan.cluster.interface import ProcessState, Unsupported
 from midplan.cluster.tools import ToolFailed, Tools
 
 # Each script is given a container's ID, which is part of the cgroup path of all its processes.
-# Checking it guards against a PID that has been reused.
+# Checking the cgroup guards against a PID that has been reused.
 _FIND_MAIN = """
 main=$(cat "/run/containerd/io.containerd.runtime.v2.task/k8s.io/$1/init.pid" 2>/dev/null)
 [ -n "$main" ] && grep -qs "$1" "/proc/$main/cgroup" || exit 0
 """
 _STAT = _FIND_MAIN + 'cat "/proc/$main/stat" 2>/dev/null || true'
 _SIGNAL_MAIN = _FIND_MAIN + 'kill -s "$2" "$main" && echo sent'
-# Round after round, since a process may fork between being listed and being signalled.
+# This script repeats until it finds no new process, since one may fork before it is signalled.
 _SIGNAL_ALL = """
 sent=' '
 while before=$sent; do
@@ -45,7 +45,7 @@ echo "$rules" | grep -F -e "$1" | sed 's/^-A/--delete/' | xargs -r -L 1 iptables
 @dataclass(frozen=True)
 class NodeContainer:
     name: str
-    """Of the container, and of its Node."""
+    """The container and its Node have the same name."""
     tools: Tools
 
     async def docker(self, verb: str) -> None:
@@ -55,7 +55,7 @@ class NodeContainer:
         return await self.tools.run("docker", "exec", self.name, *argv)
 
     async def status(self) -> str:
-        """Docker's word: running, paused, exited and so on."""
+        """Returns Docker's status for the container, such as running, paused or exited."""
         return (await self._inspect("{{.State.Status}}")).strip()
 
     async def id(self) -> str:
@@ -65,13 +65,13 @@ class NodeContainer:
         return (await self._inspect("{{range .Mounts}}{{println .Destination}}{{end}}")).split()
 
     async def gateways(self) -> list[str]:
-        """The IPv4 address of the Docker engine's machine, on each of the node's networks."""
+        """Returns the IPv4 address of Docker's host on each of the node's networks."""
         networks = json.loads(await self._inspect("{{json .NetworkSettings.Networks}}"))
         return [network["Gateway"] for network in networks.values() if network.get("Gateway")]
 
     async def signal(self, container: str, sig: signal.Signals, *, everything: bool) -> bool:
-        """False if there was no process to signal."""
-        # By name, since this machine's numbers may not be Linux's.
+        """Returns False if there was no process to signal."""
+        # The signal is sent by name, since this machine may not number signals as Linux does.
         script, name = _SIGNAL_ALL if everything else _SIGNAL_MAIN, sig.name.removeprefix("SIG")
         return bool(await self.run("sh", "-c", script, "sh", container, name))
 
@@ -79,7 +79,7 @@ class NodeContainer:
         try:
             return state_in(await self.run("sh", "-c", _STAT, "sh", container))
         except ToolFailed:
-            # Nothing can be run on a silenced or dead node, but its processes share its fate.
+            # `docker exec` fails on a paused or dead node, whose processes are paused or dead too.
             match await self.status():
                 case "paused":
                     return "stopped"
@@ -106,7 +106,7 @@ class NodeContainer:
             await self.delete_rules(comment)
 
     async def delete_rules(self, comment: str = _OUR_RULE) -> None:
-        """Deletes the packet filters whose comment starts so: by default, all of midplan's."""
+        """Deletes the rules whose comment starts with `comment`: by default, all of midplan's."""
         await self.run("sh", "-c", _DELETE_RULES, "sh", comment)
 
     async def resume(self) -> None:
@@ -126,7 +126,8 @@ class NodeContainer:
 
 def state_in(stat: str) -> ProcessState:
     """`stat` is the text of /proc/PID/stat, or empty if there is no such process."""
-    letter = stat.rpartition(")")[2].strip()[:1]  # it follows the name, which may hold anything
+    # The state's letter follows the program's name, which is in brackets and may contain more.
+    letter = stat.rpartition(")")[2].strip()[:1]
     if letter in ("", "Z", "X"):
         return "gone"
     return "stopped" if letter in ("T", "t") else "running"

@@ -1,11 +1,11 @@
-"""Lends out the worker that kind-config.yaml sets aside, and puts it back as it was."""
+"""Lends an experiment the worker that kind-config.yaml sets aside, and restores it afterwards."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from midplan.cluster.interface import SPARE, SpareNode, Unsupported
 from midplan.cluster.kind import NAME
-from midplan.cluster.kind.locks import node_turn
+from midplan.cluster.kind.locks import node_lock
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.tools import ToolFailed
 from midplan.cluster.waiting import poll
@@ -53,7 +53,7 @@ class KindSpare(SpareNode):
         await self._kube.delete(NODES, _KEY)
 
     async def reset(self) -> None:
-        """From any state to Ready, empty, schedulable and with no taint but its own."""
+        """Makes the node Ready, empty and schedulable, with no taint but its own."""
         here = Selection(fields=f"spec.nodeName={SPARE_NAME}")
         for pod in map(Pod.model_validate, (await self._kube.list(PODS, here)).items):
             if pod.key.namespace != "kube-system":
@@ -101,7 +101,7 @@ class KindSpare(SpareNode):
 
 
 async def find_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> KindSpare | None:
-    """Never an ordinary worker: losing one would take other people's pods with it."""
+    """Returns only a node that is labelled as spare. Any other may hold other people's pods."""
     node = await kube.find(NODES, _KEY) if SPARE_NAME in nodes else None
     if node and node["metadata"]["labels"].get(SPARE) == SPARE_NAME:
         return KindSpare(nodes, kube, node)
@@ -110,8 +110,8 @@ async def find_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> KindSp
 
 @asynccontextmanager
 async def lend_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> AsyncIterator[SpareNode]:
-    """To one borrower at a time. The others wait their turn."""
-    async with node_turn(SPARE_NAME):
+    """Lends the spare node to one caller at a time. The others wait."""
+    async with node_lock(SPARE_NAME):
         if not (spare := await find_spare(nodes, kube)):
             raise Unsupported(
                 f"this kind cluster has no spare worker (labelled and tainted {SPARE}). "

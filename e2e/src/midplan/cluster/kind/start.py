@@ -1,7 +1,7 @@
-"""A kind cluster's lifetime: made or reused, given its images, and left clean or deleted."""
+"""Creates or reuses the kind cluster, gives it its images, and cleans or deletes it at the end."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -11,18 +11,24 @@ from midplan.base.errors import MidplanError
 from midplan.cluster.binaries import TOFU_VERSION
 from midplan.cluster.kind import NAME, images
 from midplan.cluster.kind.cluster import KindCluster
-from midplan.cluster.kind.leftovers import clear_leftovers
 from midplan.cluster.kind.locks import claim_cluster
 from midplan.cluster.kind.node import NodeContainer
-from midplan.cluster.kind.preflight import KindUnusable, check_machine
-from midplan.cluster.kind.route import find_route
+from midplan.cluster.kind.preflight import KindUnusable, check_machine, find_route
+from midplan.cluster.kind.spare import SPARE_NAME, find_spare
+from midplan.cluster.namespaces import remove_our_namespaces
+from midplan.cluster.placement import undo_placements
 from midplan.cluster.tools import ToolFailed, Tools, open_tools
-from midplan.kube import Client, connect
+from midplan.cluster.waiting import await_api_server, poll
+from midplan.kube import Client, Key, Node, connect
+from midplan.kube.resources import NODES
 
-OUR_MARK = "/etc/midplan-made"
-"""Mounted in the control plane of every cluster that midplan creates, from its first moment."""
+CREATED_MARK = "/etc/midplan-made"
+"""midplan mounts this file in the control plane of every cluster that it creates."""
 KEPT_MARK = "/etc/midplan-kept"
-"""Written there once a cluster is ready and is to be kept. One of ours without it is a leftover."""
+"""midplan writes this file there once a cluster that is to be kept is ready.
+
+A cluster that has CREATED_MARK and lacks this file was left by a killed run.
+"""
 _DELETE = f"kind delete cluster --name {NAME}"
 _CREATE_TIMEOUT, _DELETE_TIMEOUT = 1200.0, 300.0
 
@@ -37,10 +43,13 @@ async def kind_cluster(
     check: Callable[[Client], Awaitable[None]] | None = None,
     say: Callable[[str], None] = lambda line: None,
 ) -> AsyncIterator[KindCluster]:
-    """The ready cluster `midplan`. `dockerfiles` maps each image to its path in the repository.
+    """Yields the kind cluster `midplan`, once it is ready. Raises KindUnusable.
 
-    `check` may refuse the cluster before it is given images. `say` is told of slow steps.
-    A process that the cluster's owner started only connects to it. Raises KindUnusable.
+    `dockerfiles` maps each image to its Dockerfile's path in the repository. `check` may refuse the
+    cluster before it is given images. `say` is called before each slow step.
+
+    The run that holds the cluster's lock owns it. A process that the owner started only connects to
+    the cluster, and uses the owner's images.
     """
     async with AsyncExitStack() as stack:
         tools = stack.enter_context(open_tools(scale, say))
@@ -52,11 +61,12 @@ async def kind_cluster(
         deletion = await stack.enter_async_context(AsyncExitStack())
         created = owner and not await _reuse(tools, keep)
         if created:
-            deletion.push_async_callback(_to_the_end, delete_cluster, tools)
+            deletion.push_async_callback(_run_shielded, delete_cluster, tools)
             try:
                 await _create(tools)
             except ToolFailed as error:
-                deletion.pop_all()  # kind has tidied up, or someone else has just taken the name
+                # kind has cleaned up already, or the cluster of that name is someone else's.
+                deletion.pop_all()
                 raise KindUnusable(f"it could not create a cluster.\n{error}") from None
         try:
             nodes = await find_nodes(tools)
@@ -80,7 +90,7 @@ async def kind_cluster(
             if keep and created:
                 stack.callback(say, f"Kept the kind cluster {NAME}. To remove it: {_DELETE}")
             if keep or not created:
-                stack.push_async_callback(_to_the_end, clear_leftovers, nodes, kube, say)
+                stack.push_async_callback(_run_shielded, clear_leftovers, nodes, kube, say)
         yield KindCluster(tools, nodes, route, kube, created=created)
 
 
@@ -90,10 +100,10 @@ async def delete_cluster(tools: Tools) -> None:
 
 
 async def _reuse(tools: Tools, keep: bool) -> bool:
-    """False if there is no cluster, or only one that a killed run left, which it deletes."""
+    """Whether there is a cluster to reuse. One that a killed run left is deleted instead."""
     if not (nodes := await find_nodes(tools)):
         return False
-    if not keep and OUR_MARK in await nodes[0].mounts():
+    if not keep and CREATED_MARK in await nodes[0].mounts():
         await nodes[0].resume()
         if not await nodes[0].run("sh", "-c", f"test ! -e {KEPT_MARK} || echo kept"):
             tools.say(f"A run that was killed has left the kind cluster {NAME} behind")
@@ -103,8 +113,10 @@ async def _reuse(tools: Tools, keep: bool) -> bool:
     return True
 
 
-async def _to_the_end(clean_up: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
-    """A first Ctrl-C or SIGTERM that arrives during the clean-up waits for it."""
+async def _run_shielded(
+    clean_up: Callable[..., Coroutine[Any, Any, None]], *arguments: Any
+) -> None:
+    """Runs the clean-up to its end, even if a first Ctrl-C or SIGTERM arrives meanwhile."""
     task = asyncio.create_task(clean_up(*arguments))
     try:
         await asyncio.shield(task)
@@ -117,7 +129,7 @@ async def _create(tools: Tools) -> None:
     tools.say(f"Creating the kind cluster {NAME}")
     config = yaml.safe_load(images.project_file("kind-config.yaml").read_text())
     path = tools.kubeconfig.with_name("config.yaml")
-    mark = {"hostPath": str(path), "containerPath": OUR_MARK}
+    mark = {"hostPath": str(path), "containerPath": CREATED_MARK}
     config["nodes"][0].setdefault("extraMounts", []).append(mark)
     path.write_text(yaml.safe_dump(config))
     options = "--name", NAME, "--config", path
@@ -125,7 +137,32 @@ async def _create(tools: Tools) -> None:
 
 
 async def find_nodes(tools: Tools) -> list[NodeContainer]:
-    """The control plane comes first. There are none if the cluster does not exist."""
+    """Lists the nodes, with the control plane first. A cluster that does not exist has none."""
     names = (await tools.run("kind", "get", "nodes", "--name", NAME)).split()
     # With several control planes, kind lists their load balancer as a node.
     return [NodeContainer(name, tools) for name in sorted(names) if "load-balancer" not in name]
+
+
+async def clear_leftovers(
+    nodes: Sequence[NodeContainer], kube: Client, say: Callable[[str], None]
+) -> None:
+    """Undoes every fault, waits for the nodes to be Ready, and removes midplan's namespaces."""
+    # The faults are undone first, since the API server cannot answer while etcd is frozen.
+    for node in nodes:
+        await node.undo_faults()
+    await await_api_server(kube)
+    by_name = {node.name: node for node in nodes}
+    if SPARE_NAME in by_name and not await kube.find(NODES, Key("", SPARE_NAME)):
+        # A kubelet registers its Node only when it starts.
+        await by_name[SPARE_NAME].docker("kill")
+        await by_name[SPARE_NAME].resume()
+
+    async def all_ready() -> bool:
+        found = map(Node.model_validate, (await kube.list(NODES)).items)
+        return {node.key.name for node in found if node.ready} >= by_name.keys()
+
+    await poll(all_ready, f"the nodes of the kind cluster {NAME} were not all Ready")
+    if spare := await find_spare(by_name, kube):
+        await spare.reset()
+    await undo_placements(kube)
+    await remove_our_namespaces(kube, say)

@@ -11,8 +11,8 @@ import aiohttp
 import psutil
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.agent.settings import Settings
-from midplan.cluster.exempt import exempt_connector
+from midplan.cluster.agent.node import Settings
+from midplan.cluster.agent.probes import probe_connector
 from midplan.cluster.interface import (
     Cluster,
     Image,
@@ -37,7 +37,7 @@ _FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
 
 
 class LocalCluster(Cluster):
-    """Made by `local_cluster`."""
+    """`local_cluster` makes one."""
 
     name = "local"
     stand_ins = (
@@ -71,7 +71,8 @@ class LocalCluster(Cluster):
         self._etcd = await start("etcd", plane.etcd())
         await start("kube-apiserver", plane.api_server())
         nodes = [self._node(f"node-{n}", n, spare=False) for n in range(1, _NODES + 1)]
-        for node in nodes:  # Now, so that their imports overlap the API server's start.
+        # The agents start now, so that their imports overlap the API server's start.
+        for node in nodes:
             await node.boot()
         await await_api_server(self.kube, log("kube-apiserver"))
         await start("kube-controller-manager", plane.controller_manager())
@@ -85,7 +86,7 @@ class LocalCluster(Cluster):
             await node.await_ready()
 
     def add_image(self, image: str, command: Sequence[str]) -> None:
-        """`command` stands for the image's ENTRYPOINT, on running nodes too."""
+        """Makes every node run `command` in place of the image's ENTRYPOINT, from now on."""
         self._images[image] = list(command)
         draft = self._layout.images.with_suffix(".draft")
         draft.write_text(json.dumps(self._images))
@@ -97,7 +98,7 @@ class LocalCluster(Cluster):
                 self.add_image(image.name, image.command)
 
     def detach(self) -> None:
-        """On leaving the context the cluster lives on, until `stop_cluster`."""
+        """Lets the cluster outlive its context, and run until `stop_cluster`."""
         self._supervisor.detach()
 
     async def kubelet_logs(self, since: float) -> dict[str, str]:
@@ -110,7 +111,7 @@ class LocalCluster(Cluster):
         body = bytearray()
         try:
             async with (
-                aiohttp.ClientSession(connector=exempt_connector(), timeout=timeout) as session,
+                aiohttp.ClientSession(connector=probe_connector(), timeout=timeout) as session,
                 session.get(url, allow_redirects=False) as response,
             ):
                 async for chunk in response.content.iter_any():

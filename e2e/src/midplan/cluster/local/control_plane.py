@@ -9,7 +9,7 @@ from midplan.cluster.kubeconfig import render_kubeconfig
 from midplan.cluster.local.directory import Layout
 from midplan.cluster.local.network import Network
 
-# Agents renew each second, so a node is lost only after eight missed heartbeats.
+# Agents renew their Leases each second, so a node is lost only after eight missed heartbeats.
 NODE_GRACE_SECONDS = 8
 TOLERATION_SECONDS = 5
 
@@ -60,7 +60,7 @@ class ControlPlane:
         self.url = f"https://{self._host}:{self.port}"
         self._authority = Authority.create("midplan-cluster")
         self.ca = self._write("ca.crt", self._authority.certificate)
-        # An authority of its own, or any client of the API server could read etcd.
+        # etcd has a CA of its own. Otherwise any client of the API server could read etcd.
         etcd = Authority.create("midplan-etcd")
         self._etcd_ca = self._write("etcd-ca.crt", etcd.certificate)
         self._etcd = self._save(
@@ -92,7 +92,7 @@ class ControlPlane:
             initial_cluster=f"default={peers}",
             logger="zap",
             unsafe_no_fsync="true",
-            # A lone member waits out part of an election before it serves.
+            # The timers are short, because even a lone member waits for an election at its start.
             heartbeat_interval=50,
             election_timeout=250,
             # Without this and WatchList=false, watches fail with "Too large resource version".
@@ -114,7 +114,8 @@ class ControlPlane:
             tls_private_key_file=serving.key,
             client_ca_file=self.ca,
             authorization_mode="RBAC",
-            enable_admission_plugins="PodNodeSelector,PodTolerationRestriction",  # see placement.py
+            # placement.py needs these two plugins.
+            enable_admission_plugins="PodNodeSelector,PodTolerationRestriction",
             admission_control_config_file=self._write("admission.yaml", _ADMISSION.encode()),
             allow_privileged="true",
             etcd_servers=f"https://{self._host}:{self._etcd_port}",
@@ -145,7 +146,7 @@ class ControlPlane:
             node_monitor_period="1s",
             node_monitor_grace_period=f"{NODE_GRACE_SECONDS}s",
             node_eviction_rate=100,
-            # Or evictions would stop whenever several experiments lose a node at once.
+            # Without these two, evictions stop whenever several experiments lose a node at once.
             secondary_node_eviction_rate=100,
             large_cluster_size_threshold=0,
         )
@@ -169,7 +170,7 @@ class ControlPlane:
         return [str(self._binaries / program), *options]
 
     def _write_own_kubeconfig(self, admin: KeyPair) -> Path:
-        """Names its keys by path: the Python client would copy inline ones to temporary files."""
+        """Names the keys by path, since the Python client copies inline keys to temporary files."""
         files = self._save("admin", admin)
         cluster = {"server": self.url, "certificate-authority": str(self.ca)}
         user = {"client-certificate": str(files.certificate), "client-key": str(files.key)}

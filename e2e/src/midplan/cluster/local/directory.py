@@ -1,4 +1,4 @@
-"""A cluster's folder: what is in it, who may use it, and how to stop what runs there."""
+"""Lays out and locks a local cluster's folder, and stops the cluster that runs in one."""
 
 import fcntl
 import shutil
@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TextIO
 
 import psutil
-import yaml
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster.kubeconfig import CONTEXT
+from midplan.cluster.kubeconfig import is_local_kubeconfig
 
-KEEPER_MODULE = "midplan.cluster.local.keeper"
+REAPER_MODULE = "midplan.cluster.local.reaper"
+# `midplan down` must also stop a cluster that release 0.1.0 started, under this name.
+_FORMER_REAPER_MODULE = "midplan.cluster.local.keeper"
 _TOOLS = ("kubectl", "tofu")
 _STOP_TIMEOUT = 30.0
 
@@ -33,17 +34,17 @@ class Layout:
 
     @property
     def lock(self) -> Path:
-        """Locked for as long as the keeper lives, and holds its PID."""
+        """This file holds the reaper's PID, and is locked for as long as the reaper lives."""
         return self.root / ".midplan" / "lock"
 
     @property
     def kind_record(self) -> Path:
-        """Exists while the folder stands for a kind cluster, and says which."""
+        """This file exists while `midplan up` has a kind cluster here, and identifies it."""
         return self.root / ".midplan" / "kind"
 
     @property
     def state(self) -> Path:
-        """Keys, etcd's data and the pods' folders. All of it is ours to delete."""
+        """This folder holds keys, etcd's data and the pods' folders. midplan may delete it all."""
         return self.root / ".midplan" / "state"
 
     @property
@@ -81,19 +82,10 @@ def claim(layout: Layout) -> TextIO:
 
 
 def _refuse_foreign_files(layout: Layout) -> None:
-    def our_kubeconfig(path: Path) -> bool:
-        # By content and not by a comment, which `kubectl config` would drop on rewriting it.
-        try:
-            return [each["name"] for each in yaml.safe_load(path.read_bytes())["users"]] == [
-                CONTEXT
-            ]
-        except (OSError, yaml.YAMLError, LookupError, TypeError):
-            return False
-
     def our_link(path: Path) -> bool:
         return path.is_symlink() and path.readlink().match("midplan/bin-*/*")
 
-    checks: dict[Path, Callable[[Path], bool]] = {layout.kubeconfig: our_kubeconfig}
+    checks: dict[Path, Callable[[Path], bool]] = {layout.kubeconfig: is_local_kubeconfig}
     checks |= {layout.root / "bin" / tool: our_link for tool in _TOOLS}
     for path, is_ours in checks.items():
         if (path.exists() or path.is_symlink()) and not is_ours(path):
@@ -111,15 +103,16 @@ def link_tools(layout: Layout, *programs: Path) -> None:
 
 
 def stop_cluster(directory: Path) -> bool:
-    """Ends the cluster that runs in `directory`, keeping its logs. False if none does."""
+    """Stops the cluster in `directory`, and keeps its logs. Returns False if none runs there."""
     layout = Layout(directory.resolve())
     try:
-        keeper = psutil.Process(int(layout.lock.read_text()))
-        # The PID may have been recycled since; psutil guards against that from here on.
-        if keeper.cmdline()[-3:-2] != [KEEPER_MODULE] or not _holds(keeper, layout.lock):
+        reaper = psutil.Process(int(layout.lock.read_text()))
+        # Another process may have been given that PID. After this check, psutil guards against it.
+        is_reaper = {REAPER_MODULE, _FORMER_REAPER_MODULE} & set(reaper.cmdline())
+        if not is_reaper or not _holds(reaper, layout.lock):
             return False
-        keeper.terminate()
-        keeper.resume()
+        reaper.terminate()
+        reaper.resume()
     except PermissionError as error:
         raise MidplanError(f"the cluster in {directory} is another user's: {error}") from error
     except (OSError, ValueError, psutil.Error):
@@ -133,7 +126,7 @@ def _holds(process: psutil.Process, file: Path) -> bool:
 
 
 def _await_unlock(layout: Layout) -> None:
-    """The lock, unlike the PID, is freed even where nobody reaps the keeper."""
+    """Waits on the lock, because the reaper's PID stays in use for as long as it is a zombie."""
     deadline = time.monotonic() + _STOP_TIMEOUT
     with layout.lock.open() as lock:
         while time.monotonic() < deadline:
@@ -145,5 +138,5 @@ def _await_unlock(layout: Layout) -> None:
                 shutil.rmtree(layout.state, ignore_errors=True)
                 return
     raise MidplanError(
-        f"the cluster did not stop in {_STOP_TIMEOUT:.0f} s. Log: {layout.log('keeper')}"
+        f"the cluster did not stop in {_STOP_TIMEOUT:.0f} s. Log: {layout.log('reaper')}"
     )

@@ -1,5 +1,7 @@
-"""Each cluster has a /16 of the loopback range to itself: 127.C.0.1 is the host, 127.C.N.1 is
-node N, and the rest of 127.C.N.0/24 is for that node's pods."""
+"""Gives each cluster a /16 of the loopback range to itself.
+
+127.C.0.1 is the host, 127.C.N.1 is node N, and the rest of 127.C.N.0/24 is for that node's pods.
+"""
 
 import random
 import socket
@@ -23,17 +25,17 @@ class Network:
         return f"127.{self.number}.{index}.1"
 
     def free_ports(self, count: int) -> list[int]:
-        """Not the usual ports: another program may hold those on every address."""
+        """Finds unused ports. Another program may hold the standard ones on every address."""
         with ExitStack() as stack:
             servers = [socket.create_server((self.host, 0)) for _ in range(count)]
             return [stack.enter_context(server).getsockname()[1] for server in servers]
 
 
 def claim_network() -> tuple[Network, socket.socket]:
-    """The range is ours while the socket is open.
+    """Reserves a free range for as long as the returned socket is open.
 
-    An abstract socket's name has just the scope of the loopback interface, across users, and
-    vanishes with its holder.
+    The name of an abstract Unix socket makes a good lock: every user of this loopback interface
+    sees it, and it is freed when its holder dies.
     """
     for number in random.SystemRandom().sample(range(16, 255), 239):
         claim = socket.socket(socket.AF_UNIX)

@@ -1,4 +1,4 @@
-"""The local cluster's nodes, each an agent process, and the ways to lose one."""
+"""Starts, freezes and kills the local cluster's nodes. Each node is one agent process."""
 
 import os
 import signal
@@ -9,17 +9,17 @@ from pathlib import Path
 
 import psutil
 
-from midplan.cluster.agent.settings import Settings
+from midplan.cluster.agent.node import Settings
 from midplan.cluster.interface import SpareNode
 from midplan.cluster.local.directory import Layout
-from midplan.cluster.local.processes import descendants, family, signal_all
+from midplan.cluster.local.processes import descendants, process_tree, signal_all
 from midplan.cluster.local.supervisor import Supervisor
 from midplan.cluster.waiting import poll
 from midplan.kube import Client, Conflict, Key, Node, Selection
 from midplan.kube.resources import NODES, PODS
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_DOUBTS = ("/not-ready", "/unreachable")
+_UNHEALTHY_TAINTS = ("/not-ready", "/unreachable")
 
 
 def pod_path(layout: Layout) -> str:
@@ -45,8 +45,8 @@ class LocalNode(SpareNode):
         async def schedulable() -> bool:
             raw = await self._kube.get(NODES, self._key)
             node, boot = Node.model_validate(raw), raw["status"]["nodeInfo"]["bootID"]
-            doubted = any(taint.key.endswith(_DOUBTS) for taint in node.spec.taints)
-            if not node.ready or doubted or boot == self._last_boot:
+            tainted = any(taint.key.endswith(_UNHEALTHY_TAINTS) for taint in node.spec.taints)
+            if not node.ready or tainted or boot == self._last_boot:
                 return False
             self._last_boot = boot
             return True
@@ -58,7 +58,7 @@ class LocalNode(SpareNode):
         await signal_all(self._pod_processes, signal.SIGSTOP)
 
     async def restore(self) -> None:
-        await signal_all(lambda: family(self._agent)[::-1], signal.SIGCONT)
+        await signal_all(lambda: process_tree(self._agent)[::-1], signal.SIGCONT)
 
     @asynccontextmanager
     async def frozen_kubelet(self) -> AsyncIterator[None]:
@@ -78,7 +78,7 @@ class LocalNode(SpareNode):
         await self._kube.delete(NODES, self._key)
 
     async def remove(self) -> None:
-        """Also deletes its Pods, which the pod garbage collector takes over a minute to do."""
+        """Destroys the node and deletes its Pods. The garbage collector would take a minute."""
         await self.destroy()
         here = Selection(fields=f"spec.nodeName={self.name}", metadata_only=True)
         for pod in (await self._kube.list(PODS, here)).items:
@@ -86,11 +86,12 @@ class LocalNode(SpareNode):
                 await self._kube.delete(PODS, Key.of(pod), uid=pod["metadata"]["uid"], grace=0)
 
     async def power_off(self) -> None:
-        await self.silence()  # First, so that nothing can see another die and react.
+        # The processes are frozen first, so that none of them can react to another's death.
+        await self.silence()
         await self._supervisor.kill(self._agent)
 
     def _pod_processes(self) -> list[psutil.Process]:
-        """Not the shims: one that is stopped could not clean up after a main process's death."""
+        """Leaves out the shims, since a frozen shim could not clean up after its container dies."""
         with suppress(psutil.NoSuchProcess):
             shims = self._agent.children()
             return [process for process in descendants(self._agent) if process not in shims]

@@ -1,10 +1,11 @@
-"""True packet loss between two pods, with no firewall change and no privilege.
+"""Drops the packets between two pods, with no firewall change and no privilege.
 
-An ancestor may borrow a descendant's socket (`pidfd_getfd`) and demand of it the highest TTL
-(`IP_MINTTL`). Ordinary packets have less, so the kernel discards them before TCP sees them: no ACK,
-no RST, no answer to a SYN. A socket filter does the same, but newer kernels keep that for root.
+A process may duplicate a descendant's socket (`pidfd_getfd`), and set its minimum TTL (`IP_MINTTL`)
+to the highest value. Ordinary packets have a lower TTL, so the kernel discards them before TCP sees
+them, and sends no ACK, no RST and no answer to a SYN. A socket filter would do the same, but newer
+kernels allow that only to root.
 
-A borrowed socket is closed again at once: holding it would keep open what its owner has closed.
+Each duplicate is closed at once, because it would keep a connection open after the pod closed it.
 """
 
 import ctypes
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from midplan.cluster.exempt import HIGHEST_TTL
+from midplan.cluster.agent.probes import HIGHEST_TTL
 from midplan.cluster.interface import Unsupported
 
 _SYS_PIDFD_GETFD = 438
@@ -44,7 +45,7 @@ class _Socket:
 
 
 class Partitions:
-    """Counts its holds on each socket, since two partitions can share a peer's listener."""
+    """Counts the partitions that filter each socket, since two can share a peer's listener."""
 
     def __init__(self) -> None:
         self._holds: Counter[int] = Counter()
@@ -54,12 +55,12 @@ class Partitions:
         _require_lower_default_ttl()
         ours: set[int] = set()
         try:
-            # Listeners first, so that no connection can slip in after the second look.
+            # Listeners are filtered first, so that no connection can open after the second listing.
             for listener in (s for s in _sockets(one) + _sockets(other) if s.remote is None):
-                self._deafen(listener, ours)
+                self._drop_incoming(listener, ours)
             near, far = _sockets(one), _sockets(other)
-            for end in _leading_to(other, far, near) + _leading_to(one, near, far):
-                self._deafen(end, ours)
+            for end in _connected_to(other, far, near) + _connected_to(one, near, far):
+                self._drop_incoming(end, ours)
             yield
         finally:
             self._holds -= Counter(ours)
@@ -67,10 +68,10 @@ class Partitions:
                 for end in _sockets(one) + _sockets(other):
                     _heal(end, healed)
 
-    def _deafen(self, end: _Socket, ours: set[int]) -> None:
+    def _drop_incoming(self, end: _Socket, ours: set[int]) -> None:
         try:
-            with _borrow(end) as fd:
-                _demand_ttl(fd, HIGHEST_TTL)
+            with _duplicate(end) as fd:
+                _set_minimum_ttl(fd, HIGHEST_TTL)
                 if (inode := os.fstat(fd).st_ino) not in ours:
                     ours.add(inode)
                     self._holds[inode] += 1
@@ -80,7 +81,8 @@ class Partitions:
                     "a pod has a Multipath TCP socket, which cannot be made to drop packets. For "
                     "a Go program, add multipathtcp=0 to its GODEBUG. Or use --cluster kind"
                 ) from error
-            if error.errno not in (errno.ESRCH, errno.EBADF, errno.ENOTSOCK):  # Closed meanwhile.
+            closed_meanwhile = error.errno in (errno.ESRCH, errno.EBADF, errno.ENOTSOCK)
+            if not closed_meanwhile:
                 raise Unsupported(
                     f"the kernel refused access to a pod's sockets: {error.strerror}. A partition "
                     "takes Linux 5.6 or later, and the right to trace one's own child processes"
@@ -88,12 +90,12 @@ class Partitions:
 
 
 def _heal(end: _Socket, inodes: set[int]) -> None:
-    with suppress(OSError), _borrow(end) as fd:
+    with suppress(OSError), _duplicate(end) as fd:
         if os.fstat(fd).st_ino in inodes:
-            _demand_ttl(fd, 0)
+            _set_minimum_ttl(fd, 0)
 
 
-def _leading_to(side: Side, its: list[_Socket], candidates: list[_Socket]) -> list[_Socket]:
+def _connected_to(side: Side, its: list[_Socket], candidates: list[_Socket]) -> list[_Socket]:
     pairs = {(end.remote, end.local) for end in its}
     return [
         end
@@ -117,7 +119,7 @@ def _sockets(side: Side) -> list[_Socket]:
 
 
 @contextmanager
-def _borrow(end: _Socket) -> Iterator[int]:
+def _duplicate(end: _Socket) -> Iterator[int]:
     with ExitStack() as stack:
         process = os.pidfd_open(end.pid)
         stack.callback(os.close, process)
@@ -126,8 +128,8 @@ def _borrow(end: _Socket) -> Iterator[int]:
         yield fd
 
 
-def _demand_ttl(fd: int, minimum: int) -> None:
-    # Not through a socket object, which could change the blocking mode that the pod relies on.
+def _set_minimum_ttl(fd: int, minimum: int) -> None:
+    # This calls libc, because a Python socket object could change the pod's blocking mode.
     value = struct.pack("i", minimum)
     _checked(_libc.setsockopt(fd, socket.IPPROTO_IP, _IP_MINTTL, value, len(value)))
 

@@ -10,7 +10,7 @@ import psutil
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import ProcessState
 
-_LANDING_TIMEOUT = 10.0
+_SIGNAL_TIMEOUT = 10.0
 _EFFECTS: dict[signal.Signals, ProcessState] = {
     signal.SIGKILL: "gone",
     signal.SIGSTOP: "stopped",
@@ -33,12 +33,12 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def family(process: psutil.Process) -> list[psutil.Process]:
+def process_tree(process: psutil.Process) -> list[psutil.Process]:
     return [process, *descendants(process)]
 
 
 def find_main(container_id: str, pod_uid: str) -> tuple[psutil.Process, psutil.Process] | None:
-    """A container's main process and its shim, whose label tells it from a recycled PID."""
+    """Returns a container's main process and its shim. The shim's label rules out a reused PID."""
     with suppress(psutil.Error, ValueError):
         main = psutil.Process(int(container_id.removeprefix("process://")))
         if (shim := main.parent()) and shim.cmdline()[-1:] == [pod_uid]:
@@ -47,11 +47,15 @@ def find_main(container_id: str, pod_uid: str) -> tuple[psutil.Process, psutil.P
 
 
 async def signal_all(find: Callable[[], Iterable[psutil.Process]], sig: signal.Signals) -> None:
-    """Returns once KILL, STOP or CONT has taken effect, also on what was forked meanwhile."""
+    """Signals the processes that `find` returns.
+
+    KILL, STOP and CONT are repeated until they have taken effect, even on processes that were
+    forked meanwhile.
+    """
     effect = _EFFECTS.get(sig)
     targets = list(find())
     try:
-        async with asyncio.timeout(_LANDING_TIMEOUT):
+        async with asyncio.timeout(_SIGNAL_TIMEOUT):
             while targets:
                 for process in targets:
                     with suppress(psutil.NoSuchProcess):
@@ -60,13 +64,15 @@ async def signal_all(find: Callable[[], Iterable[psutil.Process]], sig: signal.S
                     return
                 await asyncio.sleep(0.005)
                 candidates = dict.fromkeys([*targets, *find()])
-                targets = [process for process in candidates if not _has_landed(process, effect)]
+                targets = [
+                    process for process in candidates if not _has_taken_effect(process, effect)
+                ]
     except TimeoutError:
         pids = [process.pid for process in targets]
         raise MidplanError(f"{sig.name} had no effect on processes {pids}") from None
 
 
-def _has_landed(process: psutil.Process, effect: ProcessState) -> bool:
+def _has_taken_effect(process: psutil.Process, effect: ProcessState) -> bool:
     if state_of(process) in (effect, "gone"):
         return True
     # A parent inside vfork waits for its child, which we stopped, and so cannot stop in turn.

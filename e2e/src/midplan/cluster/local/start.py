@@ -1,4 +1,4 @@
-"""A local cluster's lifetime: what it claims, what ends it, and what it leaves behind."""
+"""Starts a local cluster, and stops it and removes its folder at the end."""
 
 import asyncio
 import shutil
@@ -26,7 +26,7 @@ async def local_cluster(
     images: Mapping[str, Sequence[str]] = {},
     tofu_version: str = TOFU_VERSION,
 ) -> AsyncIterator[LocalCluster]:
-    """A ready cluster of two nodes. `images` maps each image to the command that stands for it.
+    """Yields a ready cluster of two nodes. `images` maps each image to the command that it runs.
 
     If one of the cluster's programs dies, the body is cancelled and a MidplanError names the log.
     """
@@ -36,16 +36,16 @@ async def local_cluster(
     layout, temporary = Layout(root), directory is None
     keep = False
     try:
-        async with _Alarm() as alarm, AsyncExitStack() as stack:
+        async with _FailureScope() as scope, AsyncExitStack() as stack:
             lock = stack.enter_context(claim(layout))
-            network, lease = claim_network()
-            stack.enter_context(lease)
+            network, network_claim = claim_network()
+            stack.enter_context(network_claim)
             supervisor = await stack.enter_async_context(
                 supervise(
                     layout,
                     temporary=temporary,
-                    claims=[lock.fileno(), lease.fileno()],
-                    on_failure=alarm.ring,
+                    claims=[lock.fileno(), network_claim.fileno()],
+                    on_failure=scope.fail,
                 )
             )
             link_tools(layout, binaries / "kubectl", tofu)
@@ -67,18 +67,18 @@ async def local_cluster(
             shutil.rmtree(root, ignore_errors=True)
 
 
-class _Alarm:
-    """A scope that is cancelled by the first `ring`, and then raises that error.
+class _FailureScope:
+    """The first call of `fail` cancels this scope's body, and the scope then raises that error.
 
-    Not a TaskGroup: that would wrap the body's own errors in a group, and it cannot be entered and
-    left in different tasks, as a pytest fixture does.
+    A TaskGroup would not do. It wraps the body's own errors in a group, and it cannot be entered
+    and left in different tasks, as it would be in a pytest fixture.
     """
 
     def __init__(self) -> None:
         self._failure: MidplanError | None = None
         self._scope = asyncio.timeout(None)
 
-    def ring(self, failure: MidplanError) -> None:
+    def fail(self, failure: MidplanError) -> None:
         if self._failure is None:
             self._failure = failure
             self._scope.reschedule(0)
@@ -96,6 +96,6 @@ class _Alarm:
         try:
             await self._scope.__aexit__(kind, error, traceback)
         except TimeoutError:
-            error = None  # The cancellation was ours, and nobody else's.
+            error = None  # The body was cancelled by `fail`, and not from outside.
         if self._failure and (error is None or isinstance(error, Exception)):
             raise self._failure from error

@@ -1,4 +1,4 @@
-"""The owner's side of the keeper: starts programs through it, and hears when one dies."""
+"""Starts the cluster's programs through the reaper, and reports any that dies unexpectedly."""
 
 import asyncio
 import json
@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.local.directory import KEEPER_MODULE, Layout
-from midplan.cluster.local.processes import family, signal_all
+from midplan.cluster.local.directory import REAPER_MODULE, Layout
+from midplan.cluster.local.processes import process_tree, signal_all
 
 _TIMEOUT = 30.0
 
@@ -29,19 +29,19 @@ def describe_failure(what: str, log: Path) -> MidplanError:
 class Supervisor:
     def __init__(
         self,
-        keeper: subprocess.Popen[bytes],
+        reaper: subprocess.Popen[bytes],
         layout: Layout,
         on_failure: Callable[[MidplanError], None],
     ) -> None:
-        self._keeper, self._layout, self._on_failure = keeper, layout, on_failure
+        self._keeper, self._layout, self._on_failure = reaper, layout, on_failure
         self._starting: dict[str, asyncio.Future[int]] = {}
-        self._wanted: set[int] = set()
+        self._must_run: set[int] = set()
         self.detached = False
 
     async def start(
         self, name: str, argv: Sequence[str], environment: Mapping[str, str] = {}
     ) -> psutil.Process:
-        """From now until `kill`, this program's death is the cluster's failure."""
+        """Starts a program. If it ends in any way other than by `kill`, the cluster has failed."""
         log = self._layout.log(name)
         started = self._starting[name] = asyncio.get_running_loop().create_future()
         self._send(name=name, argv=list(argv), environment=dict(environment), log=str(log))
@@ -51,9 +51,9 @@ class Supervisor:
             raise describe_failure(f"{name} did not start", log) from None
 
     async def kill(self, process: psutil.Process) -> None:
-        """Ends a program and all below it at once, as a power cut would."""
-        self._wanted.discard(process.pid)
-        await signal_all(lambda: family(process), signal.SIGKILL)
+        """Kills a program and all of its descendants at once, as a power cut would."""
+        self._must_run.discard(process.pid)
+        await signal_all(lambda: process_tree(process), signal.SIGKILL)
 
     def detach(self) -> None:
         self._send(detach=True)
@@ -61,7 +61,7 @@ class Supervisor:
 
     def _send(self, **request: object) -> None:
         assert self._keeper.stdin
-        with suppress(BrokenPipeError):  # `listen` reports a dead keeper.
+        with suppress(BrokenPipeError):  # `listen` reports a dead reaper.
             self._keeper.stdin.write(json.dumps(request).encode() + b"\n")
 
     async def listen(self, reports: asyncio.StreamReader) -> None:
@@ -69,13 +69,13 @@ class Supervisor:
             report = json.loads(line)
             name, pid = report["name"], report["pid"]
             if "ended" not in report:
-                self._wanted.add(pid)
+                self._must_run.add(pid)
                 if not (started := self._starting.pop(name)).done():
                     started.set_result(pid)
-            elif pid is None or pid in self._wanted:
+            elif pid is None or pid in self._must_run:
                 log = self._layout.log(name)
                 self._on_failure(describe_failure(f"{name} {report['ended']}", log))
-        log = self._layout.log("keeper")
+        log = self._layout.log("reaper")
         self._on_failure(describe_failure("the cluster was stopped from outside", log))
 
 
@@ -87,12 +87,12 @@ async def supervise(
     claims: Sequence[int],
     on_failure: Callable[[MidplanError], None],
 ) -> AsyncIterator[Supervisor]:
-    """`claims` are descriptors that the keeper holds open for as long as the cluster lives."""
+    """`claims` are descriptors that the reaper holds open for as long as the cluster lives."""
     lifetime = "temporary" if temporary else "kept"
-    with layout.log("keeper").open("ab") as log:
-        # Not asyncio's subprocess, which kills its child on closing and so could never detach.
-        keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", KEEPER_MODULE, str(layout.root), lifetime],
+    with layout.log("reaper").open("ab") as log:
+        # asyncio's subprocess would kill the reaper on closing, so the cluster could never detach.
+        reaper = subprocess.Popen(
+            [sys.executable, "-P", "-m", REAPER_MODULE, str(layout.root), lifetime],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -101,13 +101,13 @@ async def supervise(
             cwd=layout.root,
             start_new_session=True,
         )
-    assert keeper.stdin
-    layout.lock.write_text(str(keeper.pid))
-    supervisor = Supervisor(keeper, layout, on_failure)
+    assert reaper.stdin
+    layout.lock.write_text(str(reaper.pid))
+    supervisor = Supervisor(reaper, layout, on_failure)
     reports = asyncio.StreamReader()
-    with keeper.stdin:
+    with reaper.stdin:
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reports), keeper.stdout
+            lambda: asyncio.StreamReaderProtocol(reports), reaper.stdout
         )
         listener = asyncio.create_task(supervisor.listen(reports), name="cluster supervisor")
         try:
@@ -116,9 +116,10 @@ async def supervise(
             listener.cancel()
             pipe.close()
             if supervisor.detached:
-                keeper.returncode = 0  # Or Popen warns, on collection, that it still runs.
+                # Without an exit code, Popen warns when it is collected that the reaper still runs.
+                reaper.returncode = 0
             else:
-                # Blocks for some milliseconds, so that a second Ctrl-C cannot cancel it.
-                keeper.terminate()
-                keeper.wait(_TIMEOUT)
+                # This wait blocks for some milliseconds, so that a second Ctrl-C cannot cancel it.
+                reaper.terminate()
+                reaper.wait(_TIMEOUT)
             await asyncio.wait([listener], timeout=_TIMEOUT)

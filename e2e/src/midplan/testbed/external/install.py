@@ -9,10 +9,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster.discovery import Served, find_kind
+from midplan.cluster.discovery import APIResource, await_served, find_kind
 from midplan.cluster.existing import ExistingCluster
-from midplan.cluster.manifests import await_served
-from midplan.cluster.namespaces import OURS, remove_namespaces
+from midplan.cluster.namespaces import MANAGED_BY_LABEL, remove_namespaces
 from midplan.cluster.tools import ToolFailed
 from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, NotFound, Object, Pod, Resource, Selection
@@ -37,12 +36,12 @@ class Installation:
         self.namespaces_used: set[str] = set()
         self._stage, self._file, self._steps = stage, file, steps
         self._cluster = cluster = stage.cluster
-        self._kube = cluster.unfenced if isinstance(cluster, ExistingCluster) else cluster.kube
+        self._kube = cluster.unrestricted if isinstance(cluster, ExistingCluster) else cluster.kube
         self._used = False
         self._users = 0
         self._restarting = asyncio.Lock()
         self._undo: AsyncExitStack | None = None
-        self._kinds: dict[tuple[str, str], Served | None] = {}
+        self._kinds: dict[tuple[str, str], APIResource | None] = {}
 
     @classmethod
     async def load(cls, stage: Stage, file: TargetFile) -> "Installation":
@@ -193,7 +192,9 @@ class Installation:
         for name in [*sorted(names), f"midplan-install-{secrets.token_hex(3)}"]:
             if not await kube.find(NAMESPACES, Key("", name)):
                 made.append(name)
-                last = await kube.create(NAMESPACES, {"metadata": {"name": name, "labels": OURS}})
+                last = await kube.create(
+                    NAMESPACES, {"metadata": {"name": name, "labels": MANAGED_BY_LABEL}}
+                )
         return Object.model_validate(last).as_owner(NAMESPACES) | {"controller": False}
 
     async def _apply(self, step: Rendered, undo: AsyncExitStack) -> None:

@@ -7,7 +7,7 @@ from midplan.base.errors import MidplanError, UsageError
 from midplan.chaos.faults import Fault
 from midplan.cluster.discovery import find_kind
 from midplan.cluster.existing import ExistingCluster
-from midplan.cluster.namespaces import OURS
+from midplan.cluster.namespaces import MANAGED_BY_LABEL
 from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
 from midplan.runtime import Change, Informer
@@ -119,7 +119,7 @@ class ExternalSandbox(Sandbox):
             metadata = filled_in(each, self.namespace)["metadata"]
             if not await self.kube.find(NAMESPACES, key := Key("", metadata["name"])):
                 self._made.append((NAMESPACES, key))
-                labels = (metadata.get("labels") or {}) | OURS
+                labels = (metadata.get("labels") or {}) | MANAGED_BY_LABEL
                 await self.kube.create(NAMESPACES, {"metadata": metadata | {"labels": labels}})
                 await self._await_account(key.name)
         self._check_workers_are_ours()

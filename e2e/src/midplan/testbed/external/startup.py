@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from midplan.chaos.victim import Missed
-from midplan.cluster.discovery import Served, find_kind
+from midplan.cluster.discovery import APIResource, find_kind
 from midplan.cluster.interface import Unsupported
 from midplan.kube import Json, Pod, Resource
 from midplan.testbed.external.sandbox import ExternalSandbox
@@ -45,7 +45,7 @@ class OperatorPods:
         error = self._file.document.error
         lack = f"the cluster has no kind {wanted['kind']} in {wanted['apiVersion']}"
 
-        async def served() -> Served | None:
+        async def served() -> APIResource | None:
             await self.raise_if_exited()
             found = await find_kind(self._sandbox.kube, wanted["apiVersion"], wanted["kind"])
             if not found and not self.at_start:

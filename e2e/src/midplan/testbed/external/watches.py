@@ -74,7 +74,7 @@ class Watches:
     async def _find(self, key: str, objects: Objects) -> Informer[Json]:
         sandbox = self._sandbox
         every = await all_served(sandbox.kube)
-        if not (served := next((each for each in every if each.is_called(objects.kind)), None)):
+        if not (served := next((each for each in every if each.has_name(objects.kind)), None)):
             hint = suggest(objects.kind, sorted({each.resource.kind.lower() for each in every}))
             raise sandbox.file.document.error((key,), f"the cluster has no {objects.kind}. {hint}")
         namespace, labels, name = (

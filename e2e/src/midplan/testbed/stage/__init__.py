@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster, Unsupported
-from midplan.cluster.namespaces import OURS, new_namespace
+from midplan.cluster.namespaces import MANAGED_BY_LABEL, new_namespace
 from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, Object, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS
@@ -61,7 +61,7 @@ class Stage:
         """Installs a CRD that accepts any spec and status, but never replaces a real CRD."""
         crd = _loose_crd(resource)
         found = await self.cluster.kube.find(CRDS, Key.of(crd))
-        if found and not OURS.items() <= found["metadata"].get("labels", {}).items():
+        if found and not MANAGED_BY_LABEL.items() <= found["metadata"].get("labels", {}).items():
             raise Unsupported(f"the cluster has a real {resource.kind}, which we would overwrite")
         await self.cluster.apply([crd])
 
@@ -162,5 +162,5 @@ def _loose_crd(resource: Resource) -> Json:
         "names": {"kind": resource.kind, "plural": resource.plural},
         "versions": [served | {"schema": schema}],
     }
-    metadata = {"name": f"{resource.plural}.{group}", "labels": OURS}
+    metadata = {"name": f"{resource.plural}.{group}", "labels": MANAGED_BY_LABEL}
     return {"apiVersion": CRDS.api_version, "kind": CRDS.kind, "metadata": metadata, "spec": spec}

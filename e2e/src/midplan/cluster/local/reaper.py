@@ -1,8 +1,8 @@
-"""The process that every other process of a local cluster descends from.
+"""The reaper is the local cluster's init process. Every other process descends from it.
 
-A process that is SIGKILLed cannot clean up, so the cluster's owner leaves that to this one. The
-keeper takes requests on standard input, and when that closes, for whatever reason, it kills all
-that is below it. Requests and reports are JSON lines; `supervisor` is the other end.
+The program that owns the cluster cannot clean up if it is SIGKILLed, so the reaper does that. It
+reads requests on standard input. When that pipe closes, for whatever reason, it kills all of its
+descendants. Requests and reports are JSON lines, and `supervisor` is the other end of the pipes.
 """
 
 import json
@@ -19,13 +19,13 @@ from typing import Any
 from midplan.cluster.shim import adopt_orphans, die_with_parent, kill_descendants
 
 
-class Keeper:
+class Reaper:
     def __init__(self) -> None:
         self._children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._detached = False
 
     def serve(self) -> bool:
-        """Returns True if the owner vanished, and False if we were asked to stop."""
+        """Returns True if the owner vanished, and False if a signal asked the reaper to stop."""
         signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -39,13 +39,13 @@ class Keeper:
             elif chunk := os.read(0, 65536):
                 *lines, pending = (pending + chunk).split(b"\n")
                 for line in lines:
-                    self._obey(json.loads(line))
+                    self._handle(json.loads(line))
             elif self._detached:
                 sources.remove(0)
             else:
                 return True
 
-    def _obey(self, request: dict[str, Any]) -> None:
+    def _handle(self, request: dict[str, Any]) -> None:
         if request.get("detach"):
             self._detached = True
             return
@@ -59,7 +59,8 @@ class Keeper:
                     stdout=log,
                     stderr=log,
                     preexec_fn=die_with_parent,
-                    # Linux may share the CPU out by session, and each pod has one of its own.
+                    # Linux may divide the CPU among sessions. Each pod is a session, so each of
+                    # these programs must be one too, to get an equal share.
                     start_new_session=True,
                 )
         except OSError as error:
@@ -86,9 +87,9 @@ def _report(**fields: object) -> None:
 
 def main(directory: str, lifetime: str) -> None:
     adopt_orphans()
-    keeper = Keeper()
+    reaper = Reaper()
     try:
-        abandoned = keeper.serve()
+        abandoned = reaper.serve()
     finally:
         kill_descendants()
     if abandoned and lifetime == "temporary":
