@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from pydantic import Field, ValidationError
 
@@ -39,6 +41,23 @@ def test_a_file_reads_the_same_however_it_was_saved(load, text, encoding):
     assert load(text.encode(encoding)) == Recipe(first=Step(give_up_after=90))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\t{\t"a"\t:\t[1e3,\t-1E-2, 1.5e3, 1.0, -0, true, null]\t}\t\n\t',
+        r'{"\ud83d\ude00": "\ud83d\ude00 \/ \u00e9", "url": "a //b"}',
+        '{"a": "one\x85two \u2028 three", "<<": {"b": "2001-01-01"}}',
+    ],
+)
+def test_json_means_what_it_means_to_a_json_parser(text):
+    assert json.dumps(parse(text, "input").value) == json.dumps(json.loads(text))
+
+
+@pytest.mark.parametrize("text", ["a: 1e3", "{a: 1e3}", '"a": 1e3', '---\n{"a": 1e3}'])
+def test_yaml_keeps_its_own_numbers(text):
+    assert parse(text, "input").value == {"a": "1e3"}
+
+
 def test_keys_fold_inside_lists_and_maps_and_aliases_work(load):
     recipe = load("Steps: [&s {GIVEUPAFTER: 1s}]\nbyname: {Mine: {<<: *s}}")
     assert recipe.steps == [recipe.by_name["Mine"]] == [Step(give_up_after=1)]
@@ -59,9 +78,8 @@ def test_keys_fold_inside_lists_and_maps_and_aliases_work(load):
         ("dryRun: true\ndryRun: false", "line 2, column 1: dryRun is given twice"),
         ("dryRun: true\nDryRun: false", "line 2: DryRun: dryRun is given twice"),
         ('{"dryRun": true,\n\t"dryRun": false}', "line 2, column 2: dryRun is given twice"),
-        ('{"dryRun": true,\n}', "JSON allows no comma"),
         ('{"dryRun": true // why\n}', "line 1, column 17: JSON has no comments"),
-        ('{"steps": [', "line 1, column 12: not valid JSON"),
+        ('{"steps": [', "line 1, column 12: it ends too soon"),
         ("first:\n\tgiveUpAfter: 1s", "line 2, column 1: YAML does not allow a tab"),
         ("dryRun: !!python/name:os.getcwd", "line 1, column 9"),
         ("dryRun: !!int x", "cannot read this value"),
@@ -69,9 +87,11 @@ def test_keys_fold_inside_lists_and_maps_and_aliases_work(load):
         ('{\n  // why\n  "dryRun": true}', "line 2, column 3: JSON has no comments"),
         ("```yaml\ndryRun: true\n```", "Markdown fence"),
         ("dryRun:\xa0true\nfirst: {}", "line 1, column 8: this is a no-break space"),
+        (r'a: "\UFFFFFFFF"', "line 1, column 7: this escape is no Unicode character"),
+        ('{"dryRun": yes}', "line 1, column 12: cannot read this value"),
         ("# nothing\n", "it is empty"),
         (b"dryRun: true\n# caf\xe9", "line 2, column 6: not UTF-8"),
-        (b"d\0r\0", "unprintable character U+0000"),
+        (b"dryRun: true\0", "unprintable character U+0000"),
     ],
 )
 def test_a_mistake_is_told_with_its_place(load, content, message):

@@ -100,6 +100,7 @@ RIGHT = [
 # Faults that are not in one value.
 OTHERS = [
     (entry(Timeout=3), CORE),
+    ({"other": float("nan")}, NEITHER),
     (retry(maxAttempts=1), NEITHER),
     (retry(maxBackoff=None), NEITHER),
     ({"methodConfig": [{"retryPolicy": {}}]}, GO),

@@ -10,6 +10,7 @@ from midplan.cli.lint import lint
 from midplan.controller.policies import RUNNER, resolve
 
 CASES = Path(__file__).parents[3] / "controller/tests/lint/service-configs"
+GO_CLIENT = Path(__file__).parents[3] / "examples/go/client.go"
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +81,48 @@ def test_grpcio_judges_the_settings_that_lint_does_not_model():
 def test_unreadable_input_is_a_usage_error_with_line_and_column(text):
     with pytest.raises(UsageError, match=r"stdin, line 1, column \d+"):
         run("-", stdin=text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"methodConfig": [],\n}', "JSON allows no comma"),
+        ('{"methodConfig": [] # none\n}', "line 1, column 21: JSON has no comments"),
+        ("{\"loadBalancingPolicy\": 'round_robin'}", "not valid JSON"),
+    ],
+)
+def test_json_that_only_yaml_would_take_is_refused(text, message):
+    with pytest.raises(UsageError, match=message):
+        run("-", stdin=text)
+
+
+def test_the_go_example_passes():
+    result = run(GO_CLIENT)
+    assert result.exit_code == 0
+    assert "both accept the service config at line" in result.stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_go_file_reads_the_same_however_it_was_saved(encoding, newline):
+    text = GO_CLIENT.read_text().replace('"waitForReady": false', '"waitForReady": true')
+    line = text[: text.index('"waitForReady"')].count("\n") + 1
+    result = run("-", "--json", stdin=text.replace("\n", newline).encode(encoding))
+    assert result.exit_code == 1
+    report = json.loads(result.stdout)
+    hazards = [(f["code"], f["line"]) for f in report["findings"] if f["severity"] == "hazard"]
+    assert hazards == [("waits-for-ever", line)]
+    assert report["configs"][0]["corrected"] == report["corrected"]
+    assert run("-", stdin=json.dumps(report["corrected"])).exit_code == 0
+
+
+def test_a_go_file_is_held_to_grpc_go_unless_a_client_is_named(tmp_path):
+    path = tmp_path / "snippet.GO"
+    path.write_text('grpc.WithDefaultServiceConfig(`{"LoadBalancingPolicy": "round_robin"}`)\n')
+    assert run(path).exit_code == 0
+    result = run(path, "--client", "core")
+    assert result.exit_code == 1
+    assert "Corrected service config for line 1:" in result.stdout
 
 
 @pytest.mark.parametrize(

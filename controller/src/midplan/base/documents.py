@@ -1,6 +1,6 @@
-"""The one place that reads a user's YAML or JSON, so that every mistake gets a line and a fix."""
+"""Reads a user's YAML or JSON file, and reports each mistake with its line and a fix."""
 
-import codecs
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -27,9 +27,18 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 _MAX_SECONDS = 290 * 365 * 86400
+OPENS_AS_JSON = re.compile(r'\s*(//|/\*|(\[\s*)?\{\s*["/])')
 
 KeyPath = tuple[str | int, ...]
 M = TypeVar("M", bound=BaseModel)
+
+
+class ParseError(UsageError):
+    def __init__(self, source: str, text: str, offset: int, problem: str) -> None:
+        line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+        super().__init__(f"{source}, line {line}, column {column}: {problem}")
+        self.offset = offset
+        self.problem = problem
 
 
 def _seconds(value: object, info: ValidationInfo) -> float:
@@ -58,23 +67,27 @@ class FileModel(BaseModel):
 
 @dataclass(frozen=True)
 class Document:
-    """A parsed file that remembers where each value stood."""
+    """A parsed file that remembers the position of each value."""
 
     source: str
     value: Any
     root: yaml.Node | None = None
 
-    def line(self, path: Sequence[str | int]) -> int:
-        """The line of `path`, or of its nearest ancestor that the file has."""
-        node, line = self.root, 0
+    def mark(self, path: Sequence[str | int]) -> yaml.Mark | None:
+        """Where `path` starts, or else its nearest ancestor that the file has."""
+        node, mark = self.root, None
         for step in path:
             children = [child for child in _children(node) if child[0] == step] or [
                 child for child in _children(node) if _same(child[0], step)
             ]
             if not children:
                 break
-            _, line, node = children[0]
-        return line + 1
+            _, start, node = children[0]
+            mark = start.start_mark
+        return mark
+
+    def line(self, path: Sequence[str | int]) -> int:
+        return mark.line + 1 if (mark := self.mark(path)) else 1
 
     def error(self, path: Sequence[str | int], message: str) -> UsageError:
         where = f"{dotted(path)}: " if path else ""
@@ -140,94 +153,90 @@ def read_stream(stream: IO[bytes], source: str, most_mib: int = 1) -> str:
     data = stream.read(most_mib * MAX_BYTES + 1)
     if len(data) > most_mib * MAX_BYTES:
         raise UsageError(f"{source} is over the limit of {most_mib} MiB. Is it the right file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode("latin-1")
-        raise _at_offset(source, before, len(before), "not UTF-8. Save it as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
+        raise ParseError(source, before, len(before), "not UTF-8. Save it as UTF-8") from None
 
 
 def parse(text: str, source: str) -> Document:
-    """Text that opens like JSON must be JSON: other readers of it will be as strict."""
+    """Reads one YAML or JSON document. Raises ParseError."""
     text = text.removeprefix("\ufeff")
-    if unprintable := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        problem = f"unprintable character U+{ord(unprintable[0]):04X}. Save it as UTF-8 text"
-        raise _at_offset(source, text, unprintable.start(), problem)
     try:
-        if re.match(r'\s*(//|/\*|(\[\s*)?\{\s*["/])', text):
-            return _parse_json(text, source)
-        return _parse_yaml(text, source)
+        root, value = _Loader(text).load()
+    except yaml.reader.ReaderError as error:
+        problem = f"unprintable character U+{error.character:04X}. Save it as UTF-8 text"
+        raise ParseError(source, text, error.position, problem) from None
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        offset = mark.index if mark else 0
-        if text.startswith("\t", offset):
-            problem = "YAML does not allow a tab here. Use spaces"
-        elif text.startswith("```", offset):
-            problem = "this is a Markdown fence. Remove the ``` lines"
-        elif "\xa0" in text[:offset]:
-            offset, problem = text.index("\xa0"), "this is a no-break space. Use a plain one"
-        raise _at_offset(source, text, offset, problem) from None
-
-
-def _parse_json(text: str, source: str) -> Document:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        problem = f"not valid JSON: {error.msg.removesuffix(' at')}"
-        if text.startswith(("/", "#"), error.pos):
-            problem = "JSON has no comments. Remove this one"
-        elif text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
-            problem = "JSON allows no comma before a closing bracket. Remove the comma"
-        raise _at_offset(source, text, error.pos, problem) from None
-    except (RecursionError, ValueError):
-        raise _at_offset(source, text, 0, "nested too deeply, or a number is too long") from None
-    # json keeps no positions and allows duplicate keys. Without its tabs, JSON is YAML.
-    return Document(source, value, _Loader(text.replace("\t", " ")).checked_root())
-
-
-def _parse_yaml(text: str, source: str) -> Document:
-    loader = _Loader(text)
-    root = loader.checked_root()
-    value = loader.construct_document(root) if root else None
+        raise ParseError(source, text, *_diagnose(text, error)) from None
     if value is None:
-        raise _at_offset(source, text, 0, "it is empty. Expected JSON or YAML")
+        raise ParseError(source, text, 0, "it is empty. Expected JSON or YAML")
     return Document(source, value, root)
 
 
+def _diagnose(text: str, error: yaml.MarkedYAMLError) -> tuple[int, str]:
+    """The offset of a syntax error and its cause, in plainer words for the common ones."""
+    mark = error.problem_mark or error.context_mark
+    offset = mark.index if mark else 0
+    if text.startswith("\t", offset):
+        return offset, "YAML does not allow a tab here. Use spaces"
+    if text.startswith("```", offset):
+        return offset, "this is a Markdown fence. Remove the ``` lines"
+    if "\xa0" in text[:offset]:
+        return text.index("\xa0"), "this is a no-break space. Use a plain one"
+    if OPENS_AS_JSON.match(text) and (comment := re.search(r"(^|\s)(/[/*])", text)):
+        return comment.start(2), "JSON has no comments. Remove this one"
+    if offset == len(text):
+        return offset, "it ends too soon. Close each bracket and quote"
+    return offset, ", ".join(filter(None, (error.context, error.problem)))
+
+
 class _Loader(yaml.SafeLoader):
-    """A safe loader that also bounds its work, and refuses duplicate keys."""
+    """A safe loader that bounds its work, and refuses duplicate keys.
 
-    _depth = 0
-    _values = 0
+    JSON has YAML's structure. PyYAML only refuses its tabs, and misreads scalars such as `1e3`.
+    """
 
-    def checked_root(self) -> yaml.Node | None:
-        root = self.get_single_node()
+    def __init__(self, text: str) -> None:
+        self._json = text if OPENS_AS_JSON.match(text) else None
+        self._depth = 0
         self._values = 0
-        if root:
-            self._check(root, 0)
-        return root
+        super().__init__(text.replace("\t", " ") if self._json else text)
+
+    def load(self) -> tuple[yaml.Node | None, Any]:
+        try:
+            root = self.get_single_node()
+        except (ValueError, OverflowError):
+            raise _refusal("this escape is no Unicode character", self.get_mark()) from None
+        if root is None:
+            return None, None
+        self._values = 0
+        self._check(root, 0)
+        return root, self.construct_document(root)
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self._depth += 1
-        self._spend(self._depth, self.peek_event().start_mark)  # type: ignore[no-untyped-call]
+        self._count_value(self._depth, self.peek_event().start_mark)  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if node.tag.endswith(":timestamp"):
-            return node.value
         try:
+            if self._json and isinstance(node, yaml.ScalarNode):
+                return json.loads(self._json[node.start_mark.index : node.end_mark.index])
+            if node.tag.endswith(":timestamp"):
+                return node.value
             return super().construct_object(node, deep)
         except (ValueError, LookupError):
-            raise _refusal("cannot read this value. Put it in quotes", node.start_mark) from None
+            raise _refusal(
+                "cannot read this value. Put it in double quotes", node.start_mark
+            ) from None
 
     def _check(self, node: yaml.Node, depth: int) -> None:
         """Follows aliases, so that what they would expand to is counted before it is built."""
-        self._spend(depth, node.start_mark)
+        self._count_value(depth, node.start_mark)
         if isinstance(node, yaml.MappingNode):
             seen = set()
             for key, _ in node.value:
@@ -239,7 +248,7 @@ class _Loader(yaml.SafeLoader):
         for _, _, child in _children(node):
             self._check(child, depth + 1)
 
-    def _spend(self, depth: int, mark: Any) -> None:
+    def _count_value(self, depth: int, mark: Any) -> None:
         self._values += 1
         if depth > MAX_DEPTH:
             raise _refusal(f"nested more than {MAX_DEPTH} levels deep. Flatten it", mark)
@@ -251,21 +260,16 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def _children(node: yaml.Node | None) -> Iterator[tuple[str | int, int, yaml.Node]]:
-    """Each child's key or index, its line counted from 0, and the child."""
+def _children(node: yaml.Node | None) -> Iterator[tuple[str | int, yaml.Node, yaml.Node]]:
+    """Each child's key or index, the node at which it starts, and the child."""
     if isinstance(node, yaml.MappingNode):
-        yield from ((key.value, key.start_mark.line, child) for key, child in node.value)
+        yield from ((key.value, key, child) for key, child in node.value)
     elif isinstance(node, yaml.SequenceNode):
-        yield from ((i, child.start_mark.line, child) for i, child in enumerate(node.value))
+        yield from ((index, child, child) for index, child in enumerate(node.value))
 
 
 def _same(one: object, other: object) -> bool:
     return str(one).casefold() == str(other).casefold()
-
-
-def _at_offset(source: str, text: str, offset: int, problem: str) -> UsageError:
-    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-    return UsageError(f"{source}, line {line}, column {column}: {problem}")
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -1,1 +1,1 @@
-"""Checks the service configs and policies that users write. `midplan.link` does not need it."""
+"""Checks the service configs and policies that users write, in YAML, JSON or Go source."""

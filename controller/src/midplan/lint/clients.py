@@ -1,4 +1,4 @@
-"""Where gRPC's clients differ over a service config, and how a finding says so."""
+"""Asks which of gRPC's clients accept a service config, and adds their answers to findings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,8 +20,8 @@ def accepted_by(config: Any) -> list[Client]:
     return [client for client, accepts in answers.items() if accepts]
 
 
-def judge_text(document: Document) -> tuple[list[Client], list[Finding]]:
-    """Who accepts the file, and the one fault that shows in its text but not in its values."""
+def check_exponent(document: Document) -> tuple[list[Client], list[Finding]]:
+    """The clients that accept the file, and a finding if its text has an exponent in tokenRatio."""
     accepting = accepted_by(document.value)
     path = ("retryThrottling", "tokenRatio")
     text, throttling = _text_at(document, path), document.value.get(path[0])
@@ -68,7 +68,7 @@ def name_clients(findings: Iterable[Finding], client: Client | None) -> Iterator
 
 
 def go_notes(config: Config) -> Iterator[Finding]:
-    """The settings that `repair` leaves to grpcio, and that grpc-go may take otherwise."""
+    """Notes on the settings that only grpcio has checked, and that grpc-go may treat otherwise."""
     built_in = f"It has only {' and '.join(BUILT_IN_BALANCERS)} unless the program imports more."
     if not go_accepts({"loadBalancingConfig": config.get("loadBalancingConfig")}):
         message = f"grpc-go may reject this setting. {built_in}"

@@ -1,4 +1,4 @@
-"""What the checks of a service config are told, and what they report."""
+"""The types that all of lint's checks share: a service, a client and a finding."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -32,6 +32,7 @@ class Kind(StrEnum):
     CAPPED_ATTEMPTS = "capped-attempts"
     WAITS_FOR_EVER = "waits-for-ever"
     UNSAFE_RETRY = "unsafe-retry"
+    UNRESOLVED = "unresolved"
     NOTE = "note"
 
 
@@ -44,6 +45,9 @@ class Finding:
     """A config with this fault and no other, to put to each client."""
     harmless_in: Client | None = None
     """The client that does what the author meant, if only one does."""
+    cause: KeyPath = ()
+    """A finding about behaviour has no path. This is the setting that causes the behaviour."""
+    line: int | None = None
 
     @property
     def hazard(self) -> bool:

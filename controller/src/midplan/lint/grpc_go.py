@@ -3,6 +3,7 @@
 grpc-go first decodes the JSON into structs, and then checks what it decoded. So does this module.
 """
 
+import json
 import math
 import re
 from typing import Any
@@ -16,6 +17,7 @@ _CODES = [form for code in grpc.StatusCode for form in (code.name, code.value[0]
 def go_accepts(config: Any) -> bool:
     """The answer of a program that imports no balancer beyond the built-in ones."""
     try:
+        json.dumps(config, allow_nan=False, default=str, skipkeys=True)
         decoded = _decode(config, _SERVICE_CONFIG) or {}
         _check_balancers(decoded.get("loadBalancingConfig"))
         # grpc-go checks the range of retryThrottling only in a config that has methodConfig.
@@ -73,7 +75,7 @@ def _seconds(value: Any) -> float:
 
 
 def _backoff(value: Any) -> float:
-    """Unlike a timeout, it is no pointer in Go, so null is parsed too and fails."""
+    """grpc-go parses a null back-off and fails, whereas it takes a null timeout as absent."""
     return _seconds(value)
 
 

@@ -1,12 +1,13 @@
 """What a service config, or a whole Policy, will do when the worker dies.
 
-Each returns its findings and a corrected copy, in which it would find no hazard.
+`lint_config` and `lint_policy` return their findings, and a corrected copy that has no hazard.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from midplan.base.documents import KeyPath
 from midplan.link.policy import Keepalive, Policy
 from midplan.lint.clients import go_notes, name_clients
 from midplan.lint.findings import Client, Finding, Kind, Service
@@ -16,7 +17,7 @@ from midplan.lint.service_config import (
     entry_for,
     label,
     names,
-    repair,
+    repair_and_locate,
     repair_deadlines,
     spell,
 )
@@ -36,18 +37,18 @@ def lint_config(
 
     With no `client`, the config has to work in all of them.
     """
-    config, found = repair(raw, services, exhaustive=exhaustive)
+    config, found, paths = repair_and_locate(raw, services, exhaustive)
     findings = list(name_clients(found, client))
-    for entry in config.get("methodConfig", ()):
-        findings += _fix_waiting(entry, bounded="timeout" in entry)
+    for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
+        findings += _fix_waiting(entry, path, bounded="timeout" in entry)
     notes = [*go_notes(config), *_config_notes(config)]
-    findings += _fix_retries(config, services)
+    findings += _fix_retries(config, paths, services)
     return config, findings + notes
 
 
 def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]]:
-    """A Policy is all that guards its calls, so a guard that it lacks is a hazard."""
-    config, found = repair(policy.service_config, [service], exhaustive=True)
+    """No code adds guards to a Policy, so a guard that the Policy lacks is a hazard."""
+    config, found, paths = repair_and_locate(policy.service_config, [service], exhaustive=True)
     # Only grpcio ever reads a Policy.
     found = list(name_clients(found, Client.CORE))
     deadlines, misnamed = repair_deadlines(policy.deadlines, service)
@@ -58,9 +59,9 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
     unbounded = [m for m, entry in entries.items() if m not in deadlines and "timeout" not in entry]
     if policy.default_deadline:
         unbounded = []
-    for entry in config.get("methodConfig", ()):
-        found += _fix_waiting(entry, bounded=all(entries[m] is not entry for m in unbounded))
-    found += _fix_retries(config, [service])
+    for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
+        found += _fix_waiting(entry, path, bounded=all(entries[m] is not entry for m in unbounded))
+    found += _fix_retries(config, paths, [service])
     findings = [replace(f, path=("serviceConfig", *f.path) if f.path else ()) for f in found]
     findings += [*misnamed, *_policy_findings(policy, unbounded)]
     if deadlines and not service.methods:
@@ -79,7 +80,7 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
     return policy.model_copy(update=update), findings
 
 
-def _fix_waiting(entry: Config, *, bounded: bool) -> Iterator[Finding]:
+def _fix_waiting(entry: Config, path: KeyPath, *, bounded: bool) -> Iterator[Finding]:
     if not entry.get("waitForReady"):
         return
     if bounded:
@@ -88,6 +89,7 @@ def _fix_waiting(entry: Config, *, bounded: bool) -> Iterator[Finding]:
             (),
             f"With waitForReady, calls to {_scope(entry)} wait out their whole deadline when the "
             "worker dies. Without it, they would fail at once.",
+            cause=(*path, "waitForReady"),
         )
         return
     entry["waitForReady"] = False
@@ -97,11 +99,14 @@ def _fix_waiting(entry: Config, *, bounded: bool) -> Iterator[Finding]:
         (),
         f"Calls to {_scope(entry)} can wait for ever. When the worker dies, waitForReady parks "
         f"{call} until the worker returns, and no deadline ends the wait. Set it to false.",
+        cause=(*path, "waitForReady"),
     )
 
 
-def _fix_retries(config: Config, services: Sequence[Service]) -> Iterator[Finding]:
-    for entry in list(config.get("methodConfig", ())):
+def _fix_retries(
+    config: Config, paths: Sequence[KeyPath], services: Sequence[Service]
+) -> Iterator[Finding]:
+    for path, entry in zip(paths, list(config.get("methodConfig", ())), strict=True):
         if "retryPolicy" not in entry:
             continue
         wide = [service for service, method in names(entry) if not method]
@@ -119,6 +124,7 @@ def _fix_retries(config: Config, services: Sequence[Service]) -> Iterator[Findin
                 f"It retries {_scope(entry)}, so a method that is not idempotent can run twice "
                 "while the caller sees one success. Give retryPolicy only to methods named as "
                 "safe, or give each unsafe method an entry without one.",
+                cause=(*path, "retryPolicy"),
             )
             continue
         for service in known:
@@ -131,11 +137,12 @@ def _fix_retries(config: Config, services: Sequence[Service]) -> Iterator[Findin
                         (),
                         f"It retries {scope}. gRPC can send {method} again after the worker has "
                         f"acted on it. Give {method} an entry with no retryPolicy.",
+                        cause=(*path, "retryPolicy"),
                     )
 
 
 def _has_exemption(config: Config, service: str) -> bool:
-    """An author who has exempted one method is taken to have weighed the rest."""
+    """If one method is exempt from retries, lint assumes that the author checked the others."""
     return any(
         method and service in ("", other) and "retryPolicy" not in entry
         for entry in config["methodConfig"]

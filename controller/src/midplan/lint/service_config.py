@@ -1,4 +1,4 @@
-"""From the service config that a user wrote to one that gRPC will obey in full."""
+"""Repairs the service config that a user wrote, so that gRPC obeys all of it."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,9 @@ import structlog
 from midplan.base.documents import Document, KeyPath, dotted
 from midplan.base.errors import suggest
 from midplan.lint.findings import Client, Finding, Kind, Service
-from midplan.lint.spelling import MAX_ATTEMPTS, respell
+from midplan.lint.spelling import respell
+
+MAX_ATTEMPTS = 5
 
 Config = dict[str, Any]
 Name = tuple[str, str]
@@ -19,7 +21,10 @@ Name = tuple[str, str]
 
 
 def normalise(raw: Any, service: Service, document: Document, at: KeyPath = ()) -> Config:
-    """Mends and logs what has one meaning, and refuses the rest. `raw` is `document`'s at `at`."""
+    """Corrects and logs each mistake whose meaning is clear, and raises UsageError for any other.
+
+    `raw` is the value at the path `at` in `document`.
+    """
     config, findings = repair(raw, [service], exhaustive=True)
     config, rejected = without_rejected(config)
     for finding in (*findings, *rejected):
@@ -37,17 +42,26 @@ def repair(
     raw: Any, services: Sequence[Service] = (), *, exhaustive: bool = False
 ) -> tuple[Config, list[Finding]]:
     """A well-formed copy of `raw`, and what was wrong. `exhaustive`: there is no other service."""
+    config, findings, _ = repair_and_locate(raw, services, exhaustive)
+    return config, findings
+
+
+def repair_and_locate(
+    raw: Any, services: Sequence[Service], exhaustive: bool
+) -> tuple[Config, list[Finding], list[KeyPath]]:
+    """As `repair`, and also the path in `raw` of each methodConfig entry that was kept."""
     config, findings = respell(raw)
     if "methodConfig" not in config:
-        return config, findings
-    entries, taken = [], set[Name]()
+        return config, findings, []
+    entries, taken = dict[KeyPath, Config](), set[Name]()
     for index, entry in enumerate(config["methodConfig"]):
         if entry is not None:
             path = ("methodConfig", index)
             findings += _repair_attempts(entry, path)
             findings += _repair_names(entry, path, services, exhaustive, taken)
-            entries += [entry] if entry["name"] else []
-    return {**config, "methodConfig": entries}, findings
+            if entry["name"]:
+                entries[path] = entry
+    return {**config, "methodConfig": list(entries.values())}, findings, list(entries)
 
 
 def _repair_attempts(entry: Config, path: KeyPath) -> Iterator[Finding]:
@@ -165,16 +179,21 @@ def with_wait_for_ready(config: Config, service: Service, wait: bool) -> Config:
     return {**config, "methodConfig": [{**entry, "waitForReady": wait} for entry in entries]}
 
 
-def without_rejected(config: Config) -> tuple[Config, list[Finding]]:
-    """Gives grpcio the last word, which matters for the settings that `repair` leaves alone."""
+def without_rejected(config: Config, client: Client | None = None) -> tuple[Config, list[Finding]]:
+    """Removes each setting that grpcio rejects. `repair` does not check those for balancers."""
     rejected = [key for key, value in config.items() if not grpc_accepts({key: value})]
     message = "Python's gRPC rejects this setting, and would fail every call. Correct or remove it."
+    if client is Client.GO:
+        message = (
+            "gRPC core rejects this setting. It is right for grpc-go only if it names a balancer "
+            "that your program registers, which lint cannot tell."
+        )
     kept = {key: value for key, value in config.items() if key not in rejected}
     return kept, [Finding(Kind.INVALID, (key,), message) for key in rejected]
 
 
 def grpc_accepts(config: Any) -> bool:
-    """A channel is born broken if its config was rejected. This one never connects."""
+    """A new channel is IDLE unless grpcio rejected its config. This channel never connects."""
     options = [("grpc.service_config", json.dumps(config, default=str, skipkeys=True))]
     with grpc.insecure_channel("127.0.0.1:1", options) as channel:
         # The public ways to read the state need a running event loop, or start a thread.

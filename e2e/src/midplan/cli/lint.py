@@ -7,30 +7,17 @@ import os
 import re
 import sys
 import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from midplan.base.errors import UsageError, choose
 
+# gRPC and pydantic are imported inside functions, so that other commands start quickly.
 if TYPE_CHECKING:
-    from midplan.base.documents import Document
-    from midplan.lint.findings import Client, Finding, Service
-
-
-@dataclass(frozen=True)
-class _Report:
-    document: Document
-    kind: str
-    accepted_by: list[Client]
-    findings: list[Finding]
-    corrected: dict[str, Any]
-    corrected_text: str
-
-    @property
-    def hazards(self) -> int:
-        return sum(finding.hazard for finding in self.findings)
+    from midplan.lint.findings import Client, Service
+    from midplan.lint.report import Report
 
 
 def lint(
@@ -38,7 +25,8 @@ def lint(
         str,
         typer.Argument(
             metavar="FILE",
-            help="A gRPC service config (JSON or YAML) or a policy file; - for standard input.",
+            help="A gRPC service config (JSON or YAML), a Go file that holds one, or a policy "
+            "file; - for standard input.",
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -62,7 +50,7 @@ def lint(
         typer.Option(
             metavar="core|go",
             help="The only client that will read it: gRPC core (Python, C++) or grpc-go. "
-            "What only the other one rejects is then a note.",
+            "What only the other one rejects is then a note. For a Go file the default is go.",
         ),
     ] = None,
 ) -> None:
@@ -76,33 +64,10 @@ def lint(
 
     named = _service(service, method or [])
     only = None if client is None else Client(choose("client", client, Client))
-    report = _judge(_read(file), named, only)
+    report = _lint_file(file, named, only)
     typer.echo(_as_json(report) if as_json else _as_text(report))
     if report.hazards:
         raise typer.Exit(1)
-
-
-def _read(file: str) -> Document:
-    from midplan.base.documents import parse, read_stream, read_text
-
-    if file == "-":
-        document = parse(read_stream(sys.stdin.buffer, "stdin"), "stdin")
-    else:
-        document = parse(read_text(file), file)
-    if not isinstance(document.value, dict):
-        raise UsageError(
-            f"{document.source}, line 1, column 1: this is neither a service config nor a policy. "
-            'Expected an object, such as {"methodConfig": [...]}'
-        )
-    return document
-
-
-def _is_policy(document: Document) -> bool:
-    from midplan.link import Policy
-
-    keys = {str(key).casefold() for key in document.value}
-    own = {str(field.alias).casefold() for field in Policy.model_fields.values()} - {"name"}
-    return "methodconfig" not in keys and bool(keys & own)
 
 
 def _service(name: str | None, methods: list[str]) -> Service | None:
@@ -122,37 +87,22 @@ def _service(name: str | None, methods: list[str]) -> Service | None:
     return Service(name, tuple(dict.fromkeys(methods)), not_idempotent=None)
 
 
-def _judge(document: Document, named: Service | None, client: Client | None) -> _Report:
+def _lint_file(file: str, named: Service | None, client: Client | None) -> Report:
+    from midplan.base.documents import read_stream, read_text
     from midplan.controller.policies import RUNNER
-    from midplan.link import Policy
-    from midplan.lint.clients import accepted_by, judge_text, name_clients
     from midplan.lint.findings import Client
-    from midplan.lint.hazards import lint_config, lint_policy
-    from midplan.lint.service_config import without_rejected
+    from midplan.lint.go_source import is_go, lint_go
+    from midplan.lint.report import lint_document
 
-    service = named or RUNNER
-    if not _is_policy(document):
-        config, findings = lint_config(
-            document.value, [service], exhaustive=named is not None, client=client
-        )
-        config, rejected = without_rejected(config)
-        accepting, exponent = judge_text(document)
-        findings = [*rejected, *name_clients(exponent, client), *findings]
-        text = json.dumps(config, indent=2)
-        return _Report(document, "service config", accepting, findings, config, text)
-    if client is Client.GO:
-        raise UsageError(f"{document.source} is a policy, which only Python reads. Drop --client")
-    given = document.validate(Policy)
-    policy, findings = lint_policy(given, service)
-    config, rejected = without_rejected(policy.service_config)
-    policy = policy.model_copy(update={"service_config": config})
-    findings += [replace(finding, path=("serviceConfig", *finding.path)) for finding in rejected]
-    data = policy.model_dump(mode="json", by_alias=True, exclude_none=True)
-    accepting = accepted_by(given.service_config)
-    return _Report(document, "policy", accepting, findings, data, policy.to_yaml().rstrip())
+    source = "stdin" if file == "-" else file
+    text = read_stream(sys.stdin.buffer, source) if file == "-" else read_text(file)
+    service, exhaustive = named or RUNNER, named is not None
+    if is_go(text, source):
+        return lint_go(text, source, service, exhaustive=exhaustive, client=client or Client.GO)
+    return lint_document(text, source, service, exhaustive=exhaustive, client=client)
 
 
-def _rows(report: _Report) -> list[dict[str, Any]]:
+def _rows(report: Report) -> list[dict[str, Any]]:
     """The findings, with errors first, then what can wedge a caller, and notes last."""
     from midplan.base.documents import dotted
 
@@ -161,47 +111,59 @@ def _rows(report: _Report) -> list[dict[str, Any]]:
             "severity": "hazard" if finding.hazard else "note",
             "code": finding.kind.value,
             "path": dotted(finding.path) or None,
-            "line": report.document.line(finding.path) if finding.path else None,
+            "line": finding.line,
             "message": finding.message,
         }
         for finding in sorted(
-            report.findings, key=lambda f: (not f.hazard, not f.refuses, bool(f.path))
+            report.findings, key=lambda f: (not f.hazard, not f.refuses, bool(f.path), f.line or 0)
         )
     ]
 
 
-def _as_json(report: _Report) -> str:
-    result = {
-        "source": report.document.source,
+def _as_json(report: Report) -> str:
+    result: dict[str, Any] = {
+        "source": report.source,
         "kind": report.kind,
         "ok": not report.hazards,
         "accepted_by": report.accepted_by,
         "findings": _rows(report),
         "corrected": report.corrected,
     }
+    if report.kind == "Go file":
+        result["configs"] = [
+            {"line": config.line, "accepted_by": config.accepted_by, "corrected": config.corrected}
+            for config in report.configs
+        ]
     return json.dumps(result, indent=2)
 
 
-def _as_text(report: _Report) -> str:
+def _as_text(report: Report) -> str:
     from midplan.lint.clients import who_accepts
     from midplan.lint.findings import Client
 
-    count = f"{report.hazards or 'no'} hazard{'s' * (report.hazards != 1)}"
-    lines = [f"{report.document.source}: {count} in this {report.kind}"]
+    count = "1 hazard" if report.hazards == 1 else f"{report.hazards or 'no'} hazards"
+    lines = [f"{report.source}: {count} in this {report.kind}"]
     # A policy's service config is respelt before gRPC sees it.
-    if report.kind != "policy" and len(report.accepted_by) < len(Client):
-        lines.append(who_accepts(report.accepted_by, "it as it stands"))
+    if report.kind == "service config" and report.accepted_by != list(Client):
+        lines.append(who_accepts(report.accepted_by or [], "it as it stands"))
+    for config in report.configs:
+        subject = f"the service config at line {config.line}"
+        if config.accepted_by is not None:
+            lines.append(who_accepts(config.accepted_by, subject))
     lines.append("")
     for row in _rows(report):
-        where = f"line {row['line']}, {row['path']}: " if row["path"] else ""
+        where = ", ".join(filter(None, [row["line"] and f"line {row['line']}", row["path"]]))
+        message = f"{where}: {row['message']}" if where else row["message"]
         lines += textwrap.wrap(
-            "".join(c if c.isprintable() else "?" for c in where + row["message"]),
+            "".join(c if c.isprintable() else "?" for c in message),
             width=100,
             initial_indent=f"{row['severity']:<8}",
             subsequent_indent=" " * 8,
             break_long_words=False,
             break_on_hyphens=False,
         )
-    if report.hazards:
-        lines += ["", f"Corrected {report.kind}:", report.corrected_text]
+    for part in (report, *report.configs):
+        if part.hazards and part.corrected_text:
+            where = f" for line {part.line}" if part.line else ""
+            lines += ["", f"Corrected {part.kind}{where}:", part.corrected_text]
     return "\n".join(lines).rstrip()
