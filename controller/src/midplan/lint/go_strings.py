@@ -77,7 +77,8 @@ def called(node: Node) -> str:
 
 class GoFile:
     def __init__(self, text: str) -> None:
-        self.root = Parser(Language(tree_sitter_go.language())).parse(text.encode()).root_node
+        self._source = text.encode()
+        self.root = Parser(Language(tree_sitter_go.language())).parse(self._source).root_node
         self.nodes: list[Node] = []
         """Every named node, in the order of the file."""
         self.followed: set[Node] = set()
@@ -93,9 +94,13 @@ class GoFile:
             self.followed.add(node)
         pieces = self._evaluate(node, depth + 1) if depth < _MAX_DEPTH else None
         if pieces is None:
-            pieces = [_unknown(node)]
+            pieces = [self._unknown(node)]
         self._spend(len(pieces) + 10)
         return pieces
+
+    def _unknown(self, node: Node) -> Piece:
+        opening = self._source[node.start_byte : min(node.end_byte, node.start_byte + 60)]
+        return Piece(" ".join(opening.decode(errors="ignore").split()), line_of(node), known=False)
 
     def _spend(self, work: int) -> None:
         self._budget -= work
@@ -142,7 +147,7 @@ class GoFile:
     def _format(self, call: Node, depth: int) -> Iterator[Piece]:
         template, *values = (self.evaluate(argument, depth) for argument in arguments(call))
         if not all(piece.known for piece in template):
-            yield _unknown(call)
+            yield self._unknown(call)
             return
         end = index = 0
         for verb in _VERB.finditer("".join(piece.text for piece in template)):
@@ -237,7 +242,3 @@ def _unquote(node: Node) -> list[Piece] | None:
 def _pieces(text: str, node: Node) -> list[Piece]:
     line = line_of(node)
     return [Piece(character, line) for character in text]
-
-
-def _unknown(node: Node) -> Piece:
-    return Piece(" ".join(source_of(node)[:60].split()), line_of(node), known=False)
