@@ -1,4 +1,4 @@
-"""API discovery, and applying manifests of any kind by means of it."""
+"""Asks the API server which kinds it serves, and applies manifests of any of them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,7 +19,7 @@ class APIResource:
     short_names: tuple[str, ...]
 
     def has_name(self, word: str) -> bool:
-        """Whether kubectl would take `word` for it, as `deploy` or `deployments.apps`, say."""
+        """Whether kubectl knows the resource by that word, such as `deploy` or `pods`."""
         name, _, group = word.lower().partition(".")
         our_group, _, version = self.resource.api_version.rpartition("/")
         names = self.resource.kind.lower(), self.resource.plural, *self.short_names

@@ -33,7 +33,7 @@ class Image:
     command: tuple[str, ...] | None = None
     """The command that replaces the image's entry point on the local cluster."""
     on_spare_node: bool = True
-    """Whether pods on a spare node use it. Loading it fails if an experiment stops that node."""
+    """If this is False, kind skips the spare node, which another experiment may have stopped."""
 
 
 class SpareNode(ABC):

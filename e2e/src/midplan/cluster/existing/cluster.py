@@ -24,7 +24,11 @@ _IN_NAMESPACE = re.compile(r"/(?:api|apis/[^/]+)/[^/]+/namespaces/([^/]+)(?:/[^/
 
 
 class _RestrictedTransport(Transport):
-    """Allows a write only if it creates a namespace, is inside such a one, or is to `pods`."""
+    """Refuses writes to objects that are not midplan's.
+
+    It allows creating a namespace, any write inside a namespace that was created so, and deleting
+    or evicting one of `pods`.
+    """
 
     def __init__(self, inner: Transport) -> None:
         self._inner = inner

@@ -30,7 +30,7 @@ class Helper:
         self._kubectl, self._lock = kubectl, asyncio.Lock()
 
     async def ask(self, *words: str) -> str:
-        """Sends a command, which names a method of `helper_program.Container`, for its answer."""
+        """Calls a method of `helper_program.Container` in the pod, and returns its answer."""
         commands, answers = self._kubectl.stdin, self._kubectl.stdout
         assert commands
         assert answers

@@ -16,7 +16,9 @@ from midplan.cluster.interface import (
     address_of,
     container_id,
 )
+from midplan.cluster.kind import NAME
 from midplan.cluster.kind.images import build, in_docker, load
+from midplan.cluster.kind.locks import named_lock
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.preflight import Route
 from midplan.cluster.kind.spare import SPARE_NAME, lend_spare
@@ -51,7 +53,6 @@ class KindCluster(Cluster):
         self.created = created
         """Whether this run created the cluster, rather than reusing one."""
         self._tools, self._route = tools, route
-        self._providing = asyncio.Lock()
 
     @property
     def advertised_address(self) -> str:
@@ -65,8 +66,8 @@ class KindCluster(Cluster):
         nodes = list(self.nodes.values())
         if not any(image.on_spare_node for image in images):
             nodes = [node for node in nodes if node.name != SPARE_NAME]
-        # Concurrent experiments take turns, so that only the first has to build and load an image.
-        async with self._providing:
+        # Experiments in all processes take turns, so only the first builds and loads an image.
+        async with named_lock(f"{NAME}-images"):
             for image in images:
                 if image.build:
                     await build(self._tools, image.name, *image.build)

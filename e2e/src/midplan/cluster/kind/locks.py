@@ -46,10 +46,10 @@ def claim_cluster(name: str) -> Iterator[bool]:
 
 
 @asynccontextmanager
-async def node_lock(node: str) -> AsyncIterator[None]:
-    """Waits until no other task or process holds the node's lock, and then holds it."""
-    with _open(f"{node}.lock") as file:
-        await poll(lambda: _try_lock(file), f"{node} was not free", within=_LONGEST_WAIT, every=0.1)
+async def named_lock(name: str) -> AsyncIterator[None]:
+    """Waits until no other task or process holds the lock of that name, and then holds it."""
+    with _open(f"{name}.lock") as file:
+        await poll(lambda: _try_lock(file), f"{name} was not free", within=_LONGEST_WAIT, every=0.1)
         yield
 
 

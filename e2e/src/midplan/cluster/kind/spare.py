@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 from midplan.cluster.interface import SPARE, SpareNode, Unsupported
 from midplan.cluster.kind import NAME
-from midplan.cluster.kind.locks import node_lock
+from midplan.cluster.kind.locks import named_lock
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.tools import ToolFailed
 from midplan.cluster.waiting import poll
@@ -111,7 +111,7 @@ async def find_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> KindSp
 @asynccontextmanager
 async def lend_spare(nodes: Mapping[str, NodeContainer], kube: Client) -> AsyncIterator[SpareNode]:
     """Lends the spare node to one caller at a time. The others wait."""
-    async with node_lock(SPARE_NAME):
+    async with named_lock(SPARE_NAME):
         if not (spare := await find_spare(nodes, kube)):
             raise Unsupported(
                 f"this kind cluster has no spare worker (labelled and tainted {SPARE}). "

@@ -14,7 +14,7 @@ from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.kubeconfig import is_local_kubeconfig
 
 REAPER_MODULE = "midplan.cluster.local.reaper"
-# `midplan down` must also stop a cluster that release 0.1.0 started, under this name.
+# `midplan down` must also stop a cluster that was started when the reaper had this name.
 _FORMER_REAPER_MODULE = "midplan.cluster.local.keeper"
 _TOOLS = ("kubectl", "tofu")
 _STOP_TIMEOUT = 30.0

@@ -30,7 +30,8 @@ async def local_cluster(
 
     If one of the cluster's programs dies, the body is cancelled and a MidplanError names the log.
     """
-    tofu = await fetch_tofu(tofu_version)  # It comes first, so that a wrong version fails quickly.
+    # tofu is fetched first, so that a wrong version fails before the large download.
+    tofu = await fetch_tofu(tofu_version)
     binaries = await fetch_binaries()
     root = (directory or Path(tempfile.mkdtemp(prefix="midplan-"))).resolve()
     layout, temporary = Layout(root), directory is None
