@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PROTO := proto/midplan/proto/v1/runner.proto
-protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
-	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTO)
+MINIMAL := examples/minimal
+protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto -I$(MINIMAL) \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(2)
 
 .PHONY: help demo test lint unit go clustered e2e matrix soak bench proto clean
 
@@ -40,7 +41,9 @@ lint: $(READY) ## Run ruff, mypy, import-linter and the stub check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && $(call protoc,$$out) && \
+	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
+	$(call protoc,$$out,$(PROTO) $(MINIMAL)/worker.proto) && \
+	diff --from-file=$(MINIMAL) $$out/worker_pb2* && \
 	diff -r -x __pycache__ -x __init__.py -x '*.proto' $$out/midplan/proto/v1 $(dir $(PROTO)) || \
 	{ echo "The gRPC stubs are out of date: run 'make proto'."; exit 1; }
 
@@ -48,7 +51,8 @@ bench: $(READY) ## Measure each figure beside its baseline. ARGS='--json FILE' s
 	@$(BIN)/python e2e/benchmarks/run.py $(ARGS)
 
 proto: $(READY) ## Regenerate the gRPC stubs
-	$(call protoc,proto)
+	$(call protoc,proto,$(PROTO))
+	$(call protoc,$(MINIMAL),$(MINIMAL)/worker.proto)
 
 clean: ## Remove .venv and saved test artifacts
 	rm -rf .venv artifacts

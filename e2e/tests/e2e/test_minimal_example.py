@@ -1,0 +1,22 @@
+"""The minimal example as it ships. ../cluster/test_minimal_guards.py has the controls."""
+
+from pathlib import Path
+
+import pytest
+
+from midplan.chaos.faults import FAULTS
+from midplan.testbed import load_target
+from midplan.testbed.experiment.matrix import cells, run_all
+
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.spare_node]
+
+TARGET = Path(__file__).parents[3] / "examples/minimal/target.yaml"
+
+
+async def test_it_recovers_from_every_fault_that_applies(midplan_stage):
+    faults = [name for name, fault in FAULTS.items() if not fault.needs_runner]
+    experiments = cells([load_target(TARGET)], faults, ["busy"])
+    outcomes = await run_all(midplan_stage, experiments, jobs=5)
+    print(*outcomes, sep="\n\n")
+    verdicts = {outcome.recording.fault: outcome.verdict for outcome in outcomes}
+    assert verdicts == dict.fromkeys(faults, "recovered")
