@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from midplan.cluster.local.start import local_cluster
 from midplan.testbed import load_target
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.stage import Stage, together
+from midplan.testbed.stage import together
 
 # Twelve controllers start at once, which would starve the tests beside them.
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.asyncio(loop_scope="session")]
 
 EXAMPLE = Path(__file__).parents[3] / "examples/minimal"
 IMAGE = "midplan-minimal:dev"
@@ -44,7 +43,7 @@ def first_loss(outcome):
     return found[1] if found else ""
 
 
-async def test_each_row_of_the_readme_is_true(tmp_path):
+async def test_each_row_of_the_readme_is_true(midplan_stage, tmp_path):
     rows = table("Removed")
     removed = [row[0].split(", ") for row in rows]
     assert set().union(*removed) == {row[0] for row in table("Guard")}
@@ -52,9 +51,7 @@ async def test_each_row_of_the_readme_is_true(tmp_path):
         Experiment(load_target(copy_without(guards, tmp_path / f"row-{number}")), row[1])
         for number, (guards, row) in enumerate(zip(removed, rows, strict=True))
     ]
-    async with local_cluster() as cluster:
-        stage = Stage(cluster)
-        outcomes = await together(*(experiment.run(stage) for experiment in experiments))
+    outcomes = await together(*(experiment.run(midplan_stage) for experiment in experiments))
     print(*outcomes, sep="\n\n")
     found = [
         [row[0], row[1], outcome.verdict, first_loss(outcome)]
