@@ -85,3 +85,15 @@ async def test_warnings_around_a_json_document_are_skipped(start, tofu_folder, t
     await runner.prepare('output "a" { value = 1 }')
     assert (await runner.plan()).has_changes
     assert (await runner.apply(want_outputs=True)).outputs[0].json_value == "1"
+
+
+@pytest.mark.parametrize(("version", "expected"), [("1.10.6", False), ("1.12.6", True)])
+async def test_apply_gets_variables_only_if_tofu_accepts_them(start, tmp_path, version, expected):
+    event = json.dumps({"@message": "OpenTofu", "type": "version", "tofu": version})
+    (tmp_path / "tofu").write_text(f"#!/bin/sh\necho '{event}'\necho \"$@\" >{tmp_path}/$1\n")
+    (tmp_path / "tofu").chmod(0o755)
+    runner = await start(PATH=str(tmp_path))
+    await runner.prepare("")
+    await runner.plan()
+    await runner.apply()
+    assert ("-var-file" in (tmp_path / "apply").read_text()) == expected

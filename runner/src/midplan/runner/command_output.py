@@ -54,6 +54,7 @@ class CommandOutput:
         self.status = 0
         self.stdout = bytearray()
         self.has_summary = False
+        self.tofu_version = ""
         self._redactor = redactor
         self._capture = capture
         self._errors: list[Diagnostic] = []
@@ -165,6 +166,8 @@ class CommandOutput:
                 self._errors.append(diagnostic)
             line = str(diagnostic)
         else:
+            if event.get("type") == "version":
+                self.tofu_version = event["tofu"]
             if event.get("type") == "change_summary":
                 self.has_summary = True
             # The other fields can hold the values of outputs, or a whole state.

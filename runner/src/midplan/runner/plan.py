@@ -65,7 +65,7 @@ def changes_digest(plan: Json, state: Json) -> str:
 
 
 def resource_changes(plan: Json) -> list[Json]:
-    # tofu 1.11 lists an ephemeral resource in every plan, though no state ever holds one.
+    # tofu 1.11 can list ephemeral resources among the changes, though no state ever holds one.
     return [
         resource
         for resource in plan.get("resource_changes", [])

@@ -64,8 +64,7 @@ class Runner(RunnerServicer):
                 raise out_of_order("there is no source. Call Upload first")
             self._forget_init()
             tofu = await self._configure(request)
-            await tofu.init(request)
-            self._tofu = tofu
+            self._tofu = await tofu.init(request)
             return pb.InitReply(identity=self._identity())
 
         return await self._between_applies(job)

@@ -26,6 +26,8 @@ from midplan.runner.work_dir import WorkDir
 _NO_WAIT = "-lock-timeout=0s"
 _EXIT_HAS_CHANGES = 2
 _WRITES_STATE = ("init", "workspace select", "apply", "state push")
+# Later versions need the variables again, because a saved plan leaves out the ephemeral ones.
+_REFUSES_VARIABLES_WITH_A_PLAN = ("1.9.", "1.10.")
 # tofu 1.12 prints warnings to standard output, even before and after a JSON document. The document
 # is either one line, or is indented and ends with a line that holds only a brace.
 _JSON_DOCUMENT = re.compile(rb"^\{[^\n]*\}$|^\{$.*?^\}$", re.MULTILINE | re.DOTALL)
@@ -42,6 +44,7 @@ class Tofu:
     var_files: Sequence[Path]
     redactor: Redactor
     lease: Lease
+    version: str = ""
 
     async def variable_types(self) -> dict[str, Any]:
         """Maps each name to a type such as "number" or ["list", "string"], or to None for `any`.
@@ -77,16 +80,18 @@ class Tofu:
             return None
         return base64.b64decode(stdout.split()[-1].strip(b'"')).decode()
 
-    async def init(self, request: InitRequest) -> None:
+    async def init(self, request: InitRequest) -> "Tofu":
+        """Returns a copy that knows which version of tofu it runs."""
         # Back-end settings can be secret, so they go in the environment and not on the command
         # line. Only init gets them, and init runs no provisioner.
         settings = [f"-backend-config={s.name}={s.value}" for s in request.backend_settings]
         arguments = f"{self.env.get('TF_CLI_ARGS_init', '')} {shlex.join(settings)}".strip()
         with_settings = replace(self, env={**self.env, "TF_CLI_ARGS_init": arguments})
         flags = ["-upgrade"] if request.upgrade else []
-        _check(await with_settings._run("init", "-json", _NO_WAIT, *flags))
+        result = _check(await with_settings._run("init", "-json", _NO_WAIT, *flags))
         if request.workspace not in ("", "default"):
             _check(await self._run("workspace select", "-or-create", request.workspace))
+        return replace(self, version=result.tofu_version)
 
     async def plan(self, request: PlanRequest) -> bool:
         """Saves a plan, and returns whether tofu found anything to do."""
@@ -181,6 +186,8 @@ class Tofu:
         # Every command gets the variables, since back ends and state encryption may use them.
         # A file named on the command line overrides the tfvars files that tofu finds by itself.
         var_files = [f"-var-file={file}" for file in (self.files.variables, *self.var_files)]
+        if command == "apply" and self.version.startswith(_REFUSES_VARIABLES_WITH_A_PLAN):
+            var_files = []
         result = CommandOutput(command, self.redactor, capture=capture)
         status = await run_process(
             [self.program, *command.split(), "-no-color", *var_files, *args],
