@@ -48,6 +48,17 @@ groups:
           summary: Every worker is busy, and {{ $value }} objects are waiting
           runbook: docs/runbook.md#every-worker-is-busy
 
+      - alert: MidplanRunsQueued
+        expr: |
+          midplan_runs_queued > midplan_runs_queued offset 15m
+          or
+          midplan_runs_queued and min_over_time(midplan_runs_queued[1h]) > 0 and midplan_runs_queued offset 1h
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Every slot is in use, and {{ $value }} runs are waiting
+          runbook: docs/runbook.md#every-worker-is-busy
+
       - alert: MidplanNoLeader
         expr: |
           max by (job, name) (

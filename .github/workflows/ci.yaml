@@ -28,6 +28,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # The upgrade test runs the first release.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -6,6 +6,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'midplan_runs_in_progress{instance="a"}', values: 0x69 1x40 0x20}
+      - {series: 'midplan_runs_queued{instance="a"}', values: 0x69 2x40 0x20}
       - {series: 'midplan_longest_disconnected_call_seconds{instance="a"}', values: 0x131}
       - series: workqueue_longest_running_processor_seconds{instance="a",controller="terraform"}
         values: 0x69 0+60x40 0x20
@@ -166,3 +167,17 @@ tests:
       - expr: *ever
         eval_time: 16m
         exp_samples: [{labels: '{alertname="MidplanAbsent"}', value: 1}]
+
+  - name: runs that have waited for a slot for over an hour warn
+    interval: 1m
+    input_series:
+      - {series: 'midplan_runs_queued{instance="a"}', values: 3x100}
+    alert_rule_test:
+      - {alertname: MidplanRunsQueued, eval_time: 70m}
+      - alertname: MidplanRunsQueued
+        eval_time: 85m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Every slot is in use, and 3 runs are waiting
+              runbook: docs/runbook.md#every-worker-is-busy

@@ -41,4 +41,12 @@ def test_the_transition_time_moves_only_with_the_status():
 
 
 def test_messages_are_cut_at_32768_characters():
-    assert EMPTY.ready("Why", "é" * 40000).get("Ready").message == "é" * 32768
+    assert EMPTY.ready("Why", "é" * 32768).get("Ready").message == "é" * 32768
+    assert len(EMPTY.ready("Why", "é" * 40000).get("Ready").message) == 32768
+
+
+def test_a_long_message_keeps_its_start_and_the_cause_at_its_end():
+    message = (
+        Conditions((), 1, 0).retrying("No", "Failed: " + "x" * 99999 + " denied").items[0].message
+    )
+    assert (message[:8], message[-7:]) == ("Failed: ", " denied")

@@ -134,6 +134,7 @@ class FakeRunner:
         self.has_changes = True
         self.outputs = []
         self.lease_seconds = 300
+        self.features = pb.Feature.values()
         self._clock = clock
 
     def methods(self):
@@ -155,6 +156,7 @@ class FakeRunner:
             identity = pb.Identity(
                 lock_owner="tf@pod", clock=self._clock(), lease_seconds=self.lease_seconds
             )
+            identity.features.extend(self.features)
             if method == "Plan":
                 plan = {"has_changes": self.has_changes, "summary": "1 to add", "readable": "+ a"}
                 return pb.PlanReply(identity=identity, outputs=self.outputs, **plan)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from midplan.controller import policies
@@ -42,3 +44,11 @@ def test_a_label_stays_text_in_hcl(terraform):
 def test_a_cycle_is_named_only_by_its_members(terraform, links, cycle):
     objects = {a: terraform(a, dependsOn=[{"name": b} for b in bs]) for a, bs in links.items()}
     assert "".join(find_cycle(objects["a"], lambda key: objects.get(key.name))) == cycle
+
+
+def test_a_runner_inherits_the_controllers_proxy_unless_its_template_has_one(terraform):
+    options = replace(OPTIONS, proxy_variables={"HTTPS_PROXY": "ours", "no_proxy": "ours"})
+    template = {"spec": {"env": [{"name": "NO_PROXY", "value": "theirs"}]}}
+    pod = runner_pod(terraform(runnerPodTemplate=template), "abcd1234", options)
+    variables = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"][2:]}
+    assert variables == {"HTTPS_PROXY": "ours", "NO_PROXY": "theirs"}

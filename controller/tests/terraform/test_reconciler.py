@@ -161,3 +161,19 @@ async def test_deletion_destroys_only_if_the_spec_asks(controller, destroy):
     await controller.reconcile()
     assert controller.tf() is None
     assert controller.runner.request("Plan").destroy == destroy
+
+
+async def test_a_drift_check_that_waits_for_a_slot_stays_ready(controller):
+    controller.start_controller(slots=1)
+    controller.create("steady")
+    await asyncio.sleep(await controller.reconcile("steady") + 1)
+    controller.create("busy")
+    controller.takes("Plan", 100)
+    running = asyncio.create_task(controller.reconcile("busy"))
+    await asyncio.sleep(1)
+    assert await controller.reconcile("steady") is None
+    assert (controller.tf("steady").ready, controller.slots.waiting()) == (True, 1)
+    await running
+    assert controller.woken == [Key("ns", "steady")]
+    await controller.reconcile("steady")
+    assert controller.ready("steady").reason == "NoDrift"

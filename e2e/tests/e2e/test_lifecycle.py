@@ -404,7 +404,9 @@ async def test_the_pod_template_reaches_the_runner(sandbox):
 @pytest.mark.parametrize(
     ("name", "spec", "complaint"),
     [
-        ("bad", {"targets": ["a.b"]}, "targets is a tofu-controller field"),
+        ("bad", {"webhooks": [{"url": "u"}]}, "webhooks is a tofu-controller field"),
+        ("bad", {"force": True, "planOnly": True}, "force contradicts"),
+        ("bad", {"healthChecks": [{"name": "c", "type": "tcp", "url": "u"}]}, "give an address"),
         ("bad", {"cloud": {"organization": "o"}}, "cloud is a tofu-controller field"),
         ("bad", {"backendConfig": {"configPath": "/x"}}, "configPath is a tofu-controller field"),
         ("bad", {"tfstate": {"forceUnlock": "auto"}}, "auto is not supported"),

@@ -34,14 +34,14 @@ _WORKLOAD_RULES = [
     _rule("midplan.dev", "terraforms/status", "patch"),
     _rule("source.toolkit.fluxcd.io", "gitrepositories ocirepositories buckets", _READ),
     _rule("", "pods", f"{_READ} create delete"),
-    _rule("", "configmaps", f"{_READ} create update"),
-    _rule("", "secrets", f"{_READ} create update delete"),  # delete: state, after a destroy
+    _rule("", "configmaps", f"{_READ} create update delete"),  # It deletes its copies of inputs.
+    _rule("", "secrets", f"{_READ} create update delete"),  # It deletes state after a destroy.
     _rule("", "events", "get create patch"),
-    _rule("coordination.k8s.io", "leases", "get update delete"),  # state locks, and runners' own
+    _rule("coordination.k8s.io", "leases", "get update delete"),  # These are locks and runners'.
 ]
 _CLUSTER_RULES = [
     _rule("", "nodes", _READ),
-    _rule("coordination.k8s.io", "leases", "get"),  # nodes' heartbeats
+    _rule("coordination.k8s.io", "leases", "get"),  # Nodes send heartbeats through these.
     _rule("apiextensions.k8s.io", "customresourcedefinitions", "list watch"),
 ]
 _HOME_RULES = [

@@ -19,7 +19,7 @@ from midplan.controller.terraform.reconciler import Reconciler
 from midplan.controller.terraform.recovery.fencing import Fencing
 from midplan.controller.terraform.recovery.open_calls import Recovery
 from midplan.controller.terraform.resource.status import RUNNER_LABEL, TERRAFORMS, Terraform
-from midplan.controller.terraform.run.pod_template import RunnerOptions
+from midplan.controller.terraform.run.pod_template import PROXY_VARIABLES, RunnerOptions
 from midplan.controller.terraform.run.pods import RunnerPods
 from midplan.controller.terraform.run.publish import Publisher
 from midplan.controller.terraform.watches import Watches
@@ -29,6 +29,8 @@ from midplan.runtime import Election, Informer, Manager
 from midplan.runtime.queue import QUEUES
 
 MAX_BACKOFF = 60.0
+SPARE_WORKERS = 4
+"""Runs never take these, so a deletion or a new object's status does not wait behind Applies."""
 log = structlog.get_logger()
 
 
@@ -56,13 +58,15 @@ async def serve(settings: ControllerSettings) -> None:
             settings.runner_start_timeout,
             settings.allow_chaos,
             settings.runner_lease_duration,
+            {name: os.environ[name] for name in PROXY_VARIABLES if name in os.environ},
         )
 
         def wake(key: Key) -> None:
             controller.queue.add(key, "a slot came free")
 
+        workers = settings.workers
         certificates = Certificates(kube, home, time.time)
-        slots = Slots(settings.max_parallel_runs, terraforms, wake)
+        slots = Slots(min(settings.max_parallel_runs or workers, workers), terraforms, wake)
         pods = RunnerPods(kube, pod_cache, certificates, options)
         publisher = Publisher(kube, certificates)
         fencing = Fencing(kube, pod_cache, settings.fencing_delay, time.monotonic)
@@ -73,7 +77,7 @@ async def serve(settings: ControllerSettings) -> None:
         controller = manager.controller(
             "terraform",
             reconciler.reconcile,
-            workers=settings.workers,
+            workers=workers + SPARE_WORKERS,
             timeout=settings.reconcile_timeout,
             **_queue_options(settings),
         )
@@ -123,6 +127,7 @@ def _add_janitor(
 def _add_gauges(manager: Manager, slots: Slots, pods: RunnerPods) -> None:
     gauge = partial(Gauge, registry=manager.metrics.registry)
     gauge("midplan_runs_in_progress", "Slots in use").set_function(slots.in_use)
+    gauge("midplan_runs_queued", "Runs that wait for a slot").set_function(slots.waiting)
     gauge(
         "midplan_longest_disconnected_call_seconds", "How long a call has waited on a dead runner"
     ).set_function(lambda: max((c.disconnected_for() for c in pods.connections), default=0))

@@ -15,6 +15,15 @@ MAX_MESSAGE = 32768
 Truth = Literal["True", "False", "Unknown"]
 
 
+def shorten(message: str, limit: int) -> str:
+    """Cuts out the middle of a long message, because an error often ends with its cause."""
+    if len(message) <= limit:
+        return message
+    gap = " [...] "
+    end = message[-(limit // 2) :]
+    return message[: limit - len(gap) - len(end)] + gap + end
+
+
 class Condition(Model):
     type: str
     status: Truth
@@ -41,7 +50,7 @@ class Conditions:
             type=kind,
             status=status,
             reason=reason,
-            message=message[:MAX_MESSAGE],
+            message=shorten(message, MAX_MESSAGE),
             observed_generation=self.generation,
             last_transition_time=old.last_transition_time
             if old and old.status == status

@@ -11,6 +11,7 @@ from midplan.base.errors import MidplanError
 from midplan.kube import AlreadyExists, Client, Json, Key, Object, Resource
 from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS
+from midplan.runtime.conditions import shorten
 
 log = structlog.get_logger()
 
@@ -42,7 +43,7 @@ class Recorder:
             | {"namespace": namespace, "name": name, "uid": about.uid},
             "type": "Warning" if warning else "Normal",
             "reason": reason,
-            "message": message[:MAX_MESSAGE],
+            "message": shorten(message, MAX_MESSAGE),
             "source": {"component": self._component},
             "firstTimestamp": now,
             "lastTimestamp": now,

@@ -84,14 +84,30 @@ class Reconciler:
             if ready and ready.status == "True" and writer.status.unedited:
                 return None
             raise Stalled("Suspended", "Suspended. Set spec.suspend to false to go on.")
+        try:
+            inputs = await self._inputs_if_due(writer)
+        except NotReady:
+            if not (tf.deleting and writer.status.never_applied):
+                raise
+            # The destroy cannot start, but this object has made nothing that it would destroy.
+            await self._finalize(writer, destroyed=False)
+            return None
+        return inputs if inputs and self._take_slot(writer) else None
+
+    async def _inputs_if_due(self, writer: StatusWriter) -> Inputs | None:
+        tf = writer.tf
         inputs = await read_inputs(self.kube, tf, await self.certificates.keys())
         writer.goal = inputs.goal
         if not await self._is_due(writer, inputs.goal):
+            if writer.status.converged_inputs == inputs.goal.inputs:
+                await inputs.references.save_copies(writer)  # The first release made no copies.
             return None
-        if tf.deleting:
-            await require_no_dependants(self.kube, tf)
-        else:
+        if not tf.deleting:
             await require_dependencies(self.kube, self.terraforms, tf)
+        elif tf.spec.plan_only:
+            raise Stalled("PlanOnly", "To destroy its resources, set spec.planOnly to false.")
+        else:
+            await require_no_dependants(self.kube, tf)
         return inputs
 
     async def _is_due(self, writer: StatusWriter, goal: Goal) -> bool:
@@ -100,25 +116,38 @@ class Reconciler:
             return True
         return not writer.status.unedited or await self.publisher.was_edited(writer)
 
+    def _take_slot(self, writer: StatusWriter) -> bool:
+        tf, next_run = writer.tf, writer.status.next_run
+        writer.stage(run_started_at=writer.status.run_started_at or self.clock())
+        # The deadline is checked first, or a run that never gets a slot would never time out.
+        if writer.time_left == 0:
+            raise _timed_out(tf)
+        if self.slots.acquire(tf.key):
+            return True
+        unchanged = next_run and writer.goal and next_run.request == writer.goal.request
+        if tf.ready and unchanged and not tf.spec.timeout:
+            writer.goal = None  # A drift check waits quietly, and the object stays Ready.
+            return False
+        message = (
+            f"Postponed: queued for a slot, as all {self.slots.limit} are in use. The limit is "
+            "the lower of --workers and --max-parallel-runs."
+        )
+        raise Waiting(
+            "Postponed", message, writer.time_left or tf.spec.interval_seconds, in_run=True
+        )
+
     @asynccontextmanager
     async def _start_run(self, writer: StatusWriter, inputs: Inputs) -> AsyncIterator[Run]:
-        """Takes a slot and connects to a runner pod. Afterwards it stores the run's result."""
+        """Connects to a runner pod, under spec.timeout. Afterwards it stores the run's result."""
         tf, spec, kept = writer.tf, writer.tf.spec, writer.status.kept_runner
-        writer.stage(run_started_at=writer.status.run_started_at or self.clock())
-        left = writer.run_deadline - self.clock() if writer.run_deadline else None
-        timed_out = Failed("TimedOut", f"The run took longer than spec.timeout ({spec.timeout}).")
-        # The deadline is checked first, or a run that never gets a slot would never time out.
-        if left is not None and left <= 0:
-            raise timed_out
-        self.slots.acquire(tf.key, left)
         try:
-            async with asyncio.timeout(left) as timeout:
+            async with asyncio.timeout(writer.time_left) as timeout:
                 await writer.write(writer.next.starting(inputs.goal))
-                async with self.pods.start(writer, kept, inputs.init.secrets) as runner:
+                async with self.pods.start(writer, kept, inputs.secrets_in_environment) as runner:
                     yield Run(self.kube, self.pods, self.publisher, writer, inputs, runner, timeout)
         except TimeoutError as error:
             if timeout.expired():
-                raise timed_out from None
+                raise _timed_out(tf) from None
             step = writer.status.condition("Reconciling")
             message = f"A step of the run timed out ({step and step.message}). {error}"
             raise Failed("StepTimedOut", message.strip()) from error
@@ -130,7 +159,8 @@ class Reconciler:
 
     async def _finalize(self, writer: StatusWriter, *, destroyed: bool) -> None:
         backend = KubernetesBackend.of(self.kube, writer.tf)
-        if backend and destroyed:
+        # A destroy with targets leaves the other resources, so their state has to stay.
+        if backend and destroyed and not writer.tf.spec.targets:
             await backend.delete()
         elif writer.status.calls and (backend is None or await backend.lock()):
             # The call records are deleted with the object, and then no lock can be shown as ours.
@@ -138,7 +168,8 @@ class Reconciler:
             writer.warn("StateLocked", message)
         if lost := writer.status.lost_state:
             writer.warn("StateLost", f"Resources may be left. {lost.message}")
-        message = "Destroyed its resources." if destroyed else "Left its resources and state alone."
+        what = "targets" if writer.tf.spec.targets else "resources"
+        message = f"Destroyed its {what}." if destroyed else "Left its resources and state alone."
         writer.event("Finalized", message)
         await writer.set_finalizer(False)
 
@@ -148,6 +179,8 @@ class Reconciler:
         await self._finish(writer, writer.next.not_ready(problem, writer.goal))
         if isinstance(problem, Stalled):
             raise TerminalError(problem.message)
+        if isinstance(problem, Failed):
+            return Result(writer.tf.spec.retry_seconds_after(writer.status.reconciliation_failures))
         return Result(problem.requeue_after or writer.tf.spec.retry_seconds)
 
     async def _finish(self, writer: StatusWriter, status: Status) -> None:
@@ -158,7 +191,11 @@ class Reconciler:
 
 def _requeue_for_next_run(writer: StatusWriter) -> Result | None:
     next_run = writer.status.next_run
-    # An object that is suspended has no goal, and one without drift detection has no next time.
+    # A suspended or queued object has no goal, and one without drift detection has no next time.
     if writer.goal and next_run and next_run.until:
         return Result(max(next_run.until - writer.clock(), 0))
     return None
+
+
+def _timed_out(tf: Terraform) -> Failed:
+    return Failed("TimedOut", f"The run took longer than spec.timeout ({tf.spec.timeout}).")

@@ -10,7 +10,7 @@ from midplan.kube.resources import CONFIG_MAPS, CRDS, SECRETS
 from midplan.runtime import Change, Controller, Informer, Manager
 from midplan.runtime.index import Index
 
-from .prerequisites.inputs import references
+from .prerequisites.inputs import referred_to
 from .prerequisites.sources import FLUX_SOURCES, artifact_of
 from .resource.status import FINALIZER, RUNNER_LABEL, Terraform
 from .run.pod_status import why_gone
@@ -26,7 +26,7 @@ class Watches:
         self._controller = controller
         self._cache = cache
         self._namespace = namespace
-        self._referrers = Index(cache, _referred_to)
+        self._referrers = Index(cache, _watched_objects)
 
     def install(self, pod_cache: Informer[Pod], pods: RunnerPods) -> None:
         manager, controller = self._manager, self._controller
@@ -88,8 +88,8 @@ class Watches:
             yield tf.key
 
 
-def _referred_to(tf: Terraform) -> list[tuple[str, Key]]:
-    named = [*references(tf.spec), (CONFIG_MAPS.kind, plan_name(tf))]
+def _watched_objects(tf: Terraform) -> list[tuple[str, Key]]:
+    named = [*referred_to(tf.spec), (CONFIG_MAPS.kind, plan_name(tf))]
     return [(kind, tf.sibling(name)) for kind, name in named]
 
 

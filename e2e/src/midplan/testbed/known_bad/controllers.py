@@ -100,8 +100,8 @@ class PostponesFirst(Reconciler):
 
 
 class NoLimit(Slots):
-    def acquire(self, key: Key, time_left: float | None) -> None:
-        pass
+    def acquire(self, key: Key) -> bool:
+        return True
 
 
 # Each bug replaces some names in the package midplan.controller.

@@ -49,7 +49,9 @@ class KubernetesBackend:
 
     @staticmethod
     def of(kube: Client, tf: Terraform) -> "KubernetesBackend | None":
-        if tf.spec.backend_config.disable or tf.spec.backend_config.custom_configuration:
+        config = tf.spec.backend_config
+        # A setting in backendConfigsFrom can move the state, so then only tofu knows where it is.
+        if config.disable or config.custom_configuration or tf.spec.backend_configs_from:
             return None
         return KubernetesBackend(kube, tf)
 

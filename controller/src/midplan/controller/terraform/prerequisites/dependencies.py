@@ -26,14 +26,22 @@ async def require_dependencies(kube: Client, cache: Informer[Terraform], tf: Ter
 
 async def require_no_dependants(kube: Client, tf: Terraform) -> None:
     listing = await kube.list(TERRAFORMS, Selection(tf.metadata.namespace))  # All shards count.
+    others = {other.key: other for other in map(Terraform.model_validate, listing.items)}
     dependants = [
         other.metadata.name
-        for other in map(Terraform.model_validate, listing.items)
+        for other in others.values()
         if other.key != tf.key and tf.key.name in (ref.name for ref in other.spec.depends_on)
     ]
-    if dependants:
-        message = f"Waiting for what depends on this to go: delete {', '.join(dependants[:10])}."
-        raise Waiting("DeletionBlockedByDependants", message)
+    if not dependants:
+        return
+    if len(cycle := find_cycle(tf, others.get)) > 2:
+        message = (
+            f"dependsOn forms a cycle, so none of these can go first: {' -> '.join(cycle)}."
+            f" To destroy {cycle[0]} first, remove it from the dependsOn of {cycle[-2]}."
+        )
+        raise Waiting("DependencyCycle", message)
+    message = f"Waiting for what depends on this to go: delete {', '.join(dependants[:10])}."
+    raise Waiting("DeletionBlockedByDependants", message)
 
 
 def find_cycle(tf: Terraform, lookup: Callable[[Key], Terraform | None]) -> list[str]:

@@ -1,93 +1,104 @@
-"""Everything that a run depends on, read once: source, variables, back end and CLI config."""
+"""Everything that a run depends on, read once: source, variables, files and back end."""
 
 import base64
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from midplan.kube import Client, Json
-from midplan.kube.resources import CONFIG_MAPS, SECRETS
-from midplan.proto.v1.runner_pb2 import InitRequest, Variable
+from midplan.kube.resources import SECRETS
+from midplan.proto.v1.runner_pb2 import BackendSetting, InitRequest, MappedFile
 
-from ..resource.spec import Spec, VarsFrom
+from ..resource.spec import Spec
 from ..resource.status import Goal, Terraform
-from ..resource.transitions import Stalled, Waiting
+from ..resource.transitions import Stalled
 from .backend import backend_hcl
 from .certificates import Keys
+from .references import References
 from .sources import Artifact, Files, read_source
+from .variables import read_bytes, read_text, read_variables, variable_sources
 
 
 @dataclass(frozen=True)
 class Inputs:
     source: Files | Artifact
     init: InitRequest = field(repr=False)
+    secrets_in_environment: list[str] = field(repr=False)
+    references: References
     keys: Keys = field(repr=False)
     goal: Goal
 
 
 async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
     _refuse_other_namespaces(tf)
-    source = await read_source(kube, tf)
+    spec, references = tf.spec, References(kube, tf)
+    source = await read_source(kube, references, tf)
+    variables, secrets_in_values = await read_variables(references, spec)
+    secrets_in_environment = await _secrets_in_environment(kube, tf)
     init = InitRequest(
-        path=tf.spec.path,
-        workspace=tf.spec.workspace,
+        path=spec.path,
+        workspace=spec.workspace,
         backend_hcl=backend_hcl(tf),
-        variables=await _variables(kube, tf),
-        cli_config=await _cli_config(kube, tf),
-        secrets=await _secrets_in_environment(kube, tf),
+        backend_settings=await _backend_settings(references, spec),
+        variables=variables,
+        var_files=spec.tf_vars_files,
+        mapped_files=await _mapped_files(references, spec),
+        cli_config=await _cli_config(references, spec),
+        secrets=secrets_in_environment + secrets_in_values,
+        upgrade=bool(spec.upgrade_on_init),
     )
-    destroy = tf.spec.destroy or tf.deleting
+    goal = _goal(tf, source, init, keys)
+    return Inputs(source, init, secrets_in_environment, references, keys, goal)
+
+
+def _goal(tf: Terraform, source: Files | Artifact, init: InitRequest, keys: Keys) -> Goal:
+    destroy, generation = tf.spec.destroy or tf.deleting, tf.metadata.generation
     values = [(variable.name, variable.json_value) for variable in init.variables]
-    inputs = keys.digest(
-        source.digest, init.path, init.workspace, init.backend_hcl, values, destroy
-    )
-    generation = tf.metadata.generation
+    facts = [source.digest, init.path, init.workspace, init.backend_hcl, values, destroy]
+    settings = [(setting.name, setting.value) for setting in init.backend_settings]
+    files = [(file.location, file.path, file.content.hex()) for file in init.mapped_files]
+    # These count only if one is set, so that plan IDs from the first release stay valid.
+    if any(optional := [tf.spec.targets, tf.spec.tf_vars_files, settings, files]):
+        facts += optional
+    inputs = keys.digest(*facts)
     request = keys.digest(inputs, source.revision, generation, tf.requested_at, init.cli_config)
-    goal = Goal(
+    return Goal(
         generation=generation,
         revision=source.revision,
         inputs=inputs[:32],
         request=request[:32],
         destroy=destroy,
     )
-    return Inputs(source, init, keys, goal)
 
 
-def references(spec: Spec) -> Iterator[tuple[str, str]]:
+def referred_to(spec: Spec) -> Iterator[tuple[str, str]]:
     """Yields the kind and name of each object whose change is a reason to reconcile."""
     yield spec.source_ref.kind, spec.source_ref.name
-    yield from ((source.kind, source.name) for source in _variable_sources(spec))
+    yield from ((source.kind, source.name) for source in variable_sources(spec))
+    yield from ((source.kind, source.name) for source in spec.backend_configs_from)
     yield from (("Terraform", dependency.name) for dependency in spec.depends_on)
+    yield from (("Secret", secret.name) for secret in spec.read_inputs_from_secrets)
+    yield from (("Secret", mapping.secret_ref.name) for mapping in spec.file_mappings)
     for secret in filter(None, [spec.cli_config_secret_ref, spec.write_outputs_to_secret]):
         yield "Secret", secret.name
 
 
-def _variable_sources(spec: Spec) -> Iterator[VarsFrom]:
-    """Yields the objects that hold variables. A `valueFrom` counts as a `varsFrom` of one key."""
-    for variable in spec.vars:
-        source = variable.value_from
-        if source and (ref := source.secret_key_ref or source.config_map_key_ref):
-            kind = "Secret" if source.secret_key_ref else "ConfigMap"
-            keys = [f"{ref.key}:{variable.name}"]
-            yield VarsFrom.model_validate(ref.wire() | {"kind": kind, "varsKeys": keys})
-    yield from spec.vars_from
+async def _backend_settings(references: References, spec: Spec) -> list[BackendSetting]:
+    settings = []
+    for ref in spec.backend_configs_from:
+        data = await read_text(references, ref.kind, ref.name, ref.keys, ref.optional)
+        for name, value in sorted(data.items()):
+            settings.append(BackendSetting(name=name, value=value, secret=ref.kind == "Secret"))
+    return settings
 
 
-async def _variables(kube: Client, tf: Terraform) -> list[Variable]:
-    values = {v.name: (v.value, False) for v in tf.spec.vars if not v.value_from}
-    for source in _variable_sources(tf.spec):
-        data = await _data(kube, tf, source.kind, source.name, optional=source.optional)
-        for entry in source.vars_keys or data:
-            key, _, name = entry.partition(":")
-            if key in data:
-                values[name or key] = data[key], source.kind == "Secret"
-            elif not source.optional:
-                message = f"Waiting for {source.kind} {source.name} to have the key {key}: add it."
-                raise Waiting("VarsGenerationFailed", message)
-    return [
-        Variable(name=name, json_value=json.dumps(value, sort_keys=True), secret=secret)
-        for name, (value, secret) in sorted(values.items())
-    ]
+async def _mapped_files(references: References, spec: Spec) -> list[MappedFile]:
+    files = []
+    for mapping in spec.file_mappings:
+        ref = mapping.secret_ref
+        data = await read_bytes(references, "Secret", ref.name, [ref.key])
+        location = MappedFile.HOME if mapping.location == "home" else MappedFile.WORKSPACE
+        files.append(MappedFile(location=location, path=mapping.path, content=data[ref.key]))
+    return files
 
 
 async def _secrets_in_environment(kube: Client, tf: Terraform) -> list[str]:
@@ -106,31 +117,15 @@ def _part(whole: Json, name: str) -> Json:
     return part if isinstance(part := whole.get(name), dict) else {}
 
 
-async def _cli_config(kube: Client, tf: Terraform) -> str:
-    if not (ref := tf.spec.cli_config_secret_ref):
+async def _cli_config(references: References, spec: Spec) -> str:
+    if not (ref := spec.cli_config_secret_ref):
         return ""
-    data = await _data(kube, tf, "Secret", ref.name, optional=False)
+    data = await read_text(references, "Secret", ref.name)
     files = [text for name, text in data.items() if name.lower().endswith((".tfrc", ".tofurc"))]
     if len(files) != 1:
         message = f"The Secret {ref.name} must have exactly one key that ends in .tfrc."
         raise Stalled("InvalidCliConfig", message)
     return files[0]
-
-
-async def _data(
-    kube: Client, tf: Terraform, kind: str, name: str, optional: bool
-) -> dict[str, str]:
-    raw = await kube.find(SECRETS if kind == "Secret" else CONFIG_MAPS, tf.sibling(name))
-    if raw is None and not optional:
-        raise Waiting("VarsGenerationFailed", f"Waiting for {kind} {name}: create it.")
-    data: dict[str, str] = (raw or {}).get("data") or {}
-    if kind != "Secret":
-        return data
-    try:
-        return {key: base64.b64decode(value).decode() for key, value in data.items()}
-    except UnicodeDecodeError:
-        message = f"The Secret {name} holds a value that is not UTF-8 text. Encode it in base64."
-        raise Stalled("VarsGenerationFailed", message) from None
 
 
 def _refuse_other_namespaces(tf: Terraform) -> None:

@@ -10,12 +10,11 @@ from midplan.kube import Key
 from midplan.runtime import Change, Informer
 
 from ..resource.status import Terraform
-from ..resource.transitions import Waiting
 
 
 class Slots:
     def __init__(self, limit: int, cache: Informer[Terraform], wake: Callable[[Key], None]) -> None:
-        self._limit = limit
+        self.limit = limit
         self._wake = wake
         self._held: set[Key] = set()
         self._applying: set[Key] = set()
@@ -25,12 +24,16 @@ class Slots:
     def in_use(self) -> int:
         return len(self._held | self._applying)
 
-    def acquire(self, key: Key, time_left: float | None) -> None:
-        if self._limit and key not in self._held | self._applying and self.in_use() >= self._limit:
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def acquire(self, key: Key) -> bool:
+        """If no slot is free this returns False, and the key is woken when it is handed one."""
+        if key not in self._held | self._applying and self.in_use() >= self.limit:
             self._waiting[key] = None
-            message = f"Postponed: waiting for a slot, as --max-parallel-runs is {self._limit}."
-            raise Waiting("Postponed", message, time_left, in_run=True)
+            return False
         self._held.add(key)
+        return True
 
     @contextmanager
     def releasing(self, key: Key) -> Iterator[None]:
@@ -49,7 +52,7 @@ class Slots:
             self._hand_over()
 
     def _hand_over(self) -> None:
-        while self._waiting and self.in_use() < self._limit:
+        while self._waiting and self.in_use() < self.limit:
             key = next(iter(self._waiting))
             del self._waiting[key]
             self._held.add(key)

@@ -15,6 +15,7 @@ from midplan.proto.v1.runner_pb2 import File
 
 from ..resource.status import Terraform
 from ..resource.transitions import Failed, Waiting
+from .references import References
 
 CHUNK = 256 * 1024
 FLUX_SOURCES = {
@@ -26,13 +27,20 @@ FLUX_SOURCES = {
     ]
 }
 _DOWNLOAD = aiohttp.ClientTimeout(total=900, sock_connect=10, sock_read=60)
+_NETWORK_POLICY = (
+    "Flux's default NetworkPolicy keeps other namespaces from its source-controller. Apply the "
+    "NetworkPolicy allow-midplan (deploy/flux-network-policy.yaml), and check that it is running."
+)
 
 Contents = tuple[list[File], AsyncIterator[bytes]]
 
 
-async def read_source(kube: Client, tf: Terraform) -> "Files | Artifact":
+async def read_source(kube: Client, references: References, tf: Terraform) -> "Files | Artifact":
     kind, name = tf.spec.source_ref.kind, tf.spec.source_ref.name
-    raw = await kube.find(FLUX_SOURCES.get(kind, CONFIG_MAPS), tf.sibling(name))
+    if kind == "ConfigMap":
+        raw = await references.find(CONFIG_MAPS, name)
+    else:
+        raw = await kube.find(FLUX_SOURCES[kind], tf.sibling(name))
     if raw is None:
         raise Waiting("ArtifactFailed", f"Waiting for the source {kind} {name}: create it.")
     if kind == "ConfigMap":
@@ -91,12 +99,14 @@ class Artifact:
                     raise self._failed(f"HTTP {response.status}, length {length}")
                 file = File(name="artifact.tar.gz", length=length, digest=self.digest, archive=True)
                 yield [file], response.content.iter_chunked(CHUNK)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise self._failed(type(error).__name__, _NETWORK_POLICY) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._failed(type(error).__name__) from None  # Its text may hold a signed URL.
 
-    def _failed(self, cause: str) -> Failed:
-        message = f"Could not download the artifact of {self.revision} ({cause})."
-        return Failed("ArtifactFailed", f"{message} Check Flux's source-controller.")
+    def _failed(self, cause: str, advice: str = "Check Flux's source-controller.") -> Failed:
+        message = f"Could not download the artifact of {self.revision} ({cause}). {advice}"
+        return Failed("ArtifactFailed", message)
 
 
 def artifact_of(raw: Json) -> Artifact:

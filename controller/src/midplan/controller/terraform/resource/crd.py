@@ -13,21 +13,28 @@ _COLUMNS = [
     {"name": "Status", "type": "string", "jsonPath": f"{_READY}.message"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
 ]
-_EMPTY = {"boolean": "!{}", "integer": "{} == 0", "array": "size({}) == 0"}
+_EMPTY = {"boolean": "!{}", "array": "size({}) == 0"}
 _NAME_RULE = {
     "rule": "size(self.metadata.name) <= 63",
     "message": "the name must fit in a label: use 63 characters or fewer",
+}
+_FORCE_RULE = {
+    "rule": "!(has(self.force) && self.force && (has(self.planOnly) && self.planOnly"
+    " || has(self.approvePlan) && self.approvePlan == 'disable'))",
+    "message": "force contradicts planOnly and approvePlan: disable, so set only one of them",
 }
 
 
 def crd() -> Json:
     group, version = TERRAFORMS.api_version.split("/")
     status = _schema_of(Status) | {"default": {"observedGeneration": -1}}
+    spec = _schema_of(Spec)
+    spec["x-kubernetes-validations"].append(_FORCE_RULE)
     schema = {
         "type": "object",
         "description": "A module that OpenTofu plans and applies in a runner pod.",
         "required": ["spec"],
-        "properties": {"spec": _schema_of(Spec), "status": status},
+        "properties": {"spec": spec, "status": status},
         "x-kubernetes-validations": [_NAME_RULE],
     }
     served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
@@ -70,16 +77,12 @@ def _structural(node: Json, definitions: Json) -> Json:
 
 
 def _refuse_unsupported(node: Json, title: str | None) -> None:
-    """A value that asks for nothing, such as `force: false`, is let through."""
+    """A value that asks for nothing, such as `breakTheGlass: false`, is let through."""
     fields = next((f for model, f in UNSUPPORTED.items() if model.__name__ == title), {})
     for name, kind in fields.items():
         field: Json = {"type": kind, "description": "Not supported."}
         if kind == "array":
-            field["items"] = (
-                {"type": "string"}
-                if name in ("targets", "tfVarsFiles")
-                else {"type": "object"} | _ANYTHING
-            )
+            field["items"] = {"type": "object"} | _ANYTHING
         node["properties"][name] = field | (_ANYTHING if kind == "object" else {})
         check = f"!has(self.{name}) || " + _EMPTY.get(kind, "false").format(f"self.{name}")
         message = f"{name} is a tofu-controller field that midplan does not support: remove it"

@@ -155,6 +155,11 @@ class Status(Replaceable):
         return ready is not None and any(abnormal) and not (running and self.next_run)
 
     @property
+    def never_applied(self) -> bool:
+        """A Plan with no changes counts as applied, since the object may have adopted a state."""
+        return not self.applies and not self.last_applied_revision
+
+    @property
     def open_apply(self) -> CallRecord | None:
         """The Apply that has neither answered nor been proven stopped."""
         return next((c for c in self.calls if c.call == "Apply" and not c.stopped), None)

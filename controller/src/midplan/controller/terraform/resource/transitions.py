@@ -101,7 +101,7 @@ class Transitions:
         return self.condition("Apply", "False", "StateLost", message).replace(lost_state=lost)
 
     def state_restored(self) -> Status:
-        return self._with(self._conditions.without("Apply"), lost_state=None)
+        return self.without_condition("Apply").replace(lost_state=None)
 
     def drift_reported(self, goal: Goal, message: str) -> Status:
         return self._run_ended(self._conditions.retrying("DriftDetected", message), goal)
@@ -124,7 +124,7 @@ class Transitions:
             return self.progressing(message, run_started_at=None, **facts)
         ready = self._conditions.ready(reason, message)
         status = self._run_ended(ready, goal, observed_generation=goal.generation, **facts)
-        if self.tf.spec.disable_drift_detection and status.next_run:
+        if self.tf.spec.disable_drift_detection and not self.tf.spec.force and status.next_run:
             return status.replace(next_run=status.next_run.replace(until=None))
         return status
 
@@ -149,15 +149,17 @@ class Transitions:
             conditions = self._conditions.stalled(reason, message)
             changes["observed_generation"] = self.tf.metadata.generation
         elif isinstance(problem, Failed):
-            changes["reconciliation_failures"] = self.status.reconciliation_failures + 1
+            failures = changes["reconciliation_failures"] = self.status.reconciliation_failures + 1
             if goal:
-                next_run = NextRun(
-                    request=goal.request, until=self.now + self.tf.spec.retry_seconds
-                )
+                until = self.now + self.tf.spec.retry_seconds_after(failures)
+                next_run = NextRun(request=goal.request, until=until)
         return self._reconcile_ended(conditions, next_run, **changes)
 
     def condition(self, kind: str, status: Truth, reason: str, message: str) -> Status:
         return self._with(self._conditions.set(kind, status, reason, message))
+
+    def without_condition(self, kind: str) -> Status:
+        return self._with(self._conditions.without(kind))
 
     @property
     def _conditions(self) -> Conditions:

@@ -44,6 +44,10 @@ class StatusWriter:
         started, timeout = self.status.run_started_at, self.tf.spec.timeout
         return started + parse_duration(timeout) if started and timeout else None
 
+    @property
+    def time_left(self) -> float | None:
+        return max(self.run_deadline - self.clock(), 0) if self.run_deadline else None
+
     def stage(self, **changes: Any) -> None:
         self.status = self.status.replace(**changes)
 

@@ -5,14 +5,16 @@ from contextlib import suppress
 
 from midplan.kube import Unavailable
 from midplan.link import WorkerLost
-from midplan.proto.v1.runner_pb2 import ApplyReply, ApplyRequest, Failure
+from midplan.proto.v1.runner_pb2 import ApplyReply, Failure
 
 from ..resource.status import CallRecord
-from ..resource.transitions import Failed, Waiting
+from ..resource.transitions import Failed, NotReady, Waiting
 from ..resource.writer import StatusWriter
 from .connection import Connection, RunnerError
+from .health_checks import require_healthy
 from .pods import RunnerPods
 from .publish import Publisher
+from .requests import apply_request
 
 ANSWER_MARGIN = 5.0
 
@@ -33,7 +35,8 @@ async def apply_until_done(
         raise _record_failure(writer, record, error.failure) from None
     try:
         outputs = await publisher.write_outputs(writer, reply.outputs)
-    except Failed:  # Any other error keeps the record, so that the outputs are asked for again.
+        await require_healthy(writer, reply.outputs)
+    except NotReady:  # An API error keeps the record, so that the outputs are asked for again.
         writer.status = writer.next.applied(record, reply.summary)
         raise
     writer.status = writer.next.applied(record, reply.summary)
@@ -49,11 +52,7 @@ async def _call_apply(
     # only for the spec that asked for it, and not in a pod that is about to be stopped.
     edited = record.goal is None or record.goal.generation != writer.tf.metadata.generation
     overdue = record.overdue(writer.clock())
-    request = ApplyRequest(
-        run_id=record.run_id,
-        want_outputs=writer.tf.spec.write_outputs_to_secret is not None,
-        attach_only=edited or overdue or runner.pod.deleting,
-    )
+    request = apply_request(writer.tf.spec, record.run_id, edited or overdue or runner.pod.deleting)
     if record.deadline is None:
         return await runner.apply_stub.Apply(request)
 

@@ -52,7 +52,7 @@ def is_forced(tf: Terraform, lock: Lock) -> bool:
 
 
 def report_released(writer: StatusWriter, lock: Lock, why: str) -> None:
-    writer.stage(conditions=tuple(c for c in writer.status.conditions if c.type != "StateLocked"))
+    writer.status = writer.next.without_condition("StateLocked")
     writer.event("LockReleased", f"Released the lock {lock}: {why}.")
 
 

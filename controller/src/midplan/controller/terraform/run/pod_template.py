@@ -1,6 +1,6 @@
 """A runner pod's manifest. Unless its template loosens it, it meets the `restricted` standard."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from midplan.kube import Json, Pod
 from midplan.link import Policy
@@ -21,6 +21,8 @@ CONTAINER_SECURITY: Json = {
     "readOnlyRootFilesystem": True,
     "capabilities": {"drop": ["ALL"]},
 }
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
+"""Runners inherit these from the controller, unless their template sets them."""
 _CONTAINER_FIELDS = ("image", "imagePullPolicy", "envFrom", "resources")
 _MOUNTS = {"midplan-tls": "/midplan/tls", "midplan-work": "/midplan/work", "midplan-tmp": "/tmp"}
 
@@ -32,6 +34,7 @@ class RunnerOptions:
     start_timeout: float
     allow_chaos: bool = False
     lease_duration: float = 300.0
+    proxy_variables: dict[str, str] = field(default_factory=dict)
 
 
 def server_name(pod: Pod) -> str:
@@ -104,4 +107,10 @@ def _environment(users: list[Json], options: RunnerOptions) -> list[Json]:
         {"name": "MIDPLAN_ALLOW_CHAOS", "value": str(options.allow_chaos).lower()},
     ]
     taken = [variable["name"] for variable in ours]
-    return ours + [variable for variable in users if variable.get("name") not in taken]
+    named = [str(variable.get("name")).lower() for variable in users]
+    proxies = [
+        {"name": name, "value": value}
+        for name, value in options.proxy_variables.items()
+        if name.lower() not in named
+    ]
+    return ours + proxies + [variable for variable in users if variable.get("name") not in taken]

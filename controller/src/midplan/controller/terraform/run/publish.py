@@ -12,6 +12,7 @@ from midplan.kube.resources import CONFIG_MAPS, SECRETS
 from midplan.proto.v1.runner_pb2 import Output
 
 from ..prerequisites.certificates import Certificates, secret_data
+from ..resource.spec import Spec
 from ..resource.status import TERRAFORMS, Terraform
 from ..resource.transitions import Failed
 from ..resource.writer import StatusWriter
@@ -21,30 +22,43 @@ def plan_name(tf: Terraform) -> str:
     return f"tfplan-{tf.spec.workspace}-{tf.metadata.name}"
 
 
+def outputs_as_text(spec: Spec, outputs: Sequence[Output]) -> dict[str, str]:
+    """Returns the outputs Secret's keys. A string is stored as it is, and other values as JSON."""
+    if spec.write_outputs_to_secret is None:
+        return {}
+    by_name, data = {output.name: output for output in outputs}, {}
+    for entry in spec.write_outputs_to_secret.outputs or by_name:
+        name, _, key = entry.partition(":")
+        if (output := by_name.get(name)) is None:
+            message = f"The module has no output {name}. It has: {', '.join(by_name) or 'none'}."
+            raise Failed("OutputsWritingFailed", message)
+        if output.too_large:
+            message = (
+                f"The output {name} has {output.size:,} bytes, and a Secret holds 1 MiB. "
+                "List the other outputs in spec.writeOutputsToSecret.outputs."
+            )
+            raise Failed("OutputsWritingFailed", message)
+        value = json.loads(output.json_value)
+        data[key or name] = value if isinstance(value, str) else output.json_value
+    return data
+
+
 @dataclass(frozen=True)
 class Publisher:
     kube: Client
     certificates: Certificates
 
     async def write_outputs(self, writer: StatusWriter, outputs: Sequence[Output]) -> list[str]:
-        """Stores strings as they are and other values as JSON. Returns the outputs' names."""
+        """Returns the names of all the module's outputs, including those that are not stored."""
         tf, wanted = writer.tf, writer.tf.spec.write_outputs_to_secret
         if wanted is None or tf.deleting or tf.spec.destroy:
             writer.stage(outputs_digest=None)
             return []
-        values = {output.name: output.json_value for output in outputs}
-        data = {}
-        for entry in wanted.outputs or values:
-            name, _, key = entry.partition(":")
-            if name not in values:
-                message = f"The module has no output {name}. It has: {', '.join(values) or 'none'}."
-                raise Failed("OutputsWritingFailed", message)
-            value = json.loads(values[name])
-            data[key or name] = (value if isinstance(value, str) else values[name]).encode()
+        data = {key: text.encode() for key, text in outputs_as_text(tf.spec, outputs).items()}
         metadata = {"name": wanted.name, "labels": wanted.labels, "annotations": wanted.annotations}
         secret = await self._put(tf, SECRETS, metadata, secret_data(data), "OutputsWritingFailed")
         writer.stage(outputs_digest=await self._digest(tf, secret))
-        return sorted(values)
+        return sorted(output.name for output in outputs)
 
     async def write_plan(self, writer: StatusWriter, plan_id: str, readable: str) -> str:
         """Returns the ConfigMap's name."""

@@ -7,6 +7,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from midplan.kube import Client
@@ -18,11 +19,12 @@ from ..prerequisites.inputs import Inputs
 from ..resource.status import Call, CallRecord
 from ..resource.transitions import Failed, NotReady, Stalled
 from ..resource.writer import StatusWriter
-from . import locks
+from . import health_checks, locks
 from .apply import apply_until_done
 from .connection import Connection, RunnerError
 from .pods import RunnerPods
 from .publish import Publisher
+from .requests import plan_request, require_features
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply", pb.InitReply, pb.PlanReply)
@@ -41,20 +43,20 @@ class Run:
 
     async def init(self) -> None:
         await self._upload()
+        require_features(self.writer.tf.spec, self._identity)
         await self._record_and_call("Init", "Initializing", self.runner.stub.Init, self.inputs.init)
 
     async def plan(self) -> str | None:
         """Returns the ID of a plan that is to be applied. Otherwise it stages the run's result."""
         writer, spec, goal = self.writer, self.writer.tf.spec, self.inputs.goal
-        request = pb.PlanRequest(
-            run_id=self.run_id,
-            destroy=goal.destroy,
-            describe=not self._auto_approved or spec.store_readable_plan == "human",
-            want_outputs=spec.write_outputs_to_secret is not None,
+        request = plan_request(spec, writer.status, goal, self.run_id, self._auto_approved)
+        deadline = self.pods.options.policy.deadline_for("Plan")
+        rpc = partial(
+            self.runner.stub.Plan, timeout=deadline and deadline + request.lock_timeout_seconds
         )
         checks_drift = writer.status.converged_inputs == goal.inputs
         step = "Checking for drift" if checks_drift else "Planning"
-        plan = await self._record_and_call("Plan", step, self.runner.stub.Plan, request)
+        plan = await self._record_and_call("Plan", step, rpc, request)
         drift = checks_drift and plan.has_changes
         writer.status = writer.next.planned(goal, plan.summary, plan.has_changes, drift)
         if drift:
@@ -63,7 +65,9 @@ class Run:
             return await self._approve(plan)
         if (lost := writer.status.lost_state) and lost.inputs == goal.inputs:
             writer.status = writer.next.state_restored()
+        await self.inputs.references.save_copies(writer)
         outputs = await self.publisher.write_outputs(writer, plan.outputs)
+        await health_checks.require_healthy(writer, plan.outputs)
         reason = "NoDrift" if checks_drift else "TerraformPlannedNoChanges"
         message = f"No changes at {goal.revision}"
         writer.status = writer.next.converged(goal, reason, message, outputs)
@@ -73,12 +77,14 @@ class Run:
         writer = self.writer
         # An Apply is never abandoned. At its deadline its pod is told to stop, and then answers.
         self.timeout.reschedule(None)
+        await self.inputs.references.save_copies(writer)
         limit = self.pods.options.policy.deadline_for("Apply")
         deadlines = [writer.run_deadline, limit and writer.clock() + limit]
         deadline = min(filter(None, deadlines), default=None)
         record = self._record("Apply", plan_id=plan_id, goal=self.inputs.goal, deadline=deadline)
         # The count of Applies is part of each plan's ID, so raising it uses up the approval.
         writer.stage(applies=writer.status.applies + 1, lost_state=None)
+        writer.status = writer.next.without_condition(health_checks.CONDITION)
         await writer.write(writer.next.calling(record, "Applying"), same_spec=True)
         await apply_until_done(self.pods, self.publisher, writer, self.runner, record)
 
@@ -140,7 +146,9 @@ class Run:
     @property
     def _auto_approved(self) -> bool:
         tf = self.writer.tf
-        return (tf.spec.approve_plan == "auto" or tf.deleting) and not self.writer.status.lost_state
+        if tf.spec.plan_only or self.writer.status.lost_state:
+            return False
+        return tf.spec.approve_plan == "auto" or tf.spec.force or tf.deleting
 
     async def _approve(self, plan: pb.PlanReply) -> str | None:
         """The saved plan never leaves its pod. After a manual approval a fresh runner plans again,
@@ -152,9 +160,12 @@ class Run:
         if plan.readable and spec.store_readable_plan != "none":
             name = await self.publisher.write_plan(writer, plan_id, plan.readable)
             summary += f" The plan is in the ConfigMap {name}."
-        if self._auto_approved or spec.approve_plan == plan_id:
+        if self._auto_approved or (spec.approve_plan == plan_id and not spec.plan_only):
             return plan_id
-        if lost := writer.status.lost_state:
+        if spec.plan_only and not writer.status.lost_state:
+            message = f"Planned: {summary} It is not applied, since planOnly is set."
+            writer.status = writer.next.awaiting_approval(goal, plan_id, message)
+        elif lost := writer.status.lost_state:
             message = (
                 f"{lost.message} The next plan may make its resources a second time: "
                 f"{summary} Restore the state or import them, and then ask for a reconcile. Or, to "

@@ -1,0 +1,49 @@
+"""References such as `${{ .network.id }}`, in `values` and `healthChecks`.
+
+tofu-controller treats these fields as Go templates. Only their references to values are supported.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .transitions import Stalled
+
+_ACTION = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
+_REFERENCE = re.compile(r"\s*((?:\.[\w-]+)+)\s*")
+
+
+class MissingValue(Exception):
+    """The argument is the reference that leads nowhere."""
+
+
+def render(template: Any, data: Mapping[str, Any], used: list[str]) -> Any:
+    """Replaces the references in each string of a JSON value, and adds their text to `used`.
+
+    Text is only ever put inside a string, so a quote in a Secret cannot change the structure.
+    """
+
+    def replace(action: re.Match[str]) -> str:
+        reference = _REFERENCE.fullmatch(action[1])
+        if not reference or not action[2]:
+            message = f"{action[0][:80]} is not supported. Write only references: ${{{{ .name }}}}."
+            raise Stalled("InvalidTemplate", message)
+        used.append(_look_up(reference[1], data))
+        return used[-1]
+
+    if isinstance(template, dict):
+        return {render(key, data, used): render(item, data, used) for key, item in template.items()}
+    if isinstance(template, list):
+        return [render(item, data, used) for item in template]
+    return _ACTION.sub(replace, template) if isinstance(template, str) else template
+
+
+def _look_up(reference: str, value: Any) -> str:
+    for name in reference.split(".")[1:]:
+        try:
+            # An output that is an object is stored as JSON, and a reference can reach into it.
+            value = (json.loads(value) if isinstance(value, str) else value)[name]
+        except (LookupError, TypeError, ValueError):
+            raise MissingValue(reference) from None
+    return value if isinstance(value, str) else json.dumps(value)

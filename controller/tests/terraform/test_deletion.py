@@ -1,0 +1,109 @@
+"""Deleting objects that destroy their resources. Time is virtual."""
+
+import pytest
+
+from midplan.kube import Key
+from midplan.kube.resources import CONFIG_MAPS, SECRETS
+from midplan.runtime import TerminalError
+
+pytestmark = pytest.mark.looptime
+STATE = {"metadata": {"name": "tfstate-default-app"}}
+
+
+def copies(controller):
+    objects = controller.kube.all(CONFIG_MAPS) + controller.kube.all(SECRETS)
+    return [raw["data"] for raw in objects if "-input-" in raw["metadata"]["name"]]
+
+
+async def test_objects_in_a_cycle_that_never_applied_can_be_deleted(controller):
+    for name, other in "ab", "ba":
+        controller.create(name, dependsOn=[{"name": other}], destroyResourcesOnDeletion=True)
+    for name in "ab":
+        with pytest.raises(TerminalError):
+            await controller.reconcile(name)
+    for name in "ab":
+        controller.delete(name)
+    for name in "ab":
+        await controller.reconcile(name)
+        assert controller.tf(name) is None
+
+
+async def test_a_cycle_of_applied_objects_is_named_with_a_way_out_that_works(controller):
+    for name in "abc":
+        controller.create(name, destroyResourcesOnDeletion=True)
+        await controller.reconcile(name)
+    for name, other in "ab", "bc", "ca":
+        controller.edit(name, dependsOn=[{"name": other}])
+        controller.delete(name)
+    await controller.reconcile("a")
+    assert controller.ready("a").reason == "DependencyCycle"
+    assert "a -> b -> c -> a" in controller.ready("a").message
+    assert "To destroy a first, remove it from the dependsOn of c." in controller.ready("a").message
+
+    controller.edit("c", dependsOn=[])
+    for name in "abc":
+        await controller.reconcile(name)
+        assert controller.tf(name) is None
+
+
+async def test_a_destroy_falls_back_on_the_inputs_that_were_last_applied(controller):
+    controller.kube.put(CONFIG_MAPS, {"metadata": {"name": "vars"}, "data": {"region": "north"}})
+    optional = {"kind": "ConfigMap", "name": "vars", "optional": True}
+    controller.create(destroyResourcesOnDeletion=True, varsFrom=[optional])
+    await controller.reconcile()
+
+    controller.kube.put(CONFIG_MAPS, {"metadata": {"name": "src"}, "data": {"main.tf": "# two"}})
+    controller.runner.has_changes = True
+    controller.edit(approvePlan="")
+    await controller.reconcile()  # This plan is never approved.
+    for name in "src", "vars":
+        controller.kube.remove(CONFIG_MAPS, Key("ns", name))
+    controller.delete()
+    await controller.reconcile()
+    assert controller.tf() is None
+    assert controller.runner.request("Upload")[1].chunk == b"# one"
+    assert controller.runner.request("Init").variables[0].json_value == '"north"'
+
+
+async def test_copies_are_kept_only_of_what_a_destroy_would_need(controller):
+    controller.kube.put(SECRETS, {"metadata": {"name": "vars"}, "data": {"x": "eQ=="}})
+    controller.create(varsFrom=[{"kind": "Secret", "name": "vars"}])
+    await controller.reconcile()
+    assert copies(controller) == []
+    controller.edit(destroyResourcesOnDeletion=True)
+    await controller.reconcile()
+    assert copies(controller) == [{"main.tf": "# one"}, {"x": "eQ=="}]
+    controller.edit(varsFrom=[])
+    await controller.reconcile()
+    assert copies(controller) == [{"main.tf": "# one"}]
+
+
+async def test_a_copy_is_never_used_while_the_object_lives(controller):
+    controller.create(destroyResourcesOnDeletion=True)
+    await controller.reconcile()
+    controller.kube.remove(CONFIG_MAPS, Key("ns", "src"))
+    await controller.reconcile()
+    assert controller.ready().reason == "ArtifactFailed"
+
+
+@pytest.mark.parametrize(("targets", "state_stays"), [([], False), (["a.b"], True)])
+async def test_a_destroy_with_targets_keeps_the_state(controller, targets, state_stays):
+    controller.kube.put(SECRETS, STATE)
+    controller.create(destroyResourcesOnDeletion=True, targets=targets)
+    await controller.reconcile()
+    controller.delete()
+    await controller.reconcile()
+    assert controller.tf() is None
+    assert (
+        bool(await controller.kube.find(SECRETS, Key("ns", "tfstate-default-app"))) == state_stays
+    )
+
+
+async def test_plan_only_destroys_nothing(controller):
+    controller.create(destroyResourcesOnDeletion=True)
+    await controller.reconcile()
+    controller.edit(planOnly=True)
+    controller.delete()
+    with pytest.raises(TerminalError, match="planOnly"):
+        await controller.reconcile()
+    assert not controller.runner.request("Plan").destroy
