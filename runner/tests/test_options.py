@@ -4,6 +4,8 @@ import base64
 import json
 import platform
 
+import pytest
+
 from midplan.proto.v1 import runner_pb2 as pb
 
 TWO = 'resource "terraform_data" "a" { for_each = toset(["x y", "-destroy"]) }'
@@ -116,7 +118,8 @@ async def test_a_module_that_needs_its_template_rendered_is_refused(runner):
     await runner.prepare(files)
 
 
-async def test_an_upgrade_moves_past_a_stale_lock_file(runner, tmp_path):
+@pytest.mark.parametrize("option", ["upgrade", "upgrade_if_required"])
+async def test_an_upgrade_moves_past_a_stale_lock_file(runner, tmp_path, option):
     # init installs a provider without running it, so an empty file will do.
     provider = "registry.opentofu.org/example/empty"
     machine = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
@@ -131,8 +134,13 @@ async def test_an_upgrade_moves_past_a_stale_lock_file(runner, tmp_path):
     }
     failure = await runner.failure(runner.prepare(files, cli_config=mirror), "TOFU_FAILED")
     assert "-upgrade" in failure.message
-    await runner.prepare(files, cli_config=mirror, upgrade=True)
+    await runner.prepare(files, cli_config=mirror, **{option: True})
     assert '"2.0.0"' in (runner.work_dir / "source/.terraform.lock.hcl").read_text()
+
+    # The locked version now meets the constraint, but cannot be had. That is no reason to upgrade.
+    files["main.tf"] = files["main.tf"].replace(">= 2", ">= 1")
+    init = runner.prepare(files, cli_config=mirror, upgrade_if_required=True)
+    await runner.failure(init, "TOFU_FAILED")
 
 
 async def test_tofu_uses_the_pods_proxy(start, backend):

@@ -287,6 +287,7 @@ class InitRequest(_message.Message):
     VAR_FILES_FIELD_NUMBER: _builtins.int
     BACKEND_SETTINGS_FIELD_NUMBER: _builtins.int
     MAPPED_FILES_FIELD_NUMBER: _builtins.int
+    UPGRADE_IF_REQUIRED_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The root module's folder, within the upload."""
     workspace: _builtins.str
@@ -298,6 +299,10 @@ class InitRequest(_message.Message):
     """`upgradeOnInit`: run `init -upgrade`, which ignores the versions in the module's lock file.
     The `changes_digest` does not cover provider versions, so an approved plan may be applied by
     a newer provider that plans the same changes. Needs FEATURE_UPGRADE.
+    """
+    upgrade_if_required: _builtins.bool
+    """`upgradeOnInit` is unset: run `init -upgrade` only if tofu says that a version in the lock file
+    does not meet the module's constraints. An older runner fails with that message instead.
     """
     @_builtins.property
     def variables(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variable]: ...
@@ -337,10 +342,11 @@ class InitRequest(_message.Message):
         var_files: _abc.Iterable[_builtins.str] | None = ...,
         backend_settings: _abc.Iterable[Global___BackendSetting] | None = ...,
         mapped_files: _abc.Iterable[Global___MappedFile] | None = ...,
+        upgrade_if_required: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_hcl", b"backend_hcl", "backend_settings", b"backend_settings", "cli_config", b"cli_config", "mapped_files", b"mapped_files", "path", b"path", "secrets", b"secrets", "upgrade", b"upgrade", "var_files", b"var_files", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_hcl", b"backend_hcl", "backend_settings", b"backend_settings", "cli_config", b"cli_config", "mapped_files", b"mapped_files", "path", b"path", "secrets", b"secrets", "upgrade", b"upgrade", "upgrade_if_required", b"upgrade_if_required", "var_files", b"var_files", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

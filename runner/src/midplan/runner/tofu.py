@@ -25,6 +25,7 @@ from midplan.runner.work_dir import WorkDir
 # The controller does the waiting for a lock, because it can tell the user who holds it.
 _NO_WAIT = "-lock-timeout=0s"
 _EXIT_HAS_CHANGES = 2
+_STALE_LOCK = "must use tofu init -upgrade"
 _WRITES_STATE = ("init", "workspace select", "apply", "state push")
 # Later versions need the variables again, because a saved plan leaves out the ephemeral ones.
 _REFUSES_VARIABLES_WITH_A_PLAN = ("1.9.", "1.10.")
@@ -88,7 +89,10 @@ class Tofu:
         arguments = f"{self.env.get('TF_CLI_ARGS_init', '')} {shlex.join(settings)}".strip()
         with_settings = replace(self, env={**self.env, "TF_CLI_ARGS_init": arguments})
         flags = ["-upgrade"] if request.upgrade else []
-        result = _check(await with_settings._run("init", "-json", _NO_WAIT, *flags))
+        result = await with_settings._run("init", "-json", _NO_WAIT, *flags)
+        if result.status and request.upgrade_if_required and _STALE_LOCK in result.diagnostics():
+            result = await with_settings._run("init", "-json", _NO_WAIT, "-upgrade")
+        _check(result)
         if request.workspace not in ("", "default"):
             _check(await self._run("workspace select", "-or-create", request.workspace))
         return replace(self, version=result.tofu_version)

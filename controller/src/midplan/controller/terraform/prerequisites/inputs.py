@@ -44,7 +44,8 @@ async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
         mapped_files=await _mapped_files(references, spec),
         cli_config=await _cli_config(references, spec),
         secrets=secrets_in_environment + secrets_in_values,
-        upgrade=bool(spec.upgrade_on_init),
+        upgrade=spec.upgrade_on_init is True,
+        upgrade_if_required=spec.upgrade_on_init is None,
     )
     goal = _goal(tf, source, init, keys)
     return Inputs(source, init, secrets_in_environment, references, keys, goal)
