@@ -175,7 +175,7 @@ class Harness:
         self.kube.put(NODES, {"metadata": {"namespace": "", "name": "node"}})
         self.start_controller()
 
-    def start_controller(self, slots=8):
+    def start_controller(self, slots=8, max_runs=0):
         """Makes a controller that remembers nothing, as after a restart."""
         kube, self.kube.informers = self.kube, {}
         terraforms = kube.informer(TERRAFORMS, Terraform.model_validate)
@@ -185,7 +185,7 @@ class Harness:
         pods = RunnerPods(kube, pod_cache, certificates, options)
         publisher = Publisher(kube, certificates)
         recovery = Recovery(kube, pods, Fencing(kube, pod_cache, 30, self.clock), publisher)
-        self.slots = Slots(slots, terraforms, self.woken.append)
+        self.slots = Slots(slots, max_runs, terraforms, self.woken.append)
         self._reconciler = Reconciler(
             kube, terraforms, self, certificates, self.slots, pods, publisher, recovery, self.clock
         )

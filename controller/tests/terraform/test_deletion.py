@@ -1,10 +1,15 @@
 """Deleting objects that destroy their resources. Time is virtual."""
 
+import base64
+import gzip
+import json
+
 import pytest
 
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
-from midplan.runtime import TerminalError
+from midplan.proto.v1.runner_pb2 import Failure
+from midplan.runtime import RetryError, TerminalError
 
 pytestmark = pytest.mark.looptime
 STATE = {"metadata": {"name": "tfstate-default-app"}}
@@ -17,7 +22,8 @@ def copies(controller):
 
 async def test_objects_in_a_cycle_that_never_applied_can_be_deleted(controller):
     for name, other in "ab", "ba":
-        controller.create(name, dependsOn=[{"name": other}], destroyResourcesOnDeletion=True)
+        spec = {"dependsOn": [{"name": other}], "backendConfig": {"disable": True}}
+        controller.create(name, destroyResourcesOnDeletion=True, **spec)
     for name in "ab":
         with pytest.raises(TerminalError):
             await controller.reconcile(name)
@@ -107,3 +113,56 @@ async def test_plan_only_destroys_nothing(controller):
     with pytest.raises(TerminalError, match="planOnly"):
         await controller.reconcile()
     assert not controller.runner.request("Plan").destroy
+
+
+async def test_a_destroy_always_takes_the_lock(controller):
+    controller.create(destroyResourcesOnDeletion=True, plan={"lock": False})
+    await controller.reconcile()
+    controller.delete()
+    await controller.reconcile()
+    assert not controller.runner.request("Plan").skip_lock
+
+
+@pytest.mark.parametrize(("resources", "destroys"), [([], False), ([{"name": "a"}], True)])
+async def test_an_object_that_never_applied_needs_a_runner_only_if_its_state_has_resources(
+    controller, resources, destroys
+):
+    state = base64.b64encode(gzip.compress(json.dumps({"resources": resources}).encode())).decode()
+    controller.kube.put(SECRETS, STATE | {"data": {"tfstate": state}})
+    controller.create(destroyResourcesOnDeletion=True, approvePlan="")
+    await controller.reconcile()
+    controller.kube.remove(CONFIG_MAPS, Key("ns", "src"))
+    controller.delete()
+    await controller.reconcile()
+    assert controller.tf() is None
+    assert controller.runner.request("Plan").destroy == destroys
+
+
+async def test_a_run_that_the_deletion_overtakes_leaves_the_copies_alone(controller):
+    async def delete():
+        controller.delete()
+
+    controller.kube.put(CONFIG_MAPS, {"metadata": {"name": "vars"}, "data": {"region": "north"}})
+    optional = {"kind": "ConfigMap", "name": "vars", "optional": True}
+    controller.create(destroyResourcesOnDeletion=True, varsFrom=[optional])
+    await controller.reconcile()
+    controller.kube.remove(CONFIG_MAPS, Key("ns", "vars"))
+    controller.runner.has_changes = True
+    controller.runner.script["Plan"].append(delete)
+    with pytest.raises(RetryError):
+        await controller.reconcile()
+    assert {"region": "north"} in copies(controller)
+
+
+async def test_the_inputs_of_a_failed_apply_are_those_that_a_destroy_needs(controller):
+    controller.create(destroyResourcesOnDeletion=True)
+    await controller.reconcile()
+    controller.runner.has_changes = True
+    controller.fails("Apply", Failure.TOFU_FAILED)
+    for text, approval in ("# two", "auto"), ("# one", ""):
+        controller.kube.put(CONFIG_MAPS, {"metadata": {"name": "src"}, "data": {"main.tf": text}})
+        controller.edit(approvePlan=approval)
+        await controller.reconcile()
+    await controller.reconcile()
+    assert copies(controller) == [{"main.tf": "# two"}]
+    assert "DriftDetected" not in controller.events

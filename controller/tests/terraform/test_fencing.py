@@ -85,7 +85,7 @@ async def test_with_no_lease_only_a_persons_word_counts(world, record, sign):
     fencing = Fencing(world, world, 10, lambda: world.now)
     for world.now in 0, 1e6:
         assert await fencing.proof("ns", record("Apply"), seen) is None
-    assert await fencing.proof("ns", record("Apply"), seen, forced=True)
+    assert await fencing.proof("ns", record("Apply"), seen, force_unlock=True)
 
 
 async def test_a_node_that_heartbeats_but_is_not_ready_is_no_sign(world, proof):

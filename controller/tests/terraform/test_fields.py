@@ -159,6 +159,23 @@ async def test_a_bad_health_check_is_explained_without_the_output(controller, ch
     assert "classified" not in str(controller.tf().status)
 
 
+async def test_a_failing_health_check_is_retried_without_another_run(controller):
+    controller.create(healthChecks=[{"name": "c", "type": "tcp", "address": "no-port"}])
+    for _ in range(3):
+        assert await controller.reconcile() == 15
+        assert controller.ready().reason == "HealthChecksFailed"
+        await asyncio.sleep(15)
+    assert controller.runner.methods() == ["Upload", "Init", "Plan", "Apply"]
+    assert controller.tf().status.last_applied_revision
+
+
+async def test_a_health_check_with_a_bad_template_stalls_before_any_run(controller):
+    controller.create(healthChecks=[{"name": "c", "type": "tcp", "address": "${{ .a | lower }}"}])
+    with pytest.raises(TerminalError, match="is not supported"):
+        await controller.reconcile()
+    assert controller.runner.calls == []
+
+
 @pytest.mark.parametrize(
     ("template", "text"),
     [

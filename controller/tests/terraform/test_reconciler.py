@@ -172,8 +172,42 @@ async def test_a_drift_check_that_waits_for_a_slot_stays_ready(controller):
     running = asyncio.create_task(controller.reconcile("busy"))
     await asyncio.sleep(1)
     assert await controller.reconcile("steady") is None
-    assert (controller.tf("steady").ready, controller.slots.waiting()) == (True, 1)
+    assert (controller.tf("steady").ready, len(controller.slots.waiting)) == (True, 1)
     await running
     assert controller.woken == [Key("ns", "steady")]
     await controller.reconcile("steady")
     assert controller.ready("steady").reason == "NoDrift"
+
+
+async def test_a_plan_that_awaits_approval_keeps_its_message_while_it_queues(controller):
+    controller.start_controller(slots=1)
+    controller.create("manual", approvePlan="")
+    await asyncio.sleep(await controller.reconcile("manual") + 1)
+    with controller.slots.releasing(Key("ns", "busy")):
+        controller.slots.acquire(Key("ns", "busy"))
+        assert await controller.reconcile("manual") is None
+    assert "Set approvePlan" in controller.ready("manual").message
+
+
+@pytest.mark.parametrize(("max_runs", "reason"), [(0, "TerraformAppliedSucceed"), (1, "Postponed")])
+async def test_an_unattended_apply_counts_only_against_max_parallel_runs(
+    controller, max_runs, reason
+):
+    controller.start_controller(slots=1, max_runs=max_runs)
+    controller.create()
+    controller.loses("Apply")
+    with pytest.raises(RetryError):
+        await controller.reconcile()
+    controller.create("other")
+    await controller.reconcile("other")
+    assert controller.ready("other").reason == reason
+
+
+async def test_a_slot_that_frees_while_postponed_is_being_written_is_kept(controller):
+    controller.start_controller(slots=1)
+    slots, (a, b, c) = controller.slots, (Key("ns", name) for name in "abc")
+    with slots.releasing(b), slots.releasing(a):
+        assert [slots.acquire(key) for key in (a, b, c)] == [True, False, False]
+    assert controller.woken == [b]
+    with slots.releasing(b):
+        assert slots.acquire(b)

@@ -31,7 +31,7 @@ class ControllerSettings(Settings):
     queue: QueueName = Field("priority", description="The work queue: priority or classic.")
     queue_trace: bool = Field(False, description="Log every queue operation with its reason.")
     workers: int = Field(24, ge=1, le=1000, description="Workers that runs may occupy.")
-    max_parallel_runs: int = Field(0, ge=0, description="Runs at once. 0: one for each worker.")
+    max_parallel_runs: int = Field(0, ge=0, description="Runs in progress at once. 0: no limit.")
     reconcile_timeout: Seconds | None = Field(None, description="Cancel any longer reconcile.")
     namespace: str = Field("", description="Reconcile only the objects in this namespace.")
     watch_label_selector: str = Field("", description="Reconcile only the objects that match.")

@@ -64,9 +64,8 @@ async def serve(settings: ControllerSettings) -> None:
         def wake(key: Key) -> None:
             controller.queue.add(key, "a slot came free")
 
-        workers = settings.workers
         certificates = Certificates(kube, home, time.time)
-        slots = Slots(min(settings.max_parallel_runs or workers, workers), terraforms, wake)
+        slots = Slots(settings.workers, settings.max_parallel_runs, terraforms, wake)
         pods = RunnerPods(kube, pod_cache, certificates, options)
         publisher = Publisher(kube, certificates)
         fencing = Fencing(kube, pod_cache, settings.fencing_delay, time.monotonic)
@@ -77,7 +76,7 @@ async def serve(settings: ControllerSettings) -> None:
         controller = manager.controller(
             "terraform",
             reconciler.reconcile,
-            workers=workers + SPARE_WORKERS,
+            workers=settings.workers + SPARE_WORKERS,
             timeout=settings.reconcile_timeout,
             **_queue_options(settings),
         )
@@ -127,7 +126,9 @@ def _add_janitor(
 def _add_gauges(manager: Manager, slots: Slots, pods: RunnerPods) -> None:
     gauge = partial(Gauge, registry=manager.metrics.registry)
     gauge("midplan_runs_in_progress", "Slots in use").set_function(slots.in_use)
-    gauge("midplan_runs_queued", "Runs that wait for a slot").set_function(slots.waiting)
+    gauge("midplan_runs_queued", "Runs that wait for a slot").set_function(
+        lambda: len(slots.waiting)
+    )
     gauge(
         "midplan_longest_disconnected_call_seconds", "How long a call has waited on a dead runner"
     ).set_function(lambda: max((c.disconnected_for() for c in pods.connections), default=0))

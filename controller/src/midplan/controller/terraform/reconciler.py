@@ -25,6 +25,7 @@ from .recovery.open_calls import Recovery
 from .resource.status import FINALIZER, TERRAFORMS, Goal, Status, Terraform
 from .resource.transitions import Failed, NotReady, Stalled, Waiting
 from .resource.writer import StatusWriter
+from .run.health_checks import run_health_checks
 from .run.pods import RunnerPods
 from .run.publish import Publisher
 from .run.steps import Run
@@ -55,7 +56,9 @@ class Reconciler:
                         await run.init()
                         if plan_id := await run.plan():
                             await run.apply(plan_id)
-                return _requeue_for_next_run(writer)
+                if writer.goal and writer.status.awaits_health_checks:
+                    await run_health_checks(self.kube, writer)
+                return self._requeue_for_next_run(writer)
             except WorkerLost as lost:
                 message = f"Lost the runner during {lost.call} ({lost.code}): {lost.cause}"
                 writer.warn("RunnerLost", message)
@@ -84,12 +87,18 @@ class Reconciler:
             if ready and ready.status == "True" and writer.status.unedited:
                 return None
             raise Stalled("Suspended", "Suspended. Set spec.suspend to false to go on.")
+        if tf.deleting and writer.status.never_applied:
+            backend = KubernetesBackend.of(self.kube, tf)
+            if backend and await backend.is_unused():  # There is nothing for a runner to destroy.
+                await self._finalize(writer, destroyed=True)
+                return None
         try:
             inputs = await self._inputs_if_due(writer)
-        except NotReady:
+        except NotReady as problem:
             if not (tf.deleting and writer.status.never_applied):
                 raise
-            # The destroy cannot start, but this object has made nothing that it would destroy.
+            message = f"It never applied, so it goes without its destroy. {problem.message}"
+            writer.warn("DestroySkipped", message)
             await self._finalize(writer, destroyed=False)
             return None
         return inputs if inputs and self._take_slot(writer) else None
@@ -98,9 +107,8 @@ class Reconciler:
         tf = writer.tf
         inputs = await read_inputs(self.kube, tf, await self.certificates.keys())
         writer.goal = inputs.goal
+        await inputs.references.save_copies(writer, applied=False)
         if not await self._is_due(writer, inputs.goal):
-            if writer.status.converged_inputs == inputs.goal.inputs:
-                await inputs.references.save_copies(writer)  # The first release made no copies.
             return None
         if not tf.deleting:
             await require_dependencies(self.kube, self.terraforms, tf)
@@ -125,13 +133,9 @@ class Reconciler:
         if self.slots.acquire(tf.key):
             return True
         unchanged = next_run and writer.goal and next_run.request == writer.goal.request
-        if tf.ready and unchanged and not tf.spec.timeout:
-            writer.goal = None  # A drift check waits quietly, and the object stays Ready.
-            return False
-        message = (
-            f"Postponed: queued for a slot, as all {self.slots.limit} are in use. The limit is "
-            "the lower of --workers and --max-parallel-runs."
-        )
+        if unchanged and (tf.ready or writer.status.plan.pending) and not tf.spec.timeout:
+            return False  # A periodic run waits quietly, and leaves the last result in status.
+        message = "Postponed: queued for a slot. The limits are --workers and --max-parallel-runs."
         raise Waiting(
             "Postponed", message, writer.time_left or tf.spec.interval_seconds, in_run=True
         )
@@ -188,13 +192,16 @@ class Reconciler:
         await writer.write(status)
         await self.pods.delete_unused(writer.tf, status)
 
-
-def _requeue_for_next_run(writer: StatusWriter) -> Result | None:
-    next_run = writer.status.next_run
-    # A suspended or queued object has no goal, and one without drift detection has no next time.
-    if writer.goal and next_run and next_run.until:
-        return Result(max(next_run.until - writer.clock(), 0))
-    return None
+    def _requeue_for_next_run(self, writer: StatusWriter) -> Result | None:
+        """A suspended object has no goal, and one that is queued will be woken."""
+        status, waits = writer.status, []
+        if writer.goal is None or writer.tf.key in self.slots.waiting:
+            return None
+        if status.next_run and status.next_run.until:
+            waits.append(max(status.next_run.until - self.clock(), 0))
+        if status.awaits_health_checks:
+            waits.append(writer.tf.spec.retry_seconds_after(status.reconciliation_failures))
+        return Result(min(waits)) if waits else None
 
 
 def _timed_out(tf: Terraform) -> Failed:

@@ -24,7 +24,7 @@ from midplan.runtime import RetryError, run
 
 class SilenceIsProof(Fencing):
     async def proof(
-        self, namespace: str, record: CallRecord, pod: Pod | None, *, forced: bool = False
+        self, namespace: str, record: CallRecord, pod: Pod | None, *, force_unlock: bool = False
     ) -> Proof | None:
         return Proof("it has gone quiet")
 

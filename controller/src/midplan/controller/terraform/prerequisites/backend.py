@@ -1,6 +1,10 @@
 """The default back end keeps the state in a Secret and its lock in a Lease. Both outlive pods."""
 
+import base64
+import gzip
+import io
 import json
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,6 +17,7 @@ from ..resource.status import Terraform
 
 _LOCK_INFO = "app.terraform.io/lock-info"
 _MAX_CONFLICTS = 5
+_MAX_EMPTY_STATE = 4096
 
 
 def backend_hcl(tf: Terraform) -> str:
@@ -65,6 +70,18 @@ class KubernetesBackend:
 
     async def lock(self) -> Lock | None:
         return lock_in(await self.kube.find(LEASES, self.lease))
+
+    async def is_unused(self) -> bool:
+        """Returns whether the state is missing or has no resources, and nobody has locked it."""
+        if await self.lock():
+            return False
+        if (secret := await self.kube.find(SECRETS, self.secret)) is None:
+            return True
+        try:
+            with gzip.open(io.BytesIO(base64.b64decode(secret["data"]["tfstate"]))) as state:
+                return bool(json.loads(state.read(_MAX_EMPTY_STATE))["resources"] == [])
+        except (EOFError, KeyError, OSError, TypeError, ValueError, zlib.error):
+            return False  # It is too long to be empty, or it is encrypted.
 
     async def unlock(self, lock_id: str) -> bool:
         """Returns False if that lock was no longer held."""

@@ -10,6 +10,7 @@ from midplan.proto.v1.runner_pb2 import BackendSetting, InitRequest, MappedFile
 
 from ..resource.spec import Spec
 from ..resource.status import Goal, Terraform
+from ..resource.templates import check_syntax
 from ..resource.transitions import Stalled
 from .backend import backend_hcl
 from .certificates import Keys
@@ -31,6 +32,8 @@ class Inputs:
 async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
     _refuse_other_namespaces(tf)
     spec, references = tf.spec, References(kube, tf)
+    for check in spec.health_checks:
+        check_syntax(check.address or check.url or "")
     source = await read_source(kube, references, tf)
     variables, secrets_in_values = await read_variables(references, spec)
     secrets_in_environment = await _secrets_in_environment(kube, tf)
@@ -57,7 +60,7 @@ def _goal(tf: Terraform, source: Files | Artifact, init: InitRequest, keys: Keys
     facts = [source.digest, init.path, init.workspace, init.backend_hcl, values, destroy]
     settings = [(setting.name, setting.value) for setting in init.backend_settings]
     files = [(file.location, file.path, file.content.hex()) for file in init.mapped_files]
-    # These count only if one is set, so that plan IDs from the first release stay valid.
+    # These count only if one is set, so that plan IDs made by midplan 0.1.0 stay valid.
     if any(optional := [tf.spec.targets, tf.spec.tf_vars_files, settings, files]):
         facts += optional
     inputs = keys.digest(*facts)

@@ -39,19 +39,19 @@ class References:
             self._found[resource][name] = raw
         return raw
 
-    async def save_copies(self, writer: StatusWriter) -> None:
-        """Copies what has been read, and deletes any other copies."""
+    async def save_copies(self, writer: StatusWriter, *, applied: bool) -> None:
+        """Copies what has been read. Only inputs that are applied replace the earlier copies."""
         if self._tf.deleting or not self._tf.spec.destroy_resources_on_deletion:
             return
         try:
-            await self._save_copies()
+            await self._save_copies(applied)
         except Unavailable:
             raise
         except ApiError as error:  # A quota, for one, is no reason to hold up an Apply.
             message = f"Delete this object before its inputs, which could not be copied: {error}"
             writer.warn("InputsNotCopied", message)
 
-    async def _save_copies(self) -> None:
+    async def _save_copies(self, applied: bool) -> None:
         tf = self._tf
         ours = {"labels": {COPY_LABEL: tf.uid}, "ownerReferences": [tf.as_owner(TERRAFORMS)]}
         selection = Selection(tf.metadata.namespace, f"{COPY_LABEL}={tf.uid}")
@@ -64,9 +64,9 @@ class References:
                 old = copies.pop(key, None)
                 if old is None:
                     await self._kube.create(resource, {"metadata": key._asdict() | ours} | contents)
-                elif _contents(old) != contents:
+                elif applied and _contents(old) != contents:
                     await self._kube.update(resource, {"metadata": old["metadata"]} | contents)
-            for key in copies:
+            for key in copies if applied else ():
                 await self._kube.delete(resource, key)
 
     def _copy_of(self, name: str) -> Key:

@@ -1,7 +1,4 @@
-"""The limit on runs in progress. Slots are never stored, so a crash cannot leak one.
-
-An object holds a slot until its reconcile ends, and also while its status records an open Apply.
-"""
+"""The limits on runs in progress. Slots are never stored, so a crash cannot leak one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,47 +10,64 @@ from ..resource.status import Terraform
 
 
 class Slots:
-    def __init__(self, limit: int, cache: Informer[Terraform], wake: Callable[[Key], None]) -> None:
-        self.limit = limit
+    """`workers` limits the runs that a reconcile is attending to. `max_runs`, unless it is 0, also
+    counts each Apply that is open in status, as when its runner is cut off but may be running."""
+
+    def __init__(
+        self, workers: int, max_runs: int, cache: Informer[Terraform], wake: Callable[[Key], None]
+    ) -> None:
+        self.waiting: dict[Key, None] = {}  # This is a set that keeps the order of arrival.
+        self._workers = workers
+        self._max_runs = max_runs
         self._wake = wake
         self._held: set[Key] = set()
+        self._reserved: set[Key] = set()  # These keys have been woken, but have not yet run.
+        self._reconciling: set[Key] = set()
         self._applying: set[Key] = set()
-        self._waiting: dict[Key, None] = {}  # This is a set that keeps the order of arrival.
         cache.on_change(self._track_applies)
 
     def in_use(self) -> int:
-        return len(self._held | self._applying)
-
-    def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._held | self._reserved | self._applying)
 
     def acquire(self, key: Key) -> bool:
-        """If no slot is free this returns False, and the key is woken when it is handed one."""
-        if key not in self._held | self._applying and self.in_use() >= self.limit:
-            self._waiting[key] = None
-            return False
-        self._held.add(key)
-        return True
+        """If no slot is free this returns False, and the key is woken once one is reserved."""
+        if key in self._held | self._reserved | self._applying or self._has_room():
+            self.waiting.pop(key, None)
+            self._reserved.discard(key)
+            self._held.add(key)
+            return True
+        self.waiting[key] = None
+        return False
 
     @contextmanager
     def releasing(self, key: Key) -> Iterator[None]:
-        """Wraps a whole reconcile, which may have been handed a slot that it no longer needs."""
+        """Wraps a whole reconcile, so that a reserved slot is passed on even if it is not used."""
+        self._reconciling.add(key)
+        if key in self._reserved:
+            self._reserved.remove(key)
+            self._held.add(key)
         try:
             yield
         finally:
+            self._reconciling.remove(key)
             self._held.discard(key)
-            self._hand_over()
+            self._reserve_for_waiting()
+
+    def _has_room(self) -> bool:
+        attended = self._held | self._reserved | (self._applying & self._reconciling)
+        below_max = not self._max_runs or self.in_use() < self._max_runs
+        return below_max and len(attended) < self._workers
 
     def _track_applies(self, change: Change[Terraform]) -> None:
         if change.new and change.new.status.open_apply:
             self._applying.add(change.key)
         else:
             self._applying.discard(change.key)
-            self._hand_over()
+            self._reserve_for_waiting()
 
-    def _hand_over(self) -> None:
-        while self._waiting and self.in_use() < self.limit:
-            key = next(iter(self._waiting))
-            del self._waiting[key]
-            self._held.add(key)
+    def _reserve_for_waiting(self) -> None:
+        while self.waiting and self._has_room():
+            key = next(iter(self.waiting))
+            del self.waiting[key]
+            self._reserved.add(key)
             self._wake(key)

@@ -57,16 +57,16 @@ class Fencing:
         pods.on_change(self._cache_exit)
 
     async def proof(
-        self, namespace: str, record: CallRecord, pod: Pod | None, *, forced: bool = False
+        self, namespace: str, record: CallRecord, pod: Pod | None, *, force_unlock: bool = False
     ) -> Proof | None:
-        """`pod` is the record's pod, or None if it no longer exists. `forced` means that a person
+        """`pod` is the record's pod, or None if it no longer exists. `force_unlock` means that a person
         says it has stopped. That is one more sign, and is enough if the runner held no Lease."""
         reports = [pod and termination(pod), self._terminated.get(record.pod_uid)]
         if ended := next((r for r in reports if r and r.reason != STATUS_UNKNOWN), None):
             # The API rounds this time down to a whole second.
             at = ended.finished_at.timestamp() + 1 if ended.finished_at else None
             return Proof(f"its container exited with code {ended.exit_code}", at, ended.exit_code)
-        claim = "spec.tfstate.forceUnlock vouches that it stopped" if forced else ""
+        claim = "spec.tfstate.forceUnlock vouches that it stopped" if force_unlock else ""
         if not record.lease_seconds:
             return Proof(claim) if claim else None
         lease = Key(namespace, record.pod)

@@ -38,8 +38,8 @@ class Recovery:
             if record.stopped:
                 continue
             pod = await self.pods.find(tf, record)
-            forced = await self._is_forced(writer, record)
-            if proof := await self.fencing.proof(tf.key.namespace, record, pod, forced=forced):
+            asked = await self._is_force_unlocked(writer, record)
+            if proof := await self.fencing.proof(tf.key.namespace, record, pod, force_unlock=asked):
                 writer.replace_record(record, record.proven_stopped(writer.clock(), proof.at))
                 if record.call == "Apply":
                     _report_unanswered_apply(writer, record, proof)
@@ -59,13 +59,13 @@ class Recovery:
         if backend is None or not writer.status.calls:
             return
         lock = await backend.lock()
-        if lock is None or locks.is_forced(writer.tf, lock):
+        if lock is None or locks.is_force_unlocked(writer.tf, lock):
             return
         ours = locks.may_release(lock, writer.status.calls, self.fencing.poll_interval)
         if ours and await backend.unlock(lock.id):
             locks.report_released(writer, lock, "its runner was lost")
 
-    async def _is_forced(self, writer: StatusWriter, record: CallRecord) -> bool:
+    async def _is_force_unlocked(self, writer: StatusWriter, record: CallRecord) -> bool:
         """Returns whether `forceUnlock` names this call's lock. The run's ID counts as well,
         because the call may hold no lock, or one that only a runner could read."""
         tf = writer.tf
@@ -76,7 +76,7 @@ class Recovery:
         backend = KubernetesBackend.of(self.kube, tf)
         lock = await backend.lock() if backend else None
         ended = record.ended(writer.clock())
-        return lock is not None and locks.is_forced(tf, lock) and locks.took(ended, lock)
+        return lock is not None and locks.is_force_unlocked(tf, lock) and locks.took(ended, lock)
 
     async def _reattach(self, writer: StatusWriter, record: CallRecord, pod: Pod | None) -> None:
         waiting_for_proof = locks.waiting_for_proof(record, self.fencing.poll_interval)
@@ -119,7 +119,7 @@ def _report_unanswered_apply(writer: StatusWriter, record: CallRecord, proof: Pr
 
 
 def _move_unsaved_cause_to_record(writer: StatusWriter) -> None:
-    """The first release noted unsaved state only in Ready, which the next wait would replace."""
+    """midplan 0.1.0 noted unsaved state only in Ready, which the next wait would replace."""
     record, ready = writer.status.open_apply, writer.status.condition("Ready")
     if record and not record.unsaved and ready and ready.reason == "StateNotSaved":
         writer.replace_record(record, record.replace(unsaved=ready.message))

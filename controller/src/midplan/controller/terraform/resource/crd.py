@@ -23,13 +23,18 @@ _FORCE_RULE = {
     " || has(self.approvePlan) && self.approvePlan == 'disable'))",
     "message": "force contradicts planOnly and approvePlan: disable, so set only one of them",
 }
+_INPUTS_RULE = {
+    "rule": "has(self.values) || !has(self.readInputsFromSecrets)"
+    " || size(self.readInputsFromSecrets) == 0",
+    "message": "readInputsFromSecrets feeds only values: set values, or use varsFrom",
+}
 
 
 def crd() -> Json:
     group, version = TERRAFORMS.api_version.split("/")
     status = _schema_of(Status) | {"default": {"observedGeneration": -1}}
     spec = _schema_of(Spec)
-    spec["x-kubernetes-validations"].append(_FORCE_RULE)
+    spec["x-kubernetes-validations"] += [_FORCE_RULE, _INPUTS_RULE]
     schema = {
         "type": "object",
         "description": "A module that OpenTofu plans and applies in a runner pod.",

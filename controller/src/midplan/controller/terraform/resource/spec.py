@@ -96,7 +96,13 @@ class HealthCheck(Model):
     type: Literal["tcp", "http"]
     address: str | None = Field(None, description="HOST:PORT, for tcp.")
     url: str | None = Field(None, description="For http.")
-    timeout: Duration = "20s"
+    timeout: Annotated[
+        str,
+        Field(pattern=PATTERN, max_length=32),
+        rule(
+            "duration(self) > duration('0s') && duration(self) <= duration('5m')", "use 1ms to 5m"
+        ),
+    ] = "20s"
 
 
 CompleteHealthCheck = Annotated[

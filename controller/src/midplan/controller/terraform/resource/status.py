@@ -16,6 +16,7 @@ from .spec import Spec
 TERRAFORMS = Resource("midplan.dev/v1alpha1", "Terraform", "terraforms")
 RUNNER_LABEL = "midplan.dev/terraform"
 FINALIZER = "midplan.dev/finalizer"
+HEALTH_CHECK_REASONS = ("HealthChecksPending", "HealthChecksFailed")
 _SUMMARY = ("Ready", "Reconciling", "Stalled")
 
 
@@ -74,6 +75,7 @@ class CallRecord(Replaceable):
         return self.deadline is not None and now > self.deadline
 
     def ended(self, now: float, *, stopped: bool = False) -> Self:
+        """Notes that the call has ended for the controller. Unless `stopped`, tofu may run on."""
         until = self.until or self.since + (now - self.recorded_at)
         return self.replace(until=until, stopped=stopped or self.stopped)
 
@@ -100,7 +102,10 @@ class LostState(Model):
 
 
 class NextRun(Replaceable):
-    """No run is due for this request before `until`. If that is unset, none is due at all."""
+    """No run is due for this request before `until`. If that is unset, none is due at all.
+
+    It is stored as `rest`, with its digest as `report`, because stored objects have those names.
+    """
 
     request: str
     until: Time | None = None
@@ -153,6 +158,11 @@ class Status(Replaceable):
             return self.next_run is not None and not any(abnormal)
         running = ready is not None and ready.reason == "Progressing"
         return ready is not None and any(abnormal) and not (running and self.next_run)
+
+    @property
+    def awaits_health_checks(self) -> bool:
+        ready = self.condition("Ready")
+        return bool(ready and self.next_run and ready.reason in HEALTH_CHECK_REASONS)
 
     @property
     def never_applied(self) -> bool:

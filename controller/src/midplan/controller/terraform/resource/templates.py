@@ -25,11 +25,7 @@ def render(template: Any, data: Mapping[str, Any], used: list[str]) -> Any:
     """
 
     def replace(action: re.Match[str]) -> str:
-        reference = _REFERENCE.fullmatch(action[1])
-        if not reference or not action[2]:
-            message = f"{action[0][:80]} is not supported. Write only references: ${{{{ .name }}}}."
-            raise Stalled("InvalidTemplate", message)
-        used.append(_look_up(reference[1], data))
+        used.append(_look_up(_reference_in(action), data))
         return used[-1]
 
     if isinstance(template, dict):
@@ -37,6 +33,19 @@ def render(template: Any, data: Mapping[str, Any], used: list[str]) -> Any:
     if isinstance(template, list):
         return [render(item, data, used) for item in template]
     return _ACTION.sub(replace, template) if isinstance(template, str) else template
+
+
+def check_syntax(template: str) -> None:
+    for action in _ACTION.finditer(template):
+        _reference_in(action)
+
+
+def _reference_in(action: re.Match[str]) -> str:
+    reference = _REFERENCE.fullmatch(action[1])
+    if not reference or not action[2]:
+        message = f"{action[0][:80]} is not supported. Write only references: ${{{{ .name }}}}."
+        raise Stalled("InvalidTemplate", message)
+    return reference[1]
 
 
 def _look_up(reference: str, value: Any) -> str:

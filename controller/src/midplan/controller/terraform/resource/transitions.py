@@ -66,6 +66,15 @@ class Transitions:
         del calls[MAX_RECORDS // 2 : -MAX_RECORDS // 2]
         return self.progressing(message, calls=tuple(calls))
 
+    def applying(self, record: CallRecord) -> Status:
+        status = self.calling(record, "Applying")
+        return status.replace(
+            applies=status.applies + 1,  # It is part of each plan ID, so this uses up the approval.
+            converged_inputs=None,
+            lost_state=None,
+            conditions=tuple(c for c in status.conditions if c.type != "HealthCheck"),
+        )
+
     def planned(self, goal: Goal, summary: str, has_changes: bool, drift: bool) -> Status:
         if has_changes:
             conditions = self._conditions.set("Plan", "True", _WITH_CHANGES, summary)
@@ -73,7 +82,7 @@ class Transitions:
             conditions = self._conditions.set("Plan", "False", _NO_CHANGES, "No changes")
         return self._with(
             conditions.without("StateLocked"),
-            calls=(),  # The Plan took the lock, so no earlier call can still hold it.
+            calls=(),  # After earlier calls a Plan always locks, so none of them holds the lock.
             last_planned_revision=goal.revision,
             last_plan_at=self.now,
             plan_digest=None,
@@ -122,11 +131,35 @@ class Transitions:
         }
         if goal.generation != self.tf.metadata.generation or self.tf.deleting:
             return self.progressing(message, run_started_at=None, **facts)
-        ready = self._conditions.ready(reason, message)
-        status = self._run_ended(ready, goal, observed_generation=goal.generation, **facts)
+        conditions, health = self._conditions, self.status.condition("HealthCheck")
+        passed = (
+            health and health.status == "True" and health.observed_generation == goal.generation
+        )
+        if not self.tf.spec.health_checks or goal.destroy:
+            conditions, passed = conditions.without("HealthCheck"), True
+        if passed:
+            conditions = conditions.ready(reason, message)
+            facts["observed_generation"] = goal.generation
+        else:
+            conditions = conditions.progressing("Running health checks")
+            conditions = conditions.set("Ready", "Unknown", "HealthChecksPending", message)
+        status = self._run_ended(conditions, goal, **facts)
         if self.tf.spec.disable_drift_detection and not self.tf.spec.force and status.next_run:
             return status.replace(next_run=status.next_run.replace(until=None))
         return status
+
+    def healthy(self) -> Status:
+        reason, message = "HealthChecksSucceed", "Health checks succeeded"
+        ready = self._conditions.set("HealthCheck", "True", reason, message).ready(reason, message)
+        changes = {"observed_generation": self.tf.metadata.generation, "reconciliation_failures": 0}
+        return self._reconcile_ended(ready, self.status.next_run, **changes)
+
+    def unhealthy(self, message: str) -> Status:
+        reason, failures = "HealthChecksFailed", self.status.reconciliation_failures + 1
+        failed = self._conditions.set("HealthCheck", "False", reason, message)
+        return self._reconcile_ended(
+            failed.retrying(reason, message), self.status.next_run, reconciliation_failures=failures
+        )
 
     def runner_lost(self, message: str, goal: Goal | None) -> Status:
         failures = self.status.reconciliation_failures + 1

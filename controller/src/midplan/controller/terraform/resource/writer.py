@@ -36,6 +36,7 @@ class StatusWriter:
 
     @property
     def next(self) -> Transitions:
+        """Builds the status that follows the staged one, as in `writer.next.planned(...)`."""
         jitter = 1 + random.uniform(-INTERVAL_JITTER, INTERVAL_JITTER)
         return Transitions(self.tf, self.status, self.clock(), jitter)
 

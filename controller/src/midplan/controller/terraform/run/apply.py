@@ -8,10 +8,9 @@ from midplan.link import WorkerLost
 from midplan.proto.v1.runner_pb2 import ApplyReply, Failure
 
 from ..resource.status import CallRecord
-from ..resource.transitions import Failed, NotReady, Waiting
+from ..resource.transitions import Failed, Waiting
 from ..resource.writer import StatusWriter
 from .connection import Connection, RunnerError
-from .health_checks import require_healthy
 from .pods import RunnerPods
 from .publish import Publisher
 from .requests import apply_request
@@ -35,8 +34,7 @@ async def apply_until_done(
         raise _record_failure(writer, record, error.failure) from None
     try:
         outputs = await publisher.write_outputs(writer, reply.outputs)
-        await require_healthy(writer, reply.outputs)
-    except NotReady:  # An API error keeps the record, so that the outputs are asked for again.
+    except Failed:  # An API error keeps the record, so that the outputs are asked for again.
         writer.status = writer.next.applied(record, reply.summary)
         raise
     writer.status = writer.next.applied(record, reply.summary)

@@ -1,39 +1,34 @@
 """`healthChecks`: after an Apply, the object is not Ready until these endpoints have answered."""
 
 import asyncio
-from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from midplan.base.durations import parse_duration
-from midplan.proto.v1.runner_pb2 import Output
+from midplan.kube import Client
 
+from ..prerequisites.references import References
 from ..resource.spec import HealthCheck
 from ..resource.templates import MissingValue, render
-from ..resource.transitions import Failed
 from ..resource.writer import StatusWriter
-from .publish import outputs_as_text
-
-CONDITION = "HealthCheck"
 
 
-async def require_healthy(writer: StatusWriter, outputs: Sequence[Output]) -> None:
-    """Checks that have passed are repeated only after the next Apply, or an edit to the spec."""
-    tf, last = writer.tf, writer.status.condition(CONDITION)
-    if not tf.spec.health_checks or tf.spec.destroy or tf.deleting:
-        writer.status = writer.next.without_condition(CONDITION)
-        return
-    if last and last.status == "True" and last.observed_generation == tf.metadata.generation:
-        return
-    data = outputs_as_text(tf.spec, outputs)
-    for check in tf.spec.health_checks:
-        if problem := await _problem(check, data):
-            message = f"The health check {check.name} failed: {problem}."
-            writer.status = writer.next.condition(CONDITION, "False", "HealthChecksFailed", message)
-            raise Failed("HealthChecksFailed", message)
-    message = "Health checks succeeded"
-    writer.status = writer.next.condition(CONDITION, "True", "HealthChecksSucceed", message)
+async def run_health_checks(kube: Client, writer: StatusWriter) -> None:
+    """Writes the result. The outputs come from their Secret, so a retry needs no new run."""
+    spec, outputs = writer.tf.spec, {}
+    if secret := spec.write_outputs_to_secret:
+        data = await References(kube, writer.tf).read("Secret", secret.name) or {}
+        outputs = {key: value.decode(errors="replace") for key, value in data.items()}
+    problems = await asyncio.gather(*(_problem(check, outputs) for check in spec.health_checks))
+    message = " ".join(
+        f"The health check {check.name} failed: {problem}."
+        for check, problem in zip(spec.health_checks, problems, strict=True)
+        if problem
+    )
+    if message:
+        writer.warn("HealthChecksFailed", message)
+    await writer.write(writer.next.unhealthy(message) if message else writer.next.healthy())
 
 
 async def _problem(check: HealthCheck, data: dict[str, str]) -> str:

@@ -47,7 +47,7 @@ def took(record: CallRecord, lock: Lock) -> bool:
     )
 
 
-def is_forced(tf: Terraform, lock: Lock) -> bool:
+def is_force_unlocked(tf: Terraform, lock: Lock) -> bool:
     return (tf.spec.tfstate.force_unlock, tf.spec.tfstate.lock_identifier) == ("yes", lock.id)
 
 
@@ -70,7 +70,7 @@ def waiting_for_proof(record: CallRecord, poll: float) -> Waiting:
     else:
         message += (
             f"The runner held no Lease ({record.why_no_lease or 'its image predates them'}), so "
-            "nothing else counts but your word. If you are sure that it has stopped, set "
+            "only you can say that it stopped. If you are sure that it has, set "
             f'spec.tfstate.forceUnlock: "yes" and spec.tfstate.lockIdentifier: "{record.run_id}".'
         )
     return Waiting("WaitingForRunnerToStop", message, poll, in_run=True)

@@ -76,11 +76,12 @@ class Publisher:
             plan = await self.kube.find(CONFIG_MAPS, tf.sibling(plan_name(tf)))
             return plan is None or await self._digest(tf, plan) != status.plan_digest
         outputs = tf.spec.write_outputs_to_secret
-        if outputs and tf.ready and (status.outputs_digest or status.available_outputs):
+        converged = tf.ready or status.awaits_health_checks
+        if outputs and converged and (status.outputs_digest or status.available_outputs):
             secret = await self.kube.find(SECRETS, tf.sibling(outputs.name))
             if secret is None:
                 return True
-            # The first release kept no digest, so its objects have none until their next run.
+            # midplan 0.1.0 kept no digest, so its objects have none until their next run.
             return status.outputs_digest not in (None, await self._digest(tf, secret))
         return False
 

@@ -20,7 +20,8 @@ def plan_request(spec: Spec, status: Status, goal: Goal, run_id: str, auto: bool
         want_outputs=spec.write_outputs_to_secret is not None,
         output_selection=_output_selection(spec),
         targets=spec.targets,
-        skip_lock=not spec.plan.lock and not may_unlock,
+        # A destroy locks too, or the state could be deleted under someone else's Apply.
+        skip_lock=not (spec.plan.lock or may_unlock or goal.destroy),
         lock_timeout_seconds=0 if may_unlock else parse_duration(spec.tfstate.lock_timeout),
     )
 

@@ -1,6 +1,7 @@
 """One run on one runner: Upload, Init, Plan, approval and Apply.
 
-If the runner dies, its stub raises WorkerLost. Nothing here catches that: `reconcile` does.
+The runner's stub comes from `Link.stub`, so a call raises WorkerLost if the runner dies. Nothing
+here catches that: `reconcile` does.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ from ..prerequisites.inputs import Inputs
 from ..resource.status import Call, CallRecord
 from ..resource.transitions import Failed, NotReady, Stalled
 from ..resource.writer import StatusWriter
-from . import health_checks, locks
+from . import locks
 from .apply import apply_until_done
 from .connection import Connection, RunnerError
 from .pods import RunnerPods
@@ -40,6 +41,8 @@ class Run:
     runner: Connection
     timeout: asyncio.Timeout
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    _identity: pb.Identity = field(init=False)
+    _identity_read_at: float = field(init=False)
 
     async def init(self) -> None:
         await self._upload()
@@ -65,9 +68,8 @@ class Run:
             return await self._approve(plan)
         if (lost := writer.status.lost_state) and lost.inputs == goal.inputs:
             writer.status = writer.next.state_restored()
-        await self.inputs.references.save_copies(writer)
+        await self.inputs.references.save_copies(writer, applied=True)
         outputs = await self.publisher.write_outputs(writer, plan.outputs)
-        await health_checks.require_healthy(writer, plan.outputs)
         reason = "NoDrift" if checks_drift else "TerraformPlannedNoChanges"
         message = f"No changes at {goal.revision}"
         writer.status = writer.next.converged(goal, reason, message, outputs)
@@ -75,17 +77,14 @@ class Run:
 
     async def apply(self, plan_id: str) -> None:
         writer = self.writer
-        # An Apply is never abandoned. At its deadline its pod is told to stop, and then answers.
+        # spec.timeout must not cancel an Apply. Its pod is deleted instead, and it then answers.
         self.timeout.reschedule(None)
-        await self.inputs.references.save_copies(writer)
         limit = self.pods.options.policy.deadline_for("Apply")
         deadlines = [writer.run_deadline, limit and writer.clock() + limit]
         deadline = min(filter(None, deadlines), default=None)
         record = self._record("Apply", plan_id=plan_id, goal=self.inputs.goal, deadline=deadline)
-        # The count of Applies is part of each plan's ID, so raising it uses up the approval.
-        writer.stage(applies=writer.status.applies + 1, lost_state=None)
-        writer.status = writer.next.without_condition(health_checks.CONDITION)
-        await writer.write(writer.next.calling(record, "Applying"), same_spec=True)
+        await writer.write(writer.next.applying(record), same_spec=True)
+        await self.inputs.references.save_copies(writer, applied=True)
         await apply_until_done(self.pods, self.publisher, writer, self.runner, record)
 
     async def _record_and_call(
@@ -99,11 +98,11 @@ class Run:
             await writer.write(writer.next.calling(record, step))
             try:
                 with self.runner.calling(call):
-                    reply = await rpc(request)  # This is the call that a dying pod interrupts.
+                    reply = await rpc(request)  # A dying pod makes this raise WorkerLost.
             except RunnerError as error:
                 failure = error.failure
             else:
-                self._note(reply.identity)
+                self._remember_identity(reply.identity)
                 writer.replace_record(record, None)
                 return reply
             ended = record.ended(writer.clock(), stopped=True)
@@ -141,7 +140,7 @@ class Run:
                 if source_errors:
                     raise source_errors[0] from None
                 raise _not_ready("ArtifactFailed", "Upload", error.failure) from None
-        self._note(reply.identity)
+        self._remember_identity(reply.identity)
 
     @property
     def _auto_approved(self) -> bool:
@@ -187,8 +186,8 @@ class Run:
 
     async def _unlock(self, lock: Lock, during: Call) -> None:
         """Releases the lock by the ID that was judged, or raises the reason why it must stay."""
-        writer, forced = self.writer, locks.is_forced(self.writer.tf, lock)
-        if not forced and not locks.may_release(lock, writer.status.calls):
+        writer, asked = self.writer, locks.is_force_unlocked(self.writer.tf, lock)
+        if not asked and not locks.may_release(lock, writer.status.calls):
             message = (
                 f"The state is locked: {lock}. If you are sure that its holder has stopped, set "
                 f'spec.tfstate.forceUnlock: "yes" and spec.tfstate.lockIdentifier: "{lock.id}".'
@@ -203,15 +202,15 @@ class Run:
             try:
                 with self.runner.calling("ForceUnlock"):
                     request = pb.ForceUnlockRequest(lock_id=lock.id)
-                    self._note((await self.runner.stub.ForceUnlock(request)).identity)
+                    self._remember_identity((await self.runner.stub.ForceUnlock(request)).identity)
             except RunnerError as error:
                 # The holder may have unlocked by itself. The second call will show whether it has.
                 writer.warn("UnlockFailed", error.failure.message)
                 return
-        why = "the spec asks for it" if forced else "its runner was lost"
+        why = "the spec asks for it" if asked else "its runner was lost"
         locks.report_released(writer, lock, why)
 
-    def _note(self, identity: pb.Identity) -> None:
+    def _remember_identity(self, identity: pb.Identity) -> None:
         """Keeps the runner's latest reading of its clock, beside a reading of ours."""
         self._identity, self._identity_read_at = identity, self.writer.clock()
 
