@@ -36,10 +36,11 @@ class Change(Generic[T]):
 
 
 class Informer(Generic[T]):
-    """`decode` turns each object into what is cached: keep only what you read.
+    """Caches the objects of one resource, as `decode` returns them.
 
-    A silent watch is noticed within `watch_seconds` plus half the client's timeout. After
-    `unhealthy_after` seconds of nothing but failures, `trouble` says why.
+    `decode` should keep only the fields that you read, to save memory. A silent watch is noticed
+    within `watch_seconds` plus half the client's timeout. After `unhealthy_after` seconds of
+    nothing but failures, `trouble` says why.
     """
 
     def __init__(

@@ -259,7 +259,7 @@ class ApiProxy:
 
 @asynccontextmanager
 async def api_proxy(cluster: Cluster) -> AsyncIterator[ApiProxy]:
-    """Serves HTTPS on a free port of the address at which the cluster's pods reach us."""
+    """Runs a proxy over HTTPS, on a free port of the address at which pods reach this machine."""
     host, authority = cluster.host_address, Authority.create("midplan-api-proxy")
     with (
         tempfile.TemporaryDirectory(prefix="midplan-proxy-") as folder,

@@ -135,7 +135,7 @@ def _remove_stale(pod: Pod) -> Decision:
 
 
 def _symptoms(pod: Pod, stuck_reasons: frozenset[str]) -> Iterator[Diagnosis]:
-    # Init containers come first: while one of them fails, the others' state is only its effect.
+    # Init containers come first, because while one fails the other containers can only wait.
     for kind, containers in (
         ("init container", pod.status.init_container_statuses),
         ("container", pod.status.container_statuses),

@@ -67,7 +67,7 @@ class Operator(ABC):
         return True
 
     def start_call(self) -> None:  # noqa: B027
-        """Lets a call that is held before its first byte begin."""
+        """Lets the call begin, if it is being held before its first byte."""
 
     async def trigger(self) -> None:  # noqa: B027
         """Once the fault has landed, makes the operator call a worker that was idle."""

@@ -57,7 +57,7 @@ class ExternalOperator(Operator):
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
-        """Waits for the operator, and creates the resource. Raises Missed."""
+        """Waits for the operator to start, and creates the resource. It may raise Missed."""
         sandbox, trial = self._sandbox, self._trial
         await self._operator_pods.await_start()
         if self._keys.metrics:

@@ -28,6 +28,8 @@ def load_target(path: str | PathLike[str]) -> Target:
 
 
 class External(Target):
+    """The Target that a target file describes."""
+
     not_checked: tuple[str, ...] = (
         "the call and the queue: they are inferred from worker pods, the resource and any metrics",
         "that the worker was still inside its call: only the file's sign of busy shows it",

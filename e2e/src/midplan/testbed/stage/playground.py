@@ -70,7 +70,7 @@ async def _up_on_kind(
             layout.kubeconfig.write_text(cluster.kubeconfig.read_text())
             if supported():
                 await _link_tools_for_kind(layout, version, say)
-            # The namespaces of a cluster that someone else made may hold pods of their own.
+            # Only a new cluster is restricted, since a reused one may hold other people's pods.
             restricted = {"metadata": {"labels": {POD_SECURITY_LABEL: "restricted"}}}
             for name in install.runner_namespaces if cluster.created else ():
                 await cluster.kube.patch(NAMESPACES, Key("", name), restricted)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class FaultAdvice:
     bug: str
-    """The bug that the fault looks for, which can therefore hide where the fault is not run."""
+    """The bug that the fault looks for. It can go unseen if the fault is not run."""
     guard: str
 
 

@@ -79,7 +79,7 @@ class FaultMissed(Entry, frozen=True):
 
 
 class Finished(Entry, frozen=True):
-    """The final state of the trial. No later entry counts as evidence."""
+    """The last look: the final state of the trial. No later entry counts as evidence."""
 
     lane: Lane = "fault"
     kind: Kind = "finished"

@@ -42,7 +42,8 @@ class Recording(BaseModel, frozen=True):
     expected: tuple[str, ...] = Field((), description="The verdicts that pass, if not the usual.")
     replay: str
     timeline: tuple[Entry, ...]
-    # These three are not saved, since they may hold what their owner would not publish.
+    # These three fields are not saved, because they may hold data that their owner would not
+    # publish.
     logs: dict[str, str] = Field(default_factory=dict, exclude=True)
     resource: dict[str, Any] | None = Field(None, exclude=True)
     pods: tuple[dict[str, Any], ...] = Field((), exclude=True)
