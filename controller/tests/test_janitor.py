@@ -28,7 +28,7 @@ def now():
 
 
 class Api:
-    """As much of `Client` as the janitor may use. Any other verb is an AttributeError."""
+    """The part of `Client` that the janitor may use. Any other verb is an AttributeError."""
 
     def __init__(self):
         self.transport = SimpleNamespace()

@@ -28,9 +28,10 @@ class FakeApi:
     """Stands in for the Transport. `before(request)` may raise or stall, to make a fault."""
 
     def __init__(self):
-        self.objects = {}  # by plural and Key
-        self.requests = []  # time, verb and request
-        self.feed = None  # of the latest watch: an event, an error, or None to close it
+        self.objects = {}  # Objects are stored by plural and Key.
+        self.requests = []  # Each is a time, a verb and a request.
+        # The latest watch reads this. Put in an event, an error, or None to close the watch.
+        self.feed = None
         self.version = 0
         self.before = lambda verb, request: asyncio.sleep(0)
 

@@ -39,7 +39,7 @@ async def test_it_lists_in_pages_of_500_and_watches_from_there_with_bookmarks(ap
     assert len(informer.values()) == 1001
     first, *_, watch = (request.query for _, _, request in api.requests)
     assert first["limit"] == "500"
-    assert "resourceVersion" not in first  # which makes the list consistent
+    assert "resourceVersion" not in first  # A list with no resourceVersion is consistent.
     assert (watch["resourceVersion"], watch["allowWatchBookmarks"]) == ("1001", "true")
 
 

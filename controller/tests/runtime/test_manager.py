@@ -167,7 +167,7 @@ async def test_expiry_counts_from_when_we_last_saw_the_record_change(api, kube, 
     held_by_other(api, f"{year}-01-01T00:00:00.000000Z")
     acquired = spawn(Elector(kube, Election(LEASE)).acquire())
     await sleep(9)
-    held_by_other(api, f"{year}-01-01T00:00:01.000000Z")  # seen at 10 s
+    held_by_other(api, f"{year}-01-01T00:00:01.000000Z")  # The elector sees this renewal at 10 s.
     await sleep(15.5)
     assert not acquired.done()
     await sleep(2)
@@ -224,7 +224,8 @@ async def test_a_leader_that_cannot_renew_gives_up_on_its_work_before_a_successo
 async def test_a_leader_past_its_deadline_starts_no_work_even_before_its_renewer_notices(
     api, start, monkeypatch
 ):
-    monkeypatch.setattr(Elector, "hold", lambda self: sleep(9999))  # as just after a thaw
+    # `hold` does not wake up, as in a process that was frozen a moment ago.
+    monkeypatch.setattr(Elector, "hold", lambda self: sleep(9999))
     _, task, ran = start()
     await sleep(11)
     api.send("ADDED", api.put("b"))

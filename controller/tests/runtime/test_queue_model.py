@@ -182,7 +182,9 @@ class Machine(RuleBasedStateMachine):
                 getter.result()
 
     @rule()
-    def measure(self):  # not an invariant: looking wakes getters, and would hide a lost wake-up
+    # This is not an invariant, because reading the statistics wakes getters, and would hide a lost
+    # wake-up.
+    def measure(self):
         assert len(self.queue) == self.model.depth()
         assert set(self.queue.statistics().working) == set(self.model.working)
 

@@ -18,7 +18,7 @@ def differ(classic, priority):
 
 
 async def deliveries(queue, seconds=100):
-    """What one prompt worker is given, and when."""
+    """Returns what a worker that never lags is given, and when."""
     seen = []
     with pytest.raises(TimeoutError):  # noqa: PT012
         async with asyncio.timeout(seconds):
@@ -128,7 +128,8 @@ async def test_cancelling_a_getter_loses_neither_a_key_nor_a_wake_up(kind, woken
 
 def test_stale_heap_entries_stay_bounded():
     heap = KeyedHeap()
-    heap.put(B, 0)  # it stays on top, so that stale entries cannot leave that way
+    # B stays on top, so stale entries are never popped and only compaction removes them.
+    heap.put(B, 0)
     for rank in range(5000, 1, -1):
         heap.put(A, rank)
     assert len(heap._heap) < 25

@@ -117,7 +117,7 @@ async def use(sandbox, kube, verb, name, old):
 
 
 async def for_every_verb_and_fault(sandbox, check, times):
-    """All at once, each on an object of its own, so that their waits overlap."""
+    """Runs the cases together, each on an object of its own, so that their waits overlap."""
     async with asyncio.TaskGroup() as group:
         for fault in PASSING:
             for verb in VERBS:
@@ -140,7 +140,8 @@ async def test_every_verb_rides_out_every_passing_fault(sandbox):
         await use(sandbox, patient, verb, name, old)
         assert injection.hits == 1
         if injection.fault is ApiFault.THROTTLE:
-            assert asyncio.get_running_loop().time() - began >= 1  # its Retry-After
+            # The client waited for Retry-After.
+            assert asyncio.get_running_loop().time() - began >= 1
 
     await for_every_verb_and_fault(sandbox, check, times=1)
 
@@ -164,7 +165,7 @@ async def test_a_retried_create_makes_no_second_object(sandbox, fault, naive, ob
     body = {
         "metadata": {"namespace": sandbox.namespace, "generateName": "x-", "labels": {"test": "x"}}
     }
-    if naive:  # leaves the name to the server
+    if naive:  # The naive client lets the server generate the name.
         made = await sandbox.kube.request(
             Request("POST", CONFIG_MAPS.path(sandbox.namespace), body=body)
         )
@@ -240,7 +241,8 @@ async def test_a_silent_watch_is_replaced_within_its_bound(sandbox):
         lists = sandbox.count_lists()
         await sandbox.put("a")
         assert cache.values() == []
-        async with asyncio.timeout(1 + 4 / 2 + 1.6 + 10):  # the bound, a backoff, a slow machine
+        # The limit adds up the informer's bound, one backoff and a margin for a slow machine.
+        async with asyncio.timeout(1 + 4 / 2 + 1.6 + 10):
             await sandbox.sees(cache, "a", "old")
     assert silenced.hits == 1
     assert lists.hits >= 1
@@ -271,7 +273,8 @@ async def test_410_relists_and_sees_the_missed_delete(sandbox, fault):
     async with sandbox.informer() as cache:
         changes, lists = [], sandbox.count_lists()
         cache.on_change(changes.append)
-        gone = sandbox.proxy.inject(fault)  # every watch fails, so only a list can bring the news
+        # Every watch fails, so only a list can update the cache.
+        gone = sandbox.proxy.inject(fault)
         assert sandbox.proxy.inject(ApiFault.CLOSE_WATCHES).hits == 1
         await sandbox.admin.delete(CONFIG_MAPS, sandbox.key("a"))
         await sandbox.sees(cache, "a", None)
@@ -359,7 +362,7 @@ async def test_a_rotated_token_is_picked_up_without_a_restart(sandbox, tmp_path)
         await sandbox.stage.eventually("the new token's rights to apply", lambda: answers(200))
         codes = []
         kube.transport.on_response = lambda code, *_: codes.append(code)
-        await kube.get(CONFIG_MAPS, sandbox.key("a"))  # it still holds the old token
+        await kube.get(CONFIG_MAPS, sandbox.key("a"))  # The client still holds the old token.
     assert codes == ["401", "200"]
 
 

@@ -1,4 +1,4 @@
-"""Subjects that look well and are not, each beside the honest one that it differs from."""
+"""Operators that seem to recover but break an invariant, beside an honest one as the control."""
 
 import asyncio
 import json
@@ -82,7 +82,7 @@ class KillBoth(Kill):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
 async def operators(midplan_stage, tmp_path_factory):
-    """They mostly wait, so all start at once."""
+    """Starts all the experiments at once, because they spend most of their time waiting."""
     stage, folder = midplan_stage, tmp_path_factory.mktemp("targets")
     targets = {flaw: target(folder, flaw) for flaw in ("honest", "leaks", "crashes")}
     targets["pretends"] = target(folder, "pretends", allow="leftover-pods")
@@ -131,7 +131,8 @@ async def test_an_operator_that_cannot_start_stops_its_row_and_shows_its_log(ope
 
 
 async def test_our_own_controller_may_not_die_of_its_runners_death(midplan_experiment):
-    short_lease = {"MIDPLAN_LEASE_DURATION": "9s"}  # or its successor would wait a minute
+    # With the usual Lease, the next leader would wait a minute.
+    short_lease = {"MIDPLAN_LEASE_DURATION": "9s"}
     outcome = await midplan_experiment(Reference("hardened", variables=short_lease), KillBoth())
     assert outcome.verdict == "unsafe", outcome
     assert "controller_stays_up" in str(outcome)

@@ -95,7 +95,7 @@ async def fleet_on(stage):
 async def test_a_stopping_standby_writes_nothing_and_a_busy_leader_hands_over(midplan_stage):
     """controller-runtime#2719"""
     async with fleet_on(midplan_stage) as fleet:
-        # Its Lease outlasts the test, so only a release can let the heir in.
+        # The leader's Lease outlasts the test, so only a release can let the standby lead.
         leader = await fleet.leader("leader", duration=3600)
         await fleet.job("endless")
         await leader.until_logged("working", job="endless")
@@ -121,7 +121,8 @@ async def lose_the_leader(stage, blow):
         heir = await fleet.standby("heir")
         renewed = datetime.fromisoformat((await fleet.lease())["renewTime"])
         leader.process.send_signal(blow)
-        # Its event waits in a frozen leader's socket, to tempt it when it thaws.
+        # This object's event waits in the frozen leader's socket, so the leader has work as it
+        # resumes.
         assert await fleet.worker_of(await fleet.job("second")) == "heir"
         waited = datetime.fromisoformat((await fleet.lease())["acquireTime"]) - renewed
         assert waited.total_seconds() >= DURATION * stage.scale, "it did not wait for the Lease"
@@ -137,6 +138,7 @@ async def lose_the_leader(stage, blow):
 
 
 async def test_a_killed_or_frozen_leader_is_replaced_and_does_no_work_when_thawed(midplan_stage):
-    async with asyncio.TaskGroup() as group:  # together, since each waits out a Lease
+    # The cases run together, since each has to wait for a Lease to expire.
+    async with asyncio.TaskGroup() as group:
         for blow in (signal.SIGKILL, signal.SIGSTOP):
             group.create_task(lose_the_leader(midplan_stage, blow))

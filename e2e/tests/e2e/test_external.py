@@ -65,7 +65,10 @@ for count in itertools.count():
 
 
 def job_target(folder, name, script=WORK, restart="Never", operator=None, **keys):
-    """The resource is a Job, so its operator is already installed. `operator` is a mere extra."""
+    """The resource is a Job, whose operator is already installed.
+
+    `operator` is the code of an extra pod that midplan takes for the operator.
+    """
     template = pod(script, "worker", restartPolicy=restart)
     if operator:
         extra = named("v1", "Pod", "operator", spec=pod(["python3", "-c", operator], "op")["spec"])
@@ -105,7 +108,10 @@ def script_target(folder):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
 async def on_context(midplan_stage, tmp_path_factory):
-    """`midplan matrix --context`, through a proxy that lists the writes, beside a look-alike."""
+    """Runs `midplan matrix --context` through a proxy that lists the writes.
+
+    Another namespace has a pod with the workers' label.
+    """
     stage, folder = midplan_stage, tmp_path_factory.mktemp("context")
     writes, result = [], folder / "context.json"
     words = ["matrix", "--target", script_target(folder), "--context", CONTEXT, "--json", result]
@@ -182,7 +188,7 @@ async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(midplan_ex
 
 
 async def test_a_worker_that_finishes_before_it_dies_has_not_survived(midplan_experiment, tmp_path):
-    """It is a bare pod that succeeds when it is told to stop. A finalizer keeps that in sight."""
+    """The worker is a bare pod that succeeds on SIGTERM. A finalizer keeps its status visible."""
     script = "trap 'exit 0' TERM; echo working; sleep 600 & wait"
     body = {"apiVersion": "v1", "kind": "Pod"} | pod(script, "worker", restartPolicy="Never")
     body["metadata"] |= {"name": "demo", "finalizers": ["example.dev/keep"]}

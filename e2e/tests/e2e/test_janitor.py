@@ -15,7 +15,8 @@ async def test_stale_pods_linger_until_the_janitor_removes_those_that_it_safely_
     assert "batch: StalePodDeleted: StaleControllerPodOnReadyNode:" in deleted
     assert "cache: StalePodForceDeleted" in claim
     assert "db: ForceDeleteRefused" in claim
-    assert "db's process is stopped" in claim  # it could have resumed, beside its replacement
+    # The stopped process could have resumed beside its replacement.
+    assert "db's process is stopped" in claim
     # Four deletes in all, so the healthy replacements were not touched.
     for action, count in {"delete": 4, "force-delete": 1, "refuse-force-delete": 1}.items():
         assert f"midplan_janitor_actions_total{{action={action}}} {count}" in results[-1].evidence

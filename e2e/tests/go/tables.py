@@ -19,6 +19,8 @@ from pathlib import Path
 import platformdirs
 import psutil
 
+from midplan.cluster.waiting import poll
+
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[2] / "examples" / "go"
 POLICIES = ("incident", "fail-fast", "keepalive", "hardened")
@@ -99,9 +101,7 @@ class Program:
 
     async def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        async with asyncio.timeout(60):
-            while not self.is_frozen():
-                await asyncio.sleep(0.01)
+        await poll(self.is_frozen, "the worker did not stop", every=0.01)
 
     def is_frozen(self):
         return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED

@@ -1,4 +1,4 @@
-"""The look for leaks, against a cluster that is slower than the time allowed for tidying up."""
+"""The check for leaks, against a cluster that is slower than the time allowed for clean-up."""
 
 import asyncio
 from types import SimpleNamespace

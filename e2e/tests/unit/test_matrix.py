@@ -258,7 +258,8 @@ async def test_a_mistake_of_the_users_still_ends_the_matrix(script):
 
 def test_ctrl_c_keeps_what_had_finished_and_passes_off_nothing_else(script, midplan):
     script(kill="ctrl-c")
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    # A shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     done = midplan("matrix --policy mine.yaml --jobs 1 --fault delete --fault kill --fault evict")
     assert [cell["verdict"] for cell in done.cells] == ["inconclusive", "inconclusive", "recovered"]
     assert done.failures == 2

@@ -91,7 +91,7 @@ def test_what_the_first_release_saved_opens_whole_and_renders(path):
     document = json.loads(path.read_text())
     outcomes = load(path)
     for stored, outcome in zip(document.get("cells", [document]), outcomes, strict=True):
-        del stored["why"]  # it is for people, and may change
+        del stored["why"]  # `why` is for people to read, and its wording may change.
         assert stored.items() <= outcome.to_json().items()
     render_everything(outcomes)
 
