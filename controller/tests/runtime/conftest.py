@@ -17,11 +17,10 @@ class Reply:
     async def read(self):
         return json.dumps(self.body).encode()
 
-    async def iter_any(self):
-        while (event := await self.feed.get()) is not None:
-            if isinstance(event, Exception):
-                raise event
-            yield json.dumps(event).encode() + b"\n"
+    async def readline(self, max_line_length):
+        if isinstance(event := await self.feed.get(), Exception):
+            raise event
+        return b"" if event is None else json.dumps(event).encode() + b"\n"
 
 
 class FakeApi:

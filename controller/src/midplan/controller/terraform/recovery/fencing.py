@@ -59,8 +59,8 @@ class Fencing:
     async def proof(
         self, namespace: str, record: CallRecord, pod: Pod | None, *, force_unlock: bool = False
     ) -> Proof | None:
-        """`pod` is the record's pod, or None if it no longer exists. `force_unlock` means that a person
-        says it has stopped. That is one more sign, and is enough if the runner held no Lease."""
+        """`pod` is the record's pod, or None if it no longer exists. `force_unlock` means that a
+        person says it has stopped. That is one more sign, and enough if it held no Lease."""
         reports = [pod and termination(pod), self._terminated.get(record.pod_uid)]
         if ended := next((r for r in reports if r and r.reason != STATUS_UNKNOWN), None):
             # The API rounds this time down to a whole second.
