@@ -40,7 +40,7 @@ async def test_a_module_is_planned_applied_once_and_destroyed(runner, backend):
     assert applied.summary == "1 added, 0 changed, 0 destroyed"
     assert await runner.apply() == applied
     await runner.logged("call.finished", 2, method="Apply", run_id="run-1", code="OK", attempt=1)
-    assert runner.commands == ["init", "plan", "show", "apply"]
+    assert runner.commands == ["init", "plan", "apply"]
     assert (backend.resources, backend.lock) == ({"echo"}, None)
     assert outputs(await runner.apply(want_outputs=True)) == {"text": "hi"}
 

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from midplan.proto.v1 import runner_pb2 as pb
 
 NOTHING = "0 to add, 0 to change, 0 to destroy"
@@ -59,6 +61,31 @@ async def test_every_action_is_counted_and_keeps_its_released_digest(runner, bac
         "2 added, 1 changed, 3 destroyed, 1 imported, 1 moved, 1 forgotten"
     )
     assert not (await runner.plan("run-2")).has_changes
+
+
+@pytest.mark.parametrize(
+    ("more", "expected", "shows"),
+    [
+        ("", "2 to add, 1 to change, 3 to destroy", 0),
+        ("removed { from = terraform_data.old }", "2 to destroy, 1 to forget", 1),
+        (
+            "moved {\nfrom = terraform_data.old\nto = terraform_data.added\n}",
+            "1 to add, 1 to change, 2 to destroy, 1 to move",
+            1,
+        ),
+        ('import {\nto = terraform_data.added\nid = "abc"\n}', "3 to destroy, 1 to import", 1),
+    ],
+)
+async def test_only_a_plain_plan_is_summarised_without_its_json(
+    runner, backend, more, expected, shows
+):
+    backend.state = state("updated", "replaced", "deleted", "old")
+    module = resource("updated", "input = 1") + resource("replaced", "triggers_replace = 1")
+    await runner.prepare(module + resource("added") + more, backend_hcl=backend.hcl)
+    summary = (await runner.plan()).summary
+    assert summary.endswith(expected)
+    assert runner.commands.count("show") == shows
+    assert (await runner.plan("run-2", describe=True)).summary == summary
 
 
 async def test_an_action_that_touches_no_resource_is_still_a_change(runner, backend):

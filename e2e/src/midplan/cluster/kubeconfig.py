@@ -1,5 +1,6 @@
 """Writes the local cluster's kubeconfigs, and reads the contexts of a user's."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +13,10 @@ CONTEXT = "midplan-local"
 
 
 def render_kubeconfig(cluster: Mapping[str, str], user: Mapping[str, str], namespace: str) -> str:
+    """The text is JSON, which is valid YAML, and which a runner can read with no slow import."""
     name = CONTEXT
     context = {"cluster": name, "user": name, "namespace": namespace}
-    return yaml.safe_dump(
+    return json.dumps(
         {
             "apiVersion": "v1",
             "kind": "Config",
@@ -22,7 +24,8 @@ def render_kubeconfig(cluster: Mapping[str, str], user: Mapping[str, str], names
             "users": [{"name": name, "user": dict(user)}],
             "contexts": [{"name": name, "context": context}],
             "current-context": name,
-        }
+        },
+        indent=2,
     )
 
 

@@ -66,7 +66,7 @@ def find_api_server(env: Mapping[str, str]) -> ApiServer | None:
         else:
             server = _from_kubeconfig(Path(env["KUBECONFIG"]))
         return server if server.token.is_file() else None
-    except (ImportError, LookupError, OSError, TypeError, ValueError):
+    except (LookupError, OSError, TypeError, ValueError):
         return None
 
 
@@ -75,12 +75,7 @@ def _from_kubeconfig(path: Path) -> ApiServer:
 
     Under a real kubelet this is never read: there, KUBECONFIG may be for some other cluster.
     """
-    import yaml  # The runner's image lacks this package, and never comes here.
-
-    try:
-        config = yaml.safe_load(path.read_text())
-    except yaml.YAMLError:
-        raise ValueError(f"{path} is not YAML") from None
+    config = json.loads(path.read_text())  # The node agent writes it as JSON.
     ((cluster,), (user,)) = config["clusters"], config["users"]
     url = urlsplit(cluster["cluster"]["server"])
     authority, token = cluster["cluster"]["certificate-authority"], user["user"]["tokenFile"]

@@ -53,7 +53,10 @@ class CommandOutput:
         self.command = command
         self.status = 0
         self.stdout = bytearray()
-        self.has_summary = False
+        self.summary: dict[str, Any] | None = None
+        """A plan's counts of resources, under keys such as add, change and remove."""
+        self.only_plain_changes = True
+        """Whether each planned change is to create, update, replace or delete, and no more."""
         self.tofu_version = ""
         self._redactor = redactor
         self._capture = capture
@@ -169,7 +172,9 @@ class CommandOutput:
             if event.get("type") == "version":
                 self.tofu_version = event["tofu"]
             if event.get("type") == "change_summary":
-                self.has_summary = True
+                self.summary = event["changes"]
+            if event.get("type") == "planned_change" and not _is_plain(event["change"]):
+                self.only_plain_changes = False
             # The other fields can hold the values of outputs, or a whole state.
             line = event["@message"]
             # init reports some errors as a bare message, with no diagnostic.
@@ -188,6 +193,11 @@ def _event(line: str) -> dict[str, Any] | None:
     except ValueError:
         return None
     return event if isinstance(event, dict) and "@message" in event else None
+
+
+def _is_plain(change: dict[str, Any]) -> bool:
+    moved_or_imported = "previous_resource" in change or "importing" in change
+    return change["action"] in ("create", "update", "replace", "delete") and not moved_or_imported
 
 
 def _diagnostic(fields: dict[str, Any]) -> Diagnostic:

@@ -25,11 +25,7 @@ def summarize(plan: Json) -> Changes:
     actions = Counter(action for each in resources for action in each["change"]["actions"])
     imports = sum("importing" in each["change"] for each in resources)
     moves = sum("previous_address" in each for each in resources)
-    counts = [
-        (actions["create"], "to add", "added"),
-        (actions["update"], "to change", "changed"),
-        (actions["delete"], "to destroy", "destroyed"),
-    ]
+    counts = _usual_counts(actions["create"], actions["update"], actions["delete"])
     optional = [
         (imports, "to import", "imported"),
         (moves, "to move", "moved"),
@@ -43,8 +39,28 @@ def summarize(plan: Json) -> Changes:
             (len(outputs), f"{noun} to change", f"{noun} changed"),
         ]
     counts += [row for row in optional if row[0]]
+    return _changes(counts, has_changes=bool(resources or outputs))
+
+
+def summarize_counts(summary: Json) -> Changes | None:
+    """Reads the summary that `tofu plan -json` prints. Returns None if that may not be all."""
+    counts = summary["add"], summary["change"], summary["remove"]
+    if summary.get("forget") or not any(counts):
+        return None
+    return _changes(_usual_counts(*counts), has_changes=True)
+
+
+def _usual_counts(add: int, change: int, destroy: int) -> list[tuple[int, str, str]]:
+    return [
+        (add, "to add", "added"),
+        (change, "to change", "changed"),
+        (destroy, "to destroy", "destroyed"),
+    ]
+
+
+def _changes(counts: list[tuple[int, str, str]], *, has_changes: bool) -> Changes:
     return Changes(
-        any=bool(resources or outputs),
+        any=has_changes,
         planned=", ".join(f"{count} {future}" for count, future, _ in counts),
         applied=", ".join(f"{count} {past}" for count, _, past in counts),
     )

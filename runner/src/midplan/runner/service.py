@@ -77,9 +77,11 @@ class Runner(RunnerServicer):
             if request.run_id in self._applies:
                 raise out_of_order("that run ID has been applied. Plan under a new one")
             self._saved_plan = None
-            has_actions = await tofu.plan(request)
-            plan = await tofu.plan_as_json() if has_actions or request.describe else {}
-            changes = summarize(plan)
+            changes, plan = await tofu.plan(request), {}
+            # The JSON costs another tofu process, which starts every provider again.
+            if changes is None or request.describe:
+                plan = await tofu.plan_as_json()
+                changes = summarize(plan)
             reply = pb.PlanReply(has_changes=changes.any, summary=changes.planned)
             if request.describe:
                 reply.MergeFrom(await _describe(tofu, plan, as_json=request.readable_as_json))

@@ -17,7 +17,7 @@ from midplan.runner.command_output import CommandOutput
 from midplan.runner.failures import FailureError
 from midplan.runner.jobs import in_thread
 from midplan.runner.lease import Lease
-from midplan.runner.plan import Json
+from midplan.runner.plan import Changes, Json, summarize, summarize_counts
 from midplan.runner.process import STDOUT, run_process
 from midplan.runner.redaction import Redactor
 from midplan.runner.work_dir import WorkDir
@@ -97,8 +97,8 @@ class Tofu:
             _check(await self._run("workspace select", "-or-create", request.workspace))
         return replace(self, version=result.tofu_version)
 
-    async def plan(self, request: PlanRequest) -> bool:
-        """Saves a plan, and returns whether tofu found anything to do."""
+    async def plan(self, request: PlanRequest) -> Changes | None:
+        """Saves a plan. Returns its changes, or None if only the plan's JSON can tell them."""
         flags = ["-json", "-detailed-exitcode", f"-out={self.files.plan}"]
         flags.append(f"-lock-timeout={round(request.lock_timeout_seconds * 1000)}ms")
         flags += [f"-target={address}" for address in request.targets]
@@ -108,10 +108,10 @@ class Tofu:
             flags.append("-lock=false")
         result = await self._run("plan", *flags)
         # A Go program that crashes also exits with 2, but it prints no summary first.
-        if result.status == _EXIT_HAS_CHANGES and result.has_summary:
-            return True
+        if result.status == _EXIT_HAS_CHANGES and result.summary:
+            return summarize_counts(result.summary) if result.only_plain_changes else None
         _check(result)
-        return False
+        return summarize({})
 
     async def apply(self, parallelism: int, stopping: asyncio.Event) -> CommandOutput:
         flags = ["-json", _NO_WAIT]

@@ -7,8 +7,9 @@ serviceConfig:
       waitForReady: false
       retryPolicy:
         maxAttempts: 4
-        initialBackoff: 0.01s
-        maxBackoff: 0.01s
+        # A call to a dead pod fails only after every back-off, so they are as short as can be.
+        initialBackoff: 0.001s
+        maxBackoff: 0.001s
         backoffMultiplier: 1
         retryableStatusCodes: [UNAVAILABLE]
     # A method's entry inherits nothing, so gRPC never sends an Apply twice.
