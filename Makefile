@@ -63,4 +63,5 @@ $(READY): pyproject.toml constraints.txt
 	@echo "Installing into .venv (about a minute, once)" >&2
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@$(BIN)/python -m compileall -q proto controller/src runner/src e2e/src
 	@touch $@

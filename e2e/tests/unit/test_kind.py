@@ -13,7 +13,7 @@ import pytest
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.interface import Unsupported
-from midplan.cluster.kind import locks, preflight
+from midplan.cluster.kind import images, locks, preflight
 from midplan.cluster.kind.images import holds, provide
 from midplan.cluster.kind.node import NodeContainer, state_in
 from midplan.cluster.kind.preflight import Route, find_route
@@ -54,6 +54,7 @@ class Programs:
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(locks, "FOLDER", tmp_path)
     return Programs(tmp_path)
 
@@ -273,6 +274,25 @@ async def test_a_runner_image_that_was_built_for_another_tofu_is_replaced(progra
     await provide(programs.tools, [NodeContainer("worker", programs.tools)], runner, version)
     assert built.read_text() == f"sha256:{version}\n"
     assert len(programs.calls("kind load")) == loads
+
+
+async def test_an_image_is_built_again_only_if_its_inputs_or_its_id_have_changed(
+    programs, monkeypatch
+):
+    image_id, runner = programs.folder / "id", {"runner:dev": DOCKERFILES["midplan-runner:dev"]}
+    image_id.write_text("first\n")
+    programs.add("docker", {"image inspect": f"read id <{image_id}; echo $id"})
+
+    async def builds(version="1.11.5"):
+        before = len(programs.calls("docker build"))
+        await provide(programs.tools, [], runner, version)
+        return len(programs.calls("docker build")) - before
+
+    assert [await builds(), await builds()] == [1, 0]
+    image_id.write_text("someone-elses\n")
+    assert [await builds(), await builds()] == [1, 0]
+    monkeypatch.setitem(images._PACKAGES, "runner/src/midplan", [])
+    assert [await builds(), await builds(), await builds("1.9.1")] == [1, 0, 1]
 
 
 class LoopbackNode:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from midplan.base.errors import MidplanError
 from midplan.cluster.discovery import all_served
 from midplan.cluster.waiting import poll
-from midplan.kube import Client, Key, NotFound, Object, Selection
+from midplan.kube import Client, Json, Key, NotFound, Object, Selection
 from midplan.kube.resources import NAMESPACES
 
 MANAGED_BY_LABEL = {"app.kubernetes.io/managed-by": "midplan-testbed"}
@@ -33,9 +33,16 @@ async def new_namespace(kube: Client, prefix: str, pod_security: str | None) -> 
             await kube.delete(NAMESPACES, Key("", name))
 
 
-async def remove_our_namespaces(kube: Client, say: Callable[[str], None]) -> None:
-    """Deletes all of the testbed's namespaces, and with them the objects that they own."""
-    if found := (await kube.list(NAMESPACES, _SELECTION)).items:
+async def remove_our_namespaces(
+    kube: Client, say: Callable[[str], None], *, always_wait: bool
+) -> None:
+    """Deletes all of the testbed's namespaces, and with them the objects that they own.
+
+    Without `always_wait`, it returns at once if they are all going by themselves.
+    """
+    found = (await kube.list(NAMESPACES, _SELECTION)).items
+    going = all(Object.model_validate(each).deleting and not _is_held(each) for each in found)
+    if found and (always_wait or not going):
         say(f"Waiting for {len(found)} of midplan's namespaces to go")
         await remove_namespaces(kube, {Key.of(namespace).name for namespace in found})
 
@@ -47,15 +54,18 @@ async def remove_namespaces(kube: Client, names: Collection[str]) -> None:
         ours = (await kube.list(NAMESPACES, _SELECTION)).items
         remaining = [namespace for namespace in ours if Key.of(namespace).name in names]
         for namespace in remaining:
-            conditions = namespace["status"].get("conditions", [])
-            held = {"type": "NamespaceFinalizersRemaining", "status": "True"}
             if not Object.model_validate(namespace).deleting:
                 await kube.delete(NAMESPACES, Key.of(namespace))
-            elif any(held.items() <= condition.items() for condition in conditions):
+            elif _is_held(namespace):
                 await _remove_finalizers(kube, Key.of(namespace).name)
         return not remaining
 
     await poll(all_gone, "midplan's namespaces were not gone", every=0.5)
+
+
+def _is_held(namespace: Json) -> bool:
+    held = {"type": "NamespaceFinalizersRemaining", "status": "True"}
+    return any(held.items() <= each.items() for each in namespace["status"].get("conditions", []))
 
 
 async def _remove_finalizers(kube: Client, namespace: str) -> None:

@@ -1,9 +1,12 @@
 """Builds images, from a checkout or from an installed wheel, and loads them into kind's nodes."""
 
+import hashlib
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import platformdirs
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.kind import NAME
@@ -73,13 +76,22 @@ async def pull_tofu(tools: Tools, version: str) -> None:
 async def provide(
     tools: Tools, nodes: Sequence[NodeContainer], dockerfiles: Mapping[str, str], tofu_version: str
 ) -> None:
-    """Builds and loads midplan's own images, from the code that is running."""
+    """Builds and loads midplan's own images from the running code, unless they are up to date."""
     version = "--build-arg", f"MIDPLAN_TOFU_VERSION={tofu_version}"
     with tempfile.TemporaryDirectory(prefix="midplan-build-") as context:
         assemble_context(Path(context))
+        files = sorted(path for path in Path(context).rglob("*") if path.is_file())
+        code = [(str(path.relative_to(context)), path.read_bytes()) for path in files]
         # The images are built in turn, so that the second reuses the layers of the first.
-        for image, dockerfile in dockerfiles.items():
-            await build(tools, image, *version, "--file", project_file(dockerfile), context)
+        for image, name in dockerfiles.items():
+            dockerfile = project_file(name)
+            inputs = hashlib.sha256(repr((code, dockerfile.read_bytes(), version)).encode())
+            # This file records what the image was last built from, and the ID that it got.
+            record = platformdirs.user_cache_path("midplan", ensure_exists=True) / f"{image}.built"
+            built = f"{inputs.hexdigest()} {await _image_id(tools, image)}"
+            if not record.exists() or record.read_text() != built:
+                await build(tools, image, *version, "--file", dockerfile, context)
+                record.write_text(f"{inputs.hexdigest()} {await _image_id(tools, image)}")
     await load(tools, nodes, list(dockerfiles))
 
 
@@ -89,11 +101,14 @@ async def build(tools: Tools, image: str, *arguments: str | Path) -> None:
 
 
 async def in_docker(tools: Tools, image: str) -> bool:
+    return await _image_id(tools, image) is not None
+
+
+async def _image_id(tools: Tools, image: str) -> str | None:
     try:
-        await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", image)
+        return (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", image)).strip()
     except ToolFailed:
-        return False
-    return True
+        return None
 
 
 async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[str]) -> None:

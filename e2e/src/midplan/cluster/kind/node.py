@@ -36,6 +36,7 @@ done
 """
 # Every rule of ours has a comment that starts with this word.
 _OUR_RULE = "midplan"
+_RESUME_PROCESSES = "pkill -CONT -x 'etcd|kubelet'"
 _DELETE_RULES = """
 rules=$(iptables --wait --list-rules FORWARD) || exit
 echo "$rules" | grep -F -e "$1" | sed 's/^-A/--delete/' | xargs -r -L 1 iptables --wait
@@ -105,8 +106,7 @@ class NodeContainer:
         finally:
             await self.delete_rules(comment)
 
-    async def delete_rules(self, comment: str = _OUR_RULE) -> None:
-        """Deletes the rules whose comment starts with `comment`: by default, all of midplan's."""
+    async def delete_rules(self, comment: str) -> None:
         await self.run("sh", "-c", _DELETE_RULES, "sh", comment)
 
     async def resume(self) -> None:
@@ -117,8 +117,7 @@ class NodeContainer:
     async def undo_faults(self) -> None:
         """Undoes what a run may have done to this node, without the API server's help."""
         await self.resume()
-        await self.delete_rules()
-        await self.run("sh", "-c", "pkill -CONT -x 'etcd|kubelet' || true")
+        await self.run("sh", "-c", _RESUME_PROCESSES + _DELETE_RULES, "sh", _OUR_RULE)
 
     async def _inspect(self, template: str) -> str:
         return await self.tools.run("docker", "container", "inspect", "-f", template, self.name)

@@ -59,22 +59,25 @@ async def kind_cluster(
             # A wrong version should fail before the minutes that it takes to create a cluster.
             await images.pull_tofu(tools, tofu_version)
         deletion = await stack.enter_async_context(AsyncExitStack())
-        created = owner and not await _reuse(tools, keep)
+        nodes = await find_nodes(tools)
+        created = owner and not await _reuse(tools, nodes, keep)
         if created:
-            deletion.push_async_callback(_run_shielded, delete_cluster, tools)
+            deletion.push_async_callback(lambda: _run_shielded(delete_cluster(tools)))
             try:
                 await _create(tools)
             except ToolFailed as error:
                 # kind has cleaned up already, or the cluster of that name is someone else's.
                 deletion.pop_all()
                 raise KindUnusable(f"it could not create a cluster.\n{error}") from None
-        try:
             nodes = await find_nodes(tools)
+        try:
             config = await tools.run("kind", "get", "kubeconfig", "--name", NAME)
             tools.kubeconfig.write_text(config)
             kube = await stack.enter_async_context(connect(tools.kubeconfig, timeout=30 * scale))
             if owner:
-                await clear_leftovers(nodes, kube, say)
+                # A target's namespaces may have fixed names, unlike the reference's. So only a run
+                # of the reference can start while earlier ones are still terminating.
+                await clear_leftovers(nodes, kube, say, always_wait=not dockerfiles)
         except MidplanError as error:
             advice = "" if created else f"\nTo start afresh, run: {_DELETE}"
             raise MidplanError(f"{error}{advice}") from None
@@ -89,8 +92,12 @@ async def kind_cluster(
                 deletion.pop_all()
             if keep and created:
                 stack.callback(say, f"Kept the kind cluster {NAME}. To remove it: {_DELETE}")
+
+            async def clean_up(error: type[BaseException] | None, *_: object) -> None:
+                await _run_shielded(clear_leftovers(nodes, kube, say, always_wait=bool(error)))
+
             if keep or not created:
-                stack.push_async_callback(_run_shielded, clear_leftovers, nodes, kube, say)
+                stack.push_async_exit(clean_up)
         yield KindCluster(tools, nodes, route, kube, created=created)
 
 
@@ -99,9 +106,9 @@ async def delete_cluster(tools: Tools) -> None:
     await tools.run(*_DELETE.split(), timeout=_DELETE_TIMEOUT)
 
 
-async def _reuse(tools: Tools, keep: bool) -> bool:
+async def _reuse(tools: Tools, nodes: Sequence[NodeContainer], keep: bool) -> bool:
     """Whether there is a cluster to reuse. One that a killed run left is deleted instead."""
-    if not (nodes := await find_nodes(tools)):
+    if not nodes:
         return False
     if not keep and CREATED_MARK in await nodes[0].mounts():
         await nodes[0].resume()
@@ -113,11 +120,9 @@ async def _reuse(tools: Tools, keep: bool) -> bool:
     return True
 
 
-async def _run_shielded(
-    clean_up: Callable[..., Coroutine[Any, Any, None]], *arguments: Any
-) -> None:
+async def _run_shielded(clean_up: Coroutine[Any, Any, None]) -> None:
     """Runs the clean-up to its end, even if a first Ctrl-C or SIGTERM arrives meanwhile."""
-    task = asyncio.create_task(clean_up(*arguments))
+    task = asyncio.create_task(clean_up)
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:
@@ -144,7 +149,7 @@ async def find_nodes(tools: Tools) -> list[NodeContainer]:
 
 
 async def clear_leftovers(
-    nodes: Sequence[NodeContainer], kube: Client, say: Callable[[str], None]
+    nodes: Sequence[NodeContainer], kube: Client, say: Callable[[str], None], *, always_wait: bool
 ) -> None:
     """Undoes every fault, waits for the nodes to be Ready, and removes midplan's namespaces."""
     # The faults are undone first, since the API server cannot answer while etcd is frozen.
@@ -165,4 +170,4 @@ async def clear_leftovers(
     if spare := await find_spare(by_name, kube):
         await spare.reset()
     await undo_placements(kube)
-    await remove_our_namespaces(kube, say)
+    await remove_our_namespaces(kube, say, always_wait=always_wait)
