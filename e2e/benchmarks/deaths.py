@@ -10,6 +10,7 @@ from datetime import datetime
 import grpc
 from figure import Figure
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from usage import pid_of
 
 from midplan.controller import policies
 from midplan.controller.terraform.prerequisites.certificates import Certificates
@@ -24,13 +25,13 @@ async def kills(stage: Stage, rounds: int) -> list[Figure]:
     again = Figure("kill to the next Plan running", "a new object's first Plan", "s", 1.75)
     for policy in "fail-fast", "hardened":
         failed = Figure(
-            f"kill to the call failing, {policy}", "bare client", "ms", 50, additive=True
+            f"kill to the call failing, {policy}", "bare client", "ms", 10, additive=True
         )
         async with open_reference(stage, "kill", Setup(policies.resolve(policy))) as sandbox:
             await sandbox.leader()
             for number in range(3 * rounds):
                 name = f"o{number}"
-                pod, first_plan = await _held_in_plan(sandbox, name)
+                pod, first_plan = await held_in_plan(sandbox, name)
                 hold = sandbox.witness.hold(name, "plan")
                 killed, bare_failed = await _kill_under_a_bare_call(sandbox, pod)
                 await sandbox.reached(hold)
@@ -38,7 +39,7 @@ async def kills(stage: Stage, rounds: int) -> list[Figure]:
                     again.add(time.time() - killed, first_plan)
                 hold.release()
                 failed.add(
-                    1000 * (await _lost_at(sandbox, name) - killed), 1000 * (bare_failed - killed)
+                    1000 * (await lost_at(sandbox, name) - killed), 1000 * (bare_failed - killed)
                 )
         figures.append(failed)
     return [*figures, again]
@@ -50,17 +51,17 @@ async def silence(stage: Stage, rounds: int) -> list[Figure]:
         keepalive = sandbox.policy.keepalive
         assert keepalive
         for number in range(rounds):
-            pod, _ = await _held_in_plan(sandbox, f"o{number}")
+            pod, _ = await held_in_plan(sandbox, f"o{number}")
             # Each round freezes the runner at a different moment between two pings.
             await asyncio.sleep((3 + number / rounds) * keepalive.time)
             frozen = time.time()
             await sandbox.cluster.signal(pod, signal.SIGSTOP, everything=True)
             floor = keepalive.time + keepalive.timeout + sandbox.policy.connect_timeout
-            figure.add(await _lost_at(sandbox, f"o{number}") - frozen, floor)
+            figure.add(await lost_at(sandbox, f"o{number}") - frozen, floor)
     return [figure]
 
 
-async def _held_in_plan(sandbox: ReferenceSandbox, name: str) -> tuple[Pod, float]:
+async def held_in_plan(sandbox: ReferenceSandbox, name: str) -> tuple[Pod, float]:
     hold, began = sandbox.witness.hold(name, "plan"), time.time()
     await sandbox.create(name)
     await sandbox.reached(hold)
@@ -82,14 +83,14 @@ async def _kill_under_a_bare_call(sandbox: ReferenceSandbox, pod: Pod) -> tuple[
         )
         await call.read()
         # The signal is sent directly, because `cluster.signal` would first look the process up.
-        pid = int(pod.status.container_statuses[0].container_id.removeprefix("process://"))
+        pid = pid_of(pod)
         killed = time.time()
         os.kill(pid, signal.SIGKILL)
         assert await call.code() == grpc.StatusCode.UNAVAILABLE
         return killed, time.time()
 
 
-async def _lost_at(sandbox: ReferenceSandbox, name: str) -> float:
+async def lost_at(sandbox: ReferenceSandbox, name: str) -> float:
     """Returns when the controller logged RunnerLost, by the clock that it shares with us.
 
     The log is read after the object has recovered.

@@ -1,5 +1,6 @@
 """A measured figure beside its baseline."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -14,6 +15,8 @@ class Figure:
     additive: bool = False
     ours: list[float] = field(default_factory=list)
     baseline: list[float] = field(default_factory=list)
+    profile: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Samples, in milliseconds, of the steps that make up the figure."""
 
     def add(self, ours: float, baseline: float) -> None:
         self.ours.append(ours)
@@ -29,7 +32,7 @@ class Figure:
         return self.target is None or self.result <= self.target
 
     def row(self) -> list[str]:
-        shown = f"{{:+.0f}} {self.unit}" if self.additive else "{:.2f}x"
+        shown = f"{{:+.1f}} {self.unit}" if self.additive else "{:.2f}x"
         target = "-" if self.target is None else shown.format(self.target)
         return [
             self.name,
@@ -39,8 +42,11 @@ class Figure:
             target + ("" if self.met else ", MISSED"),
         ]
 
+    def profile_rows(self) -> list[list[str]]:
+        return [[step, f"{median(samples):.0f}"] for step, samples in self.profile.items()]
+
     def _spread(self, samples: list[float]) -> str:
         low, middle, high = (
             f"{float(f'{x:.3g}'):g}" for x in (min(samples), median(samples), max(samples))
         )
-        return f"{middle} {self.unit} ({low} to {high})"
+        return f"{middle} {self.unit}" + (f" ({low} to {high})" if low != high else "")

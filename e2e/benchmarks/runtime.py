@@ -2,17 +2,15 @@
 
 import asyncio
 import os
-import re
 import secrets
 import sys
 import time
 from contextlib import AsyncExitStack
 from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
+from statistics import mean, median
 
-import psutil
 from figure import Figure
+from usage import Cost, cost_of
 
 from midplan.kube import Json, Key, Resource, Selection
 from midplan.runtime import Change, Informer
@@ -21,12 +19,6 @@ from midplan.testbed.stage import Stage, running
 
 WIDGETS = Resource("bench.midplan.dev/v1", "Widget", "widgets")
 PROGRAMS = Path(__file__).parent / "programs"
-
-
-class Cost(NamedTuple):
-    cpu: float
-    memory: float
-    time: float
 
 
 async def queue_operations(_: Stage, rounds: int) -> list[Figure]:
@@ -68,7 +60,8 @@ async def against_kopf(stage: Stage, rounds: int) -> list[Figure]:
     kinds = [("CPU", "s", 1 / 3), ("peak RSS", "MiB", 1 / 2), ("time", "s", 0.7)]
     to_kopf = [Figure(f"{job}: {what}", "kopf", unit, target) for what, unit, target in kinds]
     to_bare = [Figure(f"{job}: {what}", "bare loop", unit, None) for what, unit, _ in kinds]
-    growth = Figure("10,000 status writes: CPU an object", "1,000", "ms", 1.2)
+    to_bare[0].target = 1.4
+    large = Figure("10,000 status writes: CPU", "bare loop", "s", 1.4)
     # The namespaces stay until the end, since deleting them would load the API server.
     async with AsyncExitStack() as stack:
         for _ in range(rounds):
@@ -82,9 +75,16 @@ async def against_kopf(stage: Stage, rounds: int) -> list[Figure]:
                     figure.add(mine, other)
         namespace = await stack.enter_async_context(stage.namespace("widgets"))
         await _populate(stage, namespace, 10_000)
-        for small in to_kopf[0].ours:
-            growth.add((await _run(stage, "ours", namespace)).cpu / 10, small)
-    return [*to_kopf, *to_bare, growth]
+        for _ in range(rounds):
+            large.add(*[(await _run(stage, p, namespace)).cpu for p in ("ours", "bare")])
+    # Two sizes are enough to tell the cost of starting from the cost of a write.
+    small = to_bare[0]
+    sizes = {"midplan": (small.ours, large.ours), "bare loop": (small.baseline, large.baseline)}
+    for who, (few, many) in sizes.items():
+        writes = (median(many) - median(few)) / 9
+        small.profile[f"{who}: starting"].append(1000 * (median(few) - writes))
+        small.profile[f"{who}: the writes"].append(1000 * writes)
+    return [*to_kopf, *to_bare, large]
 
 
 async def _populate(stage: Stage, namespace: str, count: int) -> None:
@@ -121,9 +121,7 @@ async def _run(stage: Stage, program: str, namespace: str) -> Cost:
         process = await asyncio.create_subprocess_exec(*command, env=env)
         try:
             await converged.wait()
-            took, times = time.monotonic() - began, psutil.Process(process.pid).cpu_times()
-            peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            return Cost(times.user + times.system, int(peak[0]) / 1024, took)
+            return cost_of(process.pid, time.monotonic() - began)
         finally:
             process.terminate()
             await process.wait()
