@@ -4,6 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 PROTO := proto/midplan/proto/v1/runner.proto
 MINIMAL := examples/minimal
+UNIT := controller/tests runner/tests e2e/tests/unit
+CLUSTERED := e2e/tests/cluster e2e/tests/e2e examples
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto -I$(MINIMAL) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(2)
 
@@ -15,16 +17,17 @@ help: ## List the targets
 demo: $(READY) ## Show the wedge and the cure side by side
 	@$(BIN)/midplan demo
 
-test: lint unit go clustered ## Run every check and test that needs no Docker
+test: lint ## Run every check and test that needs no Docker
+	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py $(UNIT) $(CLUSTERED) e2e/tests/go $(ARGS)
 
 unit: $(READY) ## Run the tests that need no cluster
-	$(BIN)/pytest -q controller/tests runner/tests e2e/tests/unit
+	$(BIN)/pytest -q $(UNIT)
 
 go: $(READY) ## Run the Go example against real faults. On Debian it fetches Go itself
 	$(BIN)/pytest -q -rs e2e/tests/go
 
 clustered: $(READY)
-	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py e2e/tests/cluster e2e/tests/e2e examples
+	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py $(CLUSTERED)
 
 e2e: $(READY) ## Run the e2e tests, on kind if it works. MIDPLAN_* names one experiment; ARGS go to pytest
 	@$(BIN)/python e2e/run.py $(ARGS)

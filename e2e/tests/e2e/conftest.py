@@ -14,10 +14,17 @@ from midplan.testbed.reference.sandbox import Setup, open_reference
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Sorts the tests into three lanes of about the same length. Each lane is one process."""
+    """Sorts the tests into lanes of about the same length. Each lane is one process.
+
+    Three lanes with a cluster keep two cores busy, and more would starve the pods under test.
+    """
     for item in items:
         mostly_waits = item.get_closest_marker("spare_node") or item.path.stem == "test_external"
-        if mostly_waits or item.path.parent != Path(__file__).parent:
+        if item.path.parent.name in ("unit", "go") or item.nodeid.startswith(
+            ("controller", "runner")
+        ):
+            lane = "no-cluster"
+        elif mostly_waits or item.path.parent != Path(__file__).parent:
             lane = "waiting"
         else:
             lane = "heavy" if item.get_closest_marker("heavy") else "light"
