@@ -4,6 +4,10 @@ The answers of grpc-go are those of its version 1.83.1, given each config throug
 The answers of gRPC core are checked against the installed grpcio on every run.
 """
 
+import json
+import socket
+
+import grpc
 import pytest
 
 from midplan.lint.clients import accepted_by
@@ -48,7 +52,7 @@ MENDED = [
     (throttle(maxTokens=10.0), GO, Kind.SPELLING, throttle()),
     (throttle(maxTokens=10.5), GO, Kind.CLIENTS_DIFFER, throttle(maxTokens=11)),
     (throttle(maxTokens=0.001), GO, Kind.CLIENTS_DIFFER, throttle(maxTokens=1)),
-    (retry(maxBackoff="0.0001s"), GO, Kind.CLIENTS_DIFFER, retry(maxBackoff="0.001s")),
+    (retry(maxBackoff="0.0001s"), GO, Kind.CLIENTS_DIFFER, retry(maxBackoff="0.002s")),
     (
         entry(maxRequestMessageBytes=2**32),
         GO,
@@ -89,7 +93,7 @@ INVALID = [
     ({"methodConfig": [None]}, GO),
 ]
 RIGHT = [
-    retry(backoffMultiplier=0.0001),
+    retry(backoffMultiplier=0.5),
     retry(backoffMultiplier=1e22),
     throttle(maxTokens=1000, tokenRatio=1001),
     entry(timeout="315576000000s"),
@@ -166,3 +170,32 @@ def test_a_setting_that_grpc_go_may_lack_gets_a_note(key, value, phrase):
     (note,) = (finding for finding in lint_config({key: value})[1] if finding.path == (key,))
     assert not note.hazard
     assert phrase in note.message
+
+
+async def codes_from_a_closed_port(config, deadline):
+    options = [("grpc.service_config", json.dumps(config)), ("grpc.enable_http_proxy", 0)]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        async with grpc.aio.insecure_channel(address, options) as channel:
+            get = channel.unary_unary("/shop.Cart/Get")
+            calls = [get(b"", timeout=deadline) for _ in range(50)]
+            return {(await call.code()).name for call in calls}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        retry(initialBackoff="0.001s"),
+        retry(maxBackoff="0.0019s"),
+        retry(initialBackoff="0.005s", backoffMultiplier=0.65),
+    ],
+)
+async def test_a_back_off_under_2_ms_loses_the_retry_in_core_and_is_a_hazard(config):
+    assert accepted_by(config) == BOTH
+    assert "DEADLINE_EXCEEDED" in await codes_from_a_closed_port(config, 1)
+    assert [hazard.kind for hazard in hazards(config)] == [Kind.CLIENTS_DIFFER]
+    assert not hazards(config, Client.GO)
+    corrected, _ = lint_config(config)
+    assert not hazards(corrected)
+    assert await codes_from_a_closed_port(corrected, 60) == {"UNAVAILABLE"}

@@ -348,7 +348,7 @@ async def test_a_rotated_token_is_picked_up_without_a_restart(sandbox, tmp_path)
     await sandbox.put("a")
     old, new = await reader_token(sandbox, "old"), await reader_token(sandbox, "new")
     (token := tmp_path / "token").write_text(old)
-    config = sandbox.proxy.kubeconfig_text("FILE").replace("token: FILE", f"tokenFile: {token}")
+    config = sandbox.proxy.kubeconfig_text(str(token)).replace('"token":', '"tokenFile":')
     (kubeconfig := tmp_path / "kubeconfig").write_text(config)
 
     async with connect(kubeconfig) as kube, connect(kubeconfig) as scout:

@@ -1,13 +1,13 @@
 """A sign of death counts only once the runner's Lease has run out, and outages end no Apply."""
 
 import asyncio
+import json
 import signal
 import time
 from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import pytest
-import yaml
 
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.cluster.interface import SPARE
@@ -28,10 +28,10 @@ async def behind(sandbox, proxy, name):
     url = urlsplit(
         proxy.url.replace(sandbox.cluster.host_address, sandbox.cluster.advertised_address)
     )
-    config = yaml.safe_load(proxy.kubeconfig.read_text())
+    config = json.loads(proxy.kubeconfig.read_text())
     config["clusters"][0]["cluster"] = {"server": url.geturl(), "certificate-authority": "ca.crt"}
     config["users"][0]["user"] = {"tokenFile": "token"}
-    files = {"ca.crt": proxy.authority.decode(), "kubeconfig": yaml.safe_dump(config)}
+    files = {"ca.crt": proxy.authority.decode(), "kubeconfig": json.dumps(config)}
     await sandbox.put(CONFIG_MAPS, f"{name}-proxy", data=files)
     env = {"KUBECONFIG": f"{ACCOUNT}/kubeconfig"}
     if sandbox.cluster.name != "local":  # whose pods have no such variables to replace

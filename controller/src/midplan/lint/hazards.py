@@ -5,12 +5,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from midplan.base.documents import KeyPath
 from midplan.link.policy import Keepalive, Policy
 from midplan.lint.clients import go_notes, name_clients
 from midplan.lint.findings import Client, Finding, Kind, Service
+from midplan.lint.schema import SHORTEST_BACKOFF
 from midplan.lint.service_config import (
     Config,
     Name,
@@ -38,7 +40,7 @@ def lint_config(
     With no `client`, the config has to work in all of them.
     """
     config, found, paths = repair_and_locate(raw, services, exhaustive)
-    findings = list(name_clients(found, client))
+    findings = list(name_clients([*found, *_fix_backoffs(config, paths)], client))
     for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
         findings += _fix_waiting(entry, path, bounded="timeout" in entry)
     notes = [*go_notes(config), *_config_notes(config)]
@@ -50,7 +52,7 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
     """No code adds guards to a Policy, so a guard that the Policy lacks is a hazard."""
     config, found, paths = repair_and_locate(policy.service_config, [service], exhaustive=True)
     # Only grpcio ever reads a Policy.
-    found = list(name_clients(found, Client.CORE))
+    found = list(name_clients([*found, *_fix_backoffs(config, paths)], Client.CORE))
     deadlines, misnamed = repair_deadlines(policy.deadlines, service)
     entries = {
         method: entry_for(config, service.name, method)
@@ -101,6 +103,32 @@ def _fix_waiting(entry: Config, path: KeyPath, *, bounded: bool) -> Iterator[Fin
         f"{call} until the worker returns, and no deadline ends the wait. Set it to false.",
         cause=(*path, "waitForReady"),
     )
+
+
+def _fix_backoffs(config: Config, paths: Sequence[KeyPath]) -> Iterator[Finding]:
+    for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
+        if not (retry := entry.get("retryPolicy")):
+            continue
+        shortest, last = _milliseconds(SHORTEST_BACKOFF), _milliseconds(retry["initialBackoff"])
+        for _ in range(retry["maxAttempts"] - 2):
+            last = int(last * min(1, retry["backoffMultiplier"]))
+        if min(last, _milliseconds(retry["maxBackoff"])) >= shortest:
+            continue
+        for key in "initialBackoff", "maxBackoff":
+            retry[key] = max(retry[key], SHORTEST_BACKOFF, key=_milliseconds)
+        retry["backoffMultiplier"] = max(1, retry["backoffMultiplier"])
+        yield Finding(
+            Kind.CLIENTS_DIFFER,
+            (*path, "retryPolicy"),
+            "A back-off here can be under 2 ms. gRPC core (Python, C++) may round it to 0 and then "
+            "never start the retry, so the call lasts until its deadline, if it has one. Keep "
+            f'every back-off at "{SHORTEST_BACKOFF}" or more.',
+            harmless_in=Client.GO,
+        )
+
+
+def _milliseconds(duration: str) -> int:
+    return int(Decimal(duration.removesuffix("s")) * 1000)
 
 
 def _fix_retries(

@@ -18,6 +18,8 @@ from midplan.base.durations import parse_duration
 from midplan.base.errors import suggest
 from midplan.lint.findings import Kind
 
+SHORTEST_BACKOFF = "0.002s"
+"""Jitter can round 1 ms down to 0, and gRPC core never starts a retry whose timer is 0."""
 _MAX_SECONDS = 315_576_000_000
 _MAX_BYTES = 2**32 - 1
 _MILLISECOND = Decimal("0.001")
@@ -109,7 +111,7 @@ def _timeout(value: Any) -> str:
 
 def _backoff(value: Any) -> str:
     if 0 < _seconds(value) < _MILLISECOND:
-        raise _only_go_holds(value, "0.001s", "gRPC core counts in whole milliseconds")
+        raise _only_go_holds(value, SHORTEST_BACKOFF, "gRPC core counts in whole milliseconds")
     return _duration(value)
 
 

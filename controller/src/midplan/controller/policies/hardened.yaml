@@ -7,9 +7,10 @@ serviceConfig:
       waitForReady: false
       retryPolicy:
         maxAttempts: 4
-        # A call to a dead pod fails only after every back-off, so they are as short as can be.
-        initialBackoff: 0.001s
-        maxBackoff: 0.001s
+        # A call to a dead pod fails only after every back-off, so they are as short as is safe.
+        # gRPC core can round 1 ms down to 0, and then it never starts the retry.
+        initialBackoff: 0.002s
+        maxBackoff: 0.002s
         backoffMultiplier: 1
         retryableStatusCodes: [UNAVAILABLE]
     # A method's entry inherits nothing, so gRPC never sends an Apply twice.
