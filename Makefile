@@ -5,11 +5,13 @@ READY := .venv/.ready
 PROTO := proto/midplan/proto/v1/runner.proto
 MINIMAL := examples/minimal
 UNIT := controller/tests runner/tests e2e/tests/unit
+# These start a command or a browser for each test.
+SLOW := e2e/tests/unit/test_commands.py e2e/tests/unit/test_report_page.py
 CLUSTERED := e2e/tests/cluster e2e/tests/e2e examples
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto -I$(MINIMAL) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(2)
 
-.PHONY: help demo test lint unit go clustered e2e matrix soak bench proto clean
+.PHONY: help demo test check lint unit go clustered e2e matrix soak bench proto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -19,6 +21,9 @@ demo: $(READY) ## Show the wedge and the cure side by side
 
 test: lint ## Run every check and test that needs no Docker
 	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py $(UNIT) $(CLUSTERED) e2e/tests/go $(ARGS)
+
+check: lint ## Run lint and the quick tests, in about a minute
+	$(BIN)/pytest -q -n 4 --dist worksteal controller/tests e2e/tests/unit $(addprefix --ignore=,$(SLOW))
 
 unit: $(READY) ## Run the tests that need no cluster
 	$(BIN)/pytest -q $(UNIT)

@@ -33,7 +33,7 @@ KOPF_IMAGES = [
     for name in ("report-operator", "report-worker")
 ]
 EXPERIMENT_VARIABLES = ("FAULT", "AT", "POLICY", "SERVICE_CONFIG", "WAIT_FOR_READY", "CHAOS")
-LANES = 4
+LANES = 5
 """The number of pytest processes. tests/e2e/conftest.py says which tests share one."""
 NO_TESTS = 5
 """pytest exits with this status when it has selected no test."""

@@ -20,10 +20,10 @@ def pytest_collection_modifyitems(items):
     """
     for item in items:
         mostly_waits = item.get_closest_marker("spare_node") or item.path.stem == "test_external"
-        if item.path.parent.name in ("unit", "go") or item.nodeid.startswith(
-            ("controller", "runner")
-        ):
-            lane = "no-cluster"
+        if item.path.parent.name == "go":
+            lane = "go"
+        elif item.nodeid.startswith(("controller/", "runner/", "e2e/tests/unit/")):
+            lane = "unit"
         elif mostly_waits or item.path.parent != Path(__file__).parent:
             lane = "waiting"
         else:

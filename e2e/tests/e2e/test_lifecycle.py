@@ -277,8 +277,8 @@ async def test_a_cycle_is_named_and_stalls_until_it_is_broken(sandbox):
 async def test_a_destroy_that_cannot_run_keeps_the_finalizer_and_the_state(sandbox):
     await sandbox.create("doomed", destroyResourcesOnDeletion=True)
     await sandbox.ready("doomed")
-    await sandbox.edit("doomed", suspend=True)
-    await sandbox.kube.delete(CONFIG_MAPS, sandbox.key("doomed"))
+    # A source that was deleted would not do, because the controller keeps a copy of it.
+    await sandbox.edit("doomed", suspend=True, sourceRef={"kind": "ConfigMap", "name": "never"})
     await sandbox.kube.delete(TERRAFORMS, sandbox.key("doomed"))
     await sandbox.until("doomed", lambda tf: tf.deleting and tf.status.condition("Reconciling"))
     assert "destroyResourcesOnDeletion" in await sandbox.reason("doomed", "ArtifactFailed")

@@ -194,7 +194,8 @@ async def test_a_shard_reconciles_only_what_its_selector_matches(midplan_stage):
         ("create", "pods", False, False),
         ("get", "secrets", False, False),
         ("patch", "pods", True, False),
-        ("delete", "configmaps", True, False),
+        ("delete", "configmaps", False, False),
+        ("patch", "configmaps", True, False),
         ("delete", "nodes", False, False),
     ],
 )
