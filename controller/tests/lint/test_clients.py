@@ -93,7 +93,6 @@ INVALID = [
     ({"methodConfig": [None]}, GO),
 ]
 RIGHT = [
-    retry(backoffMultiplier=0.5),
     retry(backoffMultiplier=1e22),
     throttle(maxTokens=1000, tokenRatio=1001),
     entry(timeout="315576000000s"),
@@ -103,6 +102,7 @@ RIGHT = [
 ]
 # Faults that are not in one value.
 OTHERS = [
+    (retry(backoffMultiplier=0.0001), BOTH),
     (entry(Timeout=3), CORE),
     ({"other": float("nan")}, NEITHER),
     (retry(maxAttempts=1), NEITHER),

@@ -63,7 +63,9 @@ def run(
         Path | None, Option(metavar="FILE", help="Test the operator that this file describes.")
     ] = None,
     fault: Annotated[str | None, Option(metavar="NAME", help="The fault. [MIDPLAN_FAULT]")] = None,
-    at: Annotated[str | None, Option(metavar="POINT", help="Where it lands. [MIDPLAN_AT]")] = None,
+    at: Annotated[
+        str | None, Option(metavar="POINT", help="Where it lands. [MIDPLAN_AT, unless --target]")
+    ] = None,
     seed: options.Seed = None,
     cluster: options.Cluster = None,
     context: options.Context = None,
@@ -137,14 +139,17 @@ def matrix(
         list[str] | None, Option(metavar="NAME", help="Repeatable. Default: all.")
     ] = None,
     at: Annotated[
-        list[str] | None, Option(metavar="POINT", help="Repeatable, or all. [MIDPLAN_AT]")
+        list[str] | None,
+        Option(metavar="POINT", help="Repeatable, or all. [MIDPLAN_AT, unless --target]"),
     ] = None,
     seed: options.Seed = None,
     cluster: options.Cluster = None,
     context: options.Context = None,
     helper_pods: options.HelperPods = False,
     helper_image: options.HelperImage = None,
-    jobs: Annotated[int | None, Option(min=1, help="Cells at once. Default: 4 a core.")] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Cells at once. Default: 4 a core, up to 16.")
+    ] = None,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,

@@ -15,7 +15,7 @@ Policy = Annotated[
 Seed = Annotated[int | None, Option(metavar="N", help="The seed. [MIDPLAN_SEED]")]
 Cluster = Annotated[str | None, Option(metavar="NAME", help="local or kind. [MIDPLAN_CLUSTER]")]
 Context = Annotated[
-    str | None, Option(metavar="NAME", help="Run a --target on this context of your kubeconfig.")
+    str | None, Option(metavar="NAME", help="Test an operator on this context of your kubeconfig.")
 ]
 HelperPods = Annotated[
     bool,
