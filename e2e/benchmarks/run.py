@@ -69,9 +69,10 @@ def main() -> None:
         for figure in (figure for figure in measured if figure.profile):
             print_table([figure.name, "ms"], figure.profile_rows())
         figures += measured
-    if arguments.json:
-        saved = [vars(figure) | {"result": figure.result, "met": figure.met} for figure in figures]
-        arguments.json.write_text(json.dumps({"version": 1, "figures": saved}, indent=1))
+        # The samples are saved after each group, so that a later failure does not lose them.
+        if arguments.json:
+            saved = [vars(each) | {"result": each.result, "met": each.met} for each in figures]
+            arguments.json.write_text(json.dumps({"version": 1, "figures": saved}, indent=1))
 
 
 if __name__ == "__main__":

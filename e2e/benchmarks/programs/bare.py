@@ -43,11 +43,19 @@ async def main() -> None:
     async with aiohttp.ClientSession(connector=connector) as session, asyncio.TaskGroup() as tasks:
         for _ in range(16):
             tasks.create_task(patch())
-        async with session.get(url, params={"watch": "1"}) as watch:
-            async for line in watch.content:
-                widget = json.loads(line)["object"]
-                if widget.get("status", {}).get("token") != token:
-                    names.put_nowait(widget["metadata"]["name"])
+        async with session.get(url) as reply:
+            listed = await reply.json()
+        for widget in listed.pop("items"):
+            names.put_nowait(widget["metadata"]["name"])
+        version = listed["metadata"]["resourceVersion"]
+        # The API server closes a watch that falls behind, so even a bare loop must resume it.
+        while True:
+            async with session.get(url, params={"watch": "1", "resourceVersion": version}) as watch:
+                async for line in watch.content:
+                    widget = json.loads(line)["object"]
+                    version = widget["metadata"]["resourceVersion"]
+                    if widget.get("status", {}).get("token") != token:
+                        names.put_nowait(widget["metadata"]["name"])
 
 
 asyncio.run(main())
