@@ -5,14 +5,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 from midplan.base.documents import KeyPath
 from midplan.link.policy import Keepalive, Policy
 from midplan.lint.clients import go_notes, name_clients
 from midplan.lint.findings import Client, Finding, Kind, Service
-from midplan.lint.schema import SHORTEST_BACKOFF
+from midplan.lint.schema import SHORTEST_BACKOFF, milliseconds
 from midplan.lint.service_config import (
     Config,
     Name,
@@ -109,13 +108,13 @@ def _fix_backoffs(config: Config, paths: Sequence[KeyPath]) -> Iterator[Finding]
     for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
         if not (retry := entry.get("retryPolicy")):
             continue
-        shortest, last = _milliseconds(SHORTEST_BACKOFF), _milliseconds(retry["initialBackoff"])
+        shortest, last = milliseconds(SHORTEST_BACKOFF), milliseconds(retry["initialBackoff"])
         for _ in range(retry["maxAttempts"] - 2):
             last = int(last * min(1, retry["backoffMultiplier"]))
-        if min(last, _milliseconds(retry["maxBackoff"])) >= shortest:
+        if min(last, milliseconds(retry["maxBackoff"])) >= shortest:
             continue
         for key in "initialBackoff", "maxBackoff":
-            retry[key] = max(retry[key], SHORTEST_BACKOFF, key=_milliseconds)
+            retry[key] = max(retry[key], SHORTEST_BACKOFF, key=milliseconds)
         retry["backoffMultiplier"] = max(1, retry["backoffMultiplier"])
         yield Finding(
             Kind.CLIENTS_DIFFER,
@@ -125,10 +124,6 @@ def _fix_backoffs(config: Config, paths: Sequence[KeyPath]) -> Iterator[Finding]
             f'every back-off at "{SHORTEST_BACKOFF}" or more.',
             harmless_in=Client.GO,
         )
-
-
-def _milliseconds(duration: str) -> int:
-    return int(Decimal(duration.removesuffix("s")) * 1000)
 
 
 def _fix_retries(

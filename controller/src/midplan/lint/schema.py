@@ -93,6 +93,11 @@ def _seconds(value: Any) -> Decimal:
     return Decimal(str(parse_duration(text)))
 
 
+def milliseconds(duration: str) -> int:
+    """Rounds down, because gRPC core counts in whole milliseconds."""
+    return int(_seconds(duration) / _MILLISECOND)
+
+
 def _duration(value: Any) -> str:
     if (seconds := _seconds(value)) > _MAX_SECONDS:
         raise invalid(value, f"Write a time of {_MAX_SECONDS}s or less.")
