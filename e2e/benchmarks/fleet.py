@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from figure import Figure
-from usage import Cost, cost_of, pid_of
+from usage import Cost, cost_of, cpu_by_part, pid_of
 
 from midplan.cluster.binaries import ensure_binaries
 from midplan.cluster.local.cluster import LocalCluster
@@ -106,8 +106,13 @@ async def many_objects(stage: Stage, _rounds: int) -> list[Figure]:
     seconds = Figure("1,000 objects to Ready", "100 objects", "s", 11)
     cpu = Figure("1,000 objects: the controller's CPU", "100 objects", "s", 11)
     memory = Figure("1,000 objects: the controller's peak RSS", "100 objects", "MiB", 10)
-    with_kills, small = await _fleet(stage, 100, kills=10), await _fleet(stage, 100)
-    large = await _fleet(stage, 1_000)
+    with_kills, _ = await _fleet(stage, 100, kills=10)
+    small, small_parts = await _fleet(stage, 100)
+    large, large_parts = await _fleet(stage, 1_000)
+    for part in small_parts:
+        for size, parts in (100, small_parts), (1_000, large_parts):
+            step = f"CPU for each of {size:,} objects: {part}"
+            seconds.profile[step].append(1000 * parts[part] / size)
     killed.add(with_kills.time, small.time)
     seconds.add(large.time, small.time)
     cpu.add(large.cpu, small.cpu)
@@ -115,17 +120,20 @@ async def many_objects(stage: Stage, _rounds: int) -> list[Figure]:
     return [killed, seconds, cpu, memory]
 
 
-async def _fleet(stage: Stage, size: int, kills: int = 0) -> Cost:
+async def _fleet(stage: Stage, size: int, kills: int = 0) -> tuple[Cost, dict[str, float]]:
+    """Returns the controller's cost, and the CPU seconds of each part of the machine."""
     # Twenty runs on two cores are slow, and must not be taken for dead.
     timers = Timers(deadline=300, lease_duration=60, keepalive_timeout=20)
     setup = Setup(timers=timers, variables={"MIDPLAN_WORKERS": "20"}, runner_lease=300)
     async with open_reference(stage, "fleet", setup) as sandbox:
         controller = pid_of(await sandbox.leader())
+        before = cpu_by_part(controller)
         took = await _converge(sandbox, size, kills)
+        parts = {part: used - before[part] for part, used in cpu_by_part(controller).items()}
         cost = cost_of(controller, took)
     if size < 1_000:  # Its deletion would slow the next fleet down.
         await remove_namespaces(stage.cluster.kube, [sandbox.namespace])
-    return cost
+    return cost, parts
 
 
 async def _converge(sandbox: ReferenceSandbox, size: int, kills: int) -> float:

@@ -1,12 +1,23 @@
-"""What a process has used so far."""
+"""What processes have used so far."""
 
 import re
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from midplan.kube import Pod
+
+PARTS = {
+    "etcd": "etcd",
+    "kube-apiserver": "the API server",
+    "kube-controller-manager": "the controller manager and the scheduler",
+    "kube-scheduler": "the controller manager and the scheduler",
+    "midplan.cluster.agent": "the node agents",
+}
+"""The parts of the local cluster, by a word of their command lines."""
 
 
 class Cost(NamedTuple):
@@ -17,11 +28,30 @@ class Cost(NamedTuple):
 
 
 def cost_of(pid: int, took: float) -> Cost:
-    times = psutil.Process(pid).cpu_times()
     peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return Cost(times.user + times.system, int(peak[0]) / 1024, took)
+    return Cost(_cpu(psutil.Process(pid)), int(peak[0]) / 1024, took)
 
 
 def pid_of(pod: Pod) -> int:
     """Returns the main process of a pod on the local cluster."""
     return int(pod.status.container_statuses[0].container_id.removeprefix("process://"))
+
+
+def cpu_by_part(controller: int) -> dict[str, float]:
+    """Divides the machine's CPU seconds. Runners come and go, so theirs are what is left over."""
+    testbed, machine = psutil.Process(), psutil.cpu_times()
+    used: dict[str, float] = defaultdict(float)
+    used["the controller"], used["the testbed"] = _cpu(psutil.Process(controller)), _cpu(testbed)
+    for child in testbed.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            for word in PARTS.keys() & {Path(word).name for word in child.cmdline()}:
+                used[PARTS[word]] += _cpu(child)
+    busy = machine.user + machine.nice + machine.system + machine.irq + machine.softirq
+    used["runners, tofu and all else"] = busy - sum(used.values())
+    used["idle, or taken by the host"] = machine.idle + machine.iowait + machine.steal
+    return used
+
+
+def _cpu(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
