@@ -3,6 +3,7 @@
 The files in data/ are real runs in format version 1, which must always open. Never rewrite them.
 """
 
+import cProfile
 import io
 import json
 import subprocess
@@ -213,6 +214,16 @@ def test_junit_has_passes_failures_and_skips():
     assert [case[0].tag for case in suite] == ["system-out", "failure", "skipped", "failure"]
     assert suite[1].get("name") == "incident + kill at plan"
     assert WEDGED.recording.replay in suite[1].find("failure").text
+
+
+@pytest.mark.parametrize("render", [to_json, to_html, to_junit, table, summary])
+def test_ten_times_the_cells_take_no_more_than_ten_times_the_function_calls(render):
+    def calls(size):
+        with cProfile.Profile() as profile:
+            render([RECOVERED, WEDGED] * size)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(100) <= 10 * calls(10)
 
 
 def test_junit_passes_a_wedge_that_was_expected():

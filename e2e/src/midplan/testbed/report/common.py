@@ -64,13 +64,17 @@ def notice(outcome: Outcome) -> str:
     return seconds(value) if value < 100 else format_duration(round(value))
 
 
-def gaps(outcomes: Sequence[Outcome]) -> list[str]:
-    """Lists what these runs leave untested or unchecked, and for which operators."""
+def by_policy(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     rows: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         rows.setdefault(outcome.recording.policy, []).append(outcome)
+    return rows
+
+
+def gaps(outcomes: Sequence[Outcome]) -> list[str]:
+    """Lists what these runs leave untested or unchecked, and for which operators."""
     found: dict[tuple[str, str], dict[str, None]] = {}
-    for name, row in rows.items():
+    for name, row in by_policy(outcomes).items():
         for gap in _gaps(row):
             found.setdefault(gap, {})[name] = None
     return [f"{kind} ({', '.join(names)}): {text}" for (kind, text), names in found.items()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from midplan.testbed.report.common import gaps, notice, printable, title
+from midplan.testbed.report.common import by_policy, gaps, notice, printable, title
 from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
@@ -13,9 +13,9 @@ def to_junit(
 ) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="midplan")
+    notes = {policy: gaps(row) for policy, row in by_policy(outcomes).items()}
     for outcome in outcomes:
-        row = [each for each in outcomes if each.recording.policy == outcome.recording.policy]
-        suite.append(_case(outcome, passes(outcome), gaps(row)))
+        suite.append(_case(outcome, passes(outcome), notes[outcome.recording.policy]))
     for element in (root, suite):
         element.attrib |= {
             "tests": str(len(outcomes)),
