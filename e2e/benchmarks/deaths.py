@@ -23,11 +23,16 @@ from midplan.testbed.stage import Stage
 async def kills(stage: Stage, rounds: int) -> list[Figure]:
     figures = []
     again = Figure("kill to the next Plan running", "a new object's first Plan", "s", 1.75)
-    for policy in "fail-fast", "hardened":
+    for label, policy, target in (
+        ("fail-fast", policies.resolve("fail-fast"), 10),
+        ("hardened", policies.resolve("hardened"), 10),
+        # This one shows how much of the other two is the retries.
+        ("hardened with no retries", policies.resolve("hardened", service_config="{}"), None),
+    ):
         failed = Figure(
-            f"kill to the call failing, {policy}", "bare client", "ms", 10, additive=True
+            f"kill to the call failing, {label}", "bare client", "ms", target, additive=True
         )
-        async with open_reference(stage, "kill", Setup(policies.resolve(policy))) as sandbox:
+        async with open_reference(stage, "kill", Setup(policy)) as sandbox:
             await sandbox.leader()
             for number in range(3 * rounds):
                 name = f"o{number}"
@@ -35,7 +40,7 @@ async def kills(stage: Stage, rounds: int) -> list[Figure]:
                 hold = sandbox.witness.hold(name, "plan")
                 killed, bare_failed = await _kill_under_a_bare_call(sandbox, pod)
                 await sandbox.reached(hold)
-                if policy == "hardened":
+                if label == "hardened":
                     again.add(time.time() - killed, first_plan)
                 hold.release()
                 failed.add(

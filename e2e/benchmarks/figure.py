@@ -22,6 +22,12 @@ class Figure:
         self.ours.append(ours)
         self.baseline.append(baseline)
 
+    def add_parts(self, item: str, by_size: dict[int, dict[str, float]]) -> None:
+        """Adds each part's CPU seconds to the profile, for one item at each size."""
+        for size, parts in by_size.items():
+            for part, seconds in parts.items():
+                self.profile[f"CPU per {item}, of {size:,}: {part}"].append(1000 * seconds / size)
+
     @property
     def result(self) -> float:
         ours, baseline = median(self.ours), median(self.baseline)

@@ -109,10 +109,7 @@ async def many_objects(stage: Stage, _rounds: int) -> list[Figure]:
     with_kills, _ = await _fleet(stage, 100, kills=10)
     small, small_parts = await _fleet(stage, 100)
     large, large_parts = await _fleet(stage, 1_000)
-    for part in small_parts:
-        for size, parts in (100, small_parts), (1_000, large_parts):
-            step = f"CPU for each of {size:,} objects: {part}"
-            seconds.profile[step].append(1000 * parts[part] / size)
+    seconds.add_parts("object", {100: small_parts, 1_000: large_parts})
     killed.add(with_kills.time, small.time)
     seconds.add(large.time, small.time)
     cpu.add(large.cpu, small.cpu)
@@ -127,9 +124,8 @@ async def _fleet(stage: Stage, size: int, kills: int = 0) -> tuple[Cost, dict[st
     setup = Setup(timers=timers, variables={"MIDPLAN_WORKERS": "20"}, runner_lease=300)
     async with open_reference(stage, "fleet", setup) as sandbox:
         controller = pid_of(await sandbox.leader())
-        before = cpu_by_part(controller)
-        took = await _converge(sandbox, size, kills)
-        parts = {part: used - before[part] for part, used in cpu_by_part(controller).items()}
+        with cpu_by_part(controller) as parts:
+            took = await _converge(sandbox, size, kills)
         cost = cost_of(controller, took)
     if size < 1_000:  # Its deletion would slow the next fleet down.
         await remove_namespaces(stage.cluster.kube, [sandbox.namespace])

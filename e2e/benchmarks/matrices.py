@@ -9,7 +9,7 @@ from pathlib import Path
 
 from figure import Figure
 from rich.console import Console
-from usage import Cost, cost_of
+from usage import Cost, cost_of, cpu_by_part
 
 from midplan.testbed import report
 from midplan.testbed.experiment import Experiment
@@ -22,11 +22,14 @@ USUAL, JOBS = 52, 8
 
 
 async def growth(stage: Stage, rounds: int) -> list[Figure]:
-    """The large matrix has one sample, since it takes a quarter of an hour."""
+    """The large matrix has one sample, since it takes over twenty minutes."""
     seconds = Figure("a matrix of 520 cells", "52 cells", "s", 11)
     memory = Figure("a matrix of 520 cells: the testbed's peak RSS", "52 cells", "MiB", 10)
-    small, _ = await _matrix(stage, USUAL)
-    large, outcomes = await _matrix(stage, 10 * USUAL)
+    with cpu_by_part() as small_parts:
+        small, _ = await _matrix(stage, USUAL)
+    with cpu_by_part() as large_parts:
+        large, outcomes = await _matrix(stage, 10 * USUAL)
+    seconds.add_parts("cell", {USUAL: small_parts, 10 * USUAL: large_parts})
     seconds.add(large.time, small.time)
     memory.add(large.memory, small.memory)
     cpu = Figure("a report of 520 cells: CPU", "52 cells", "s", 11)

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,17 +38,27 @@ def pid_of(pod: Pod) -> int:
     return int(pod.status.container_statuses[0].container_id.removeprefix("process://"))
 
 
-def cpu_by_part(controller: int) -> dict[str, float]:
-    """Divides the machine's CPU seconds. Runners come and go, so theirs are what is left over."""
+@contextmanager
+def cpu_by_part(controller: int | None = None) -> Iterator[dict[str, float]]:
+    """Yields a dict, and fills it with each part's CPU seconds when the block ends."""
+    before, used = _cpu_so_far(controller), dict[str, float]()
+    yield used
+    used |= {part: seconds - before[part] for part, seconds in _cpu_so_far(controller).items()}
+
+
+def _cpu_so_far(controller: int | None) -> dict[str, float]:
+    """Pods come and go, so their CPU is what the other parts leave of the machine's."""
     testbed, machine = psutil.Process(), psutil.cpu_times()
     used: dict[str, float] = defaultdict(float)
-    used["the controller"], used["the testbed"] = _cpu(psutil.Process(controller)), _cpu(testbed)
+    if controller:
+        used["the controller"] = _cpu(psutil.Process(controller))
+    used["the testbed"] = _cpu(testbed)
     for child in testbed.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             for word in PARTS.keys() & {Path(word).name for word in child.cmdline()}:
                 used[PARTS[word]] += _cpu(child)
     busy = machine.user + machine.nice + machine.system + machine.irq + machine.softirq
-    used["runners, tofu and all else"] = busy - sum(used.values())
+    used["pods and all else"] = busy - sum(used.values())
     used["idle, or taken by the host"] = machine.idle + machine.iowait + machine.steal
     return used
 
