@@ -216,7 +216,11 @@ def test_junit_has_passes_failures_and_skips():
     assert WEDGED.recording.replay in suite[1].find("failure").text
 
 
-@pytest.mark.parametrize("render", [to_json, to_html, to_junit, table, summary])
+def to_terminal(outcomes):
+    return shown(table(outcomes)), shown(summary(outcomes))
+
+
+@pytest.mark.parametrize("render", [to_json, to_html, to_junit, to_terminal])
 def test_ten_times_the_cells_take_no_more_than_ten_times_the_function_calls(render):
     def calls(size):
         with cProfile.Profile() as profile:
