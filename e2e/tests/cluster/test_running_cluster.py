@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from quotas import enforce_quota
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.interface import Unsupported
@@ -256,14 +257,8 @@ async def test_restricted_is_enforced_unless_a_namespace_relaxes_it(bench):
 
 
 async def test_a_quota_is_enforced(bench):
-    quotas = Resource("v1", "ResourceQuota", "resourcequotas")
+    await enforce_quota(bench.kube, "kube-public", secrets="1")
     metadata = {"name": "one", "namespace": "kube-public"}
-    await bench.kube.create(quotas, {"metadata": metadata, "spec": {"hard": {"secrets": "1"}}})
-
-    async def counted():
-        return (await bench.kube.get(quotas, Key("kube-public", "one")))["status"].get("used")
-
-    await poll(counted, "the quota was not counted")
     await bench.kube.create(SECRETS, {"metadata": metadata})
     with pytest.raises(ApiError, match="exceeded quota"):
         await bench.kube.create(SECRETS, {"metadata": metadata | {"name": "two"}})

@@ -6,8 +6,8 @@ import signal
 import time
 
 import pytest
+from quotas import enforce_quota
 
-from midplan.kube import Resource
 from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, NODES, PODS, SECRETS, Key
 from midplan.testbed.experiment.timers import Timers
@@ -245,7 +245,6 @@ async def test_state_that_cannot_be_written_keeps_its_pod_until_it_is_pushed(san
 
 
 async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_stage):
-    quotas = Resource("v1", "ResourceQuota", "resourcequotas")
     chaos = {"env": [{"name": "MIDPLAN_CHAOS", "value": "Plan:exit"}]}
     chaos["env"].append({"name": "MIDPLAN_ALLOW_CHAOS", "value": "true"})
     cases = {
@@ -260,13 +259,7 @@ async def test_a_runner_that_never_starts_fails_with_the_real_reason(midplan_sta
         for name, (_, reason) in cases.items():
             assert reason in await sandbox.reason(name, "RunnerNotStarted")
 
-        async def enforced():
-            return (
-                (await sandbox.kube.get(quotas, sandbox.key("none"))).get("status", {}).get("used")
-            )
-
-        await sandbox.put(quotas, "none", spec={"hard": {"pods": "0"}})
-        await midplan_stage.eventually("the quota", enforced)
+        await enforce_quota(sandbox.kube, sandbox.namespace, pods="0")
         await sandbox.create("quota", retryInterval="1h")
         assert "exceeded quota" in await sandbox.reason("quota", "RunnerNotStarted")
         assert [tf.status.reconciliation_failures for tf in sandbox.terraforms.values()] == [1] * 4
