@@ -91,9 +91,13 @@ async def sandbox(midplan_stage):
         yield ReferenceSandbox(midplan_stage, namespace, proxy, kube)
 
 
-async def use(sandbox, kube, verb, name, old):
-    """Calls the verb, and checks that it did its work."""
-    key, new = sandbox.key(name), sandbox.body(name, "new")
+async def use(sandbox, verb, name, old):
+    """Calls the verb, and checks that it did its work.
+
+    The client keeps its usual deadline. On a busy machine, one of a few seconds can pass before the
+    call has reached the proxy, and then the fault never lands.
+    """
+    kube, key, new = sandbox.kube, sandbox.key(name), sandbox.body(name, "new")
     selection = Selection(sandbox.namespace, f"test={name}")
     match verb:
         case "get":
@@ -132,12 +136,7 @@ async def for_every_verb_and_fault(sandbox, check, times):
 async def test_every_verb_rides_out_every_passing_fault(sandbox):
     async def check(verb, name, old, injection):
         began = asyncio.get_running_loop().time()
-        patient = (
-            replace(sandbox.kube, timeout=8)
-            if injection.fault is ApiFault.SILENCE
-            else sandbox.kube
-        )
-        await use(sandbox, patient, verb, name, old)
+        await use(sandbox, verb, name, old)
         assert injection.hits == 1
         if injection.fault is ApiFault.THROTTLE:
             # The client waited for Retry-After.
@@ -149,9 +148,7 @@ async def test_every_verb_rides_out_every_passing_fault(sandbox):
 async def test_every_verb_gives_up_at_its_deadline_when_the_fault_lasts(sandbox):
     async def check(verb, name, old, injection):
         with pytest.raises(Unavailable):
-            await asyncio.wait_for(
-                use(sandbox, replace(sandbox.kube, timeout=3), verb, name, old), 60
-            )
+            await asyncio.wait_for(use(sandbox, verb, name, old), 60)
         assert injection.hits >= 1
         assert await sandbox.value(name) == (old and "old")
 
@@ -239,8 +236,11 @@ async def test_a_silent_watch_is_replaced_within_its_bound(sandbox):
     async with sandbox.informer(timeout=4, watch_seconds=1) as cache:
         silenced = sandbox.proxy.inject(ApiFault.SILENCE_WATCHES)
         lists = sandbox.count_lists()
+        # However long the write takes, no new list may show it before the cache is checked.
+        held_back = sandbox.proxy.inject(ApiFault.PLAIN_503)
         await sandbox.put("a")
         assert cache.values() == []
+        held_back.clear()
         # The limit adds up the informer's bound, one backoff and a margin for a slow machine.
         async with asyncio.timeout(1 + 4 / 2 + 1.6 + 10):
             await sandbox.sees(cache, "a", "old")
