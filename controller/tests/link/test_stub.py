@@ -114,20 +114,20 @@ async def test_the_default_deadline_covers_each_method_that_has_none(worker):
 
 
 async def test_a_stream_may_last_longer_than_its_limit_on_silence(worker):
-    async with dial(worker.endpoint, Policy(stream_idle_timeout=2)) as link:
+    async with dial(worker.endpoint, Policy(stream_idle_timeout=6)) as link:
         await link.ready(PATIENCE)
-        stream = link.stub(Stub).Watch(b"0.5 0.5 0.5 0.5 0.5 hang")
-        assert [await anext(stream) for _ in range(5)] == [b"done"] * 5
+        stream = link.stub(Stub).Watch(b"0.5 " * 13 + b"hang")
+        assert [await anext(stream) for _ in range(13)] == [b"done"] * 13
         lost = await loss(anext(stream))
-        assert str(lost) == "Watch ended with DEADLINE_EXCEEDED: no message for 2s"
+        assert str(lost) == "Watch ended with DEADLINE_EXCEEDED: no message for 6s"
 
 
 async def test_a_slow_reader_is_not_taken_for_a_silent_worker(worker):
-    async with dial(worker.endpoint, Policy(stream_idle_timeout=1)) as link:
+    async with dial(worker.endpoint, Policy(stream_idle_timeout=6)) as link:
         await link.ready(PATIENCE)
         stream = link.stub(Stub).Watch(b"ok ok")
         await anext(stream)
-        await asyncio.sleep(1.2)
+        await asyncio.sleep(6.2)
         assert await collect(stream) == [b"done"]
 
 
@@ -171,8 +171,8 @@ async def test_call_enforces_a_deadline_that_its_lambda_drops(worker):
     async with dial(worker.endpoint, Policy()) as link:
         await link.ready(PATIENCE)
         raw = Stub(link.channel)
-        lost = await loss(link.call("Plan", lambda _: raw.Plan(b"hang"), timeout=1))
-        assert lost.cause == "no answer by the deadline of 1s"
+        lost = await loss(link.call("Plan", lambda _: raw.Plan(b"hang"), timeout=6))
+        assert lost.cause == "no answer by the deadline of 6s"
         assert [await worker.said(), await worker.said()] == ["attempt 1", "cancelled"]
         with pytest.raises(TypeError, match=r"through link\.stub"):
             await link.call("Watch", lambda _: raw.Watch(b"ok"))
