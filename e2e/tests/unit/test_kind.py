@@ -216,6 +216,22 @@ async def test_a_failed_exec_is_no_proof_of_death_while_the_node_runs(programs):
         await node.process_state("abc")
 
 
+async def test_a_node_is_paused_only_once_every_exec_in_it_has_ended(programs):
+    go = programs.folder / "go"
+    held = f"until [ -e {go} ]; do {SLEEP} 0.01; done; echo ended >>{programs.log}"
+    programs.add("docker", {"exec": held})
+    node = NodeContainer("worker", programs.tools)
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(2):
+            tasks.create_task(node.run("true"))
+        await poll(lambda: len(programs.calls("docker exec")) == 2, "the execs did not overlap")
+        tasks.create_task(node.pause())
+        await NodeContainer("other", programs.tools).pause()
+        go.touch()
+    calls = [line.rpartition("|")[2] for line in programs.calls("")]
+    assert calls[2:] == ["docker pause other", "ended", "ended", "docker pause worker"]
+
+
 async def test_half_a_partition_is_undone_and_reported_as_unsupported(programs):
     programs.add("docker", {"--insert FORWARD -s b": "exit 1"})
     with pytest.raises(Unsupported, match="cannot filter packets"):
@@ -342,6 +358,9 @@ class Worker:
 
     async def resume(self):
         self.state = "running"
+
+    async def pause(self):
+        await self.docker("pause")
 
     async def status(self):
         return self.state

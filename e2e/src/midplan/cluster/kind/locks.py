@@ -7,6 +7,7 @@ import fcntl
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -46,10 +47,14 @@ def claim_cluster(name: str) -> Iterator[bool]:
 
 
 @asynccontextmanager
-async def named_lock(name: str) -> AsyncIterator[None]:
-    """Waits until no other task or process holds the lock of that name, and then holds it."""
+async def named_lock(name: str, *, shared: bool = False, every: float = 0.1) -> AsyncIterator[None]:
+    """Waits until no other task or process holds the lock of that name, and then holds it.
+
+    Those who ask for it as `shared` may hold it together. It is tried each `every` seconds.
+    """
     with _open(f"{name}.lock") as file:
-        await poll(lambda: _try_lock(file), f"{name} was not free", within=_LONGEST_WAIT, every=0.1)
+        take = partial(_try_lock, file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        await poll(take, f"{name} was not free", within=_LONGEST_WAIT, every=every)
         yield
 
 
@@ -64,9 +69,9 @@ def _open(name: str) -> TextIO:
         ) from None
 
 
-def _try_lock(file: TextIO) -> bool:
+def _try_lock(file: TextIO, mode: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from midplan.cluster.interface import ProcessState, Unsupported
+from midplan.cluster.kind.locks import named_lock
 from midplan.cluster.tools import ToolFailed, Tools
 
 # Each script is given a container's ID, which is part of the cgroup path of all its processes.
@@ -53,7 +54,17 @@ class NodeContainer:
         await self.tools.run("docker", verb, self.name)
 
     async def run(self, *argv: str) -> str:
-        return await self.tools.run("docker", "exec", self.name, *argv)
+        async with named_lock(f"{self.name}-exec", shared=True):
+            return await self.tools.run("docker", "exec", self.name, *argv)
+
+    async def pause(self) -> None:
+        """Freezes the node, at a moment when no `run` is under way in it.
+
+        A pause can freeze runc while it is starting a `docker exec`. Docker then waits for runc
+        for good, and can no longer inspect, unpause or remove the container.
+        """
+        async with named_lock(f"{self.name}-exec", every=0.005):
+            await self.docker("pause")
 
     async def status(self) -> str:
         """Returns Docker's status for the container, such as running, paused or exited."""

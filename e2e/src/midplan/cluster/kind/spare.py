@@ -28,7 +28,7 @@ class KindSpare(SpareNode):
         self._copy = {"metadata": metadata, "spec": node["spec"]}
 
     async def silence(self) -> None:
-        await self._container.docker("pause")
+        await self._container.pause()
 
     async def restore(self) -> None:
         await self._container.docker("unpause")
