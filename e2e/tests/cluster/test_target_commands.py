@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import pytest_asyncio
+from held_work import held_work, run_held
 
 from midplan.cluster.local.start import local_cluster
 from midplan.testbed.experiment import Experiment
@@ -18,18 +19,24 @@ EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def run():
+async def stage():
     async with local_cluster() as cluster:
-        yield lambda path: Experiment(load_target(path), "delete").run(Stage(cluster))
+        yield Stage(cluster)
+
+
+@pytest.fixture
+def run(stage):
+    return lambda path: Experiment(load_target(path), "delete").run(stage)
 
 
 def target(folder, name, **keys):
     """The resource is a pod of the image `shared`, which prints the target's name."""
+    path = folder / f"{name}.yaml"
     metadata = {"name": "demo", "labels": {"app": "worker"}}
     spec = {"containers": [{"name": "main", "image": "shared"}], "restartPolicy": "Never"}
     usual = {
         "version": 1,
-        "images": {"shared": ["sh", "-c", f"echo {name}; sleep 5"]},
+        "images": {"shared": ["sh", "-c", held_work(path, name)]},
         "resource": {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
         "workers": "app=worker",
         "busy": {"log": name},
@@ -37,7 +44,7 @@ def target(folder, name, **keys):
         "bound": "1s",
         "concurrent": True,
     }
-    (path := folder / f"{name}.yaml").write_text(json.dumps(usual | keys))
+    path.write_text(json.dumps(usual | keys))
     return path
 
 
@@ -46,9 +53,10 @@ async def test_the_broken_example_is_wedged_when_its_command_starts_it(run):
     assert outcome.verdict == "wedged", outcome
 
 
-async def test_two_targets_each_get_their_own_meaning_of_an_image(run, tmp_path):
+async def test_two_targets_each_get_their_own_meaning_of_an_image(stage, tmp_path):
     """Each is busy only on a line that its own command prints."""
-    for outcome in await asyncio.gather(*(run(target(tmp_path, name)) for name in ("one", "two"))):
+    runs = (run_held(target(tmp_path, name), "delete", stage) for name in ("one", "two"))
+    for outcome in await asyncio.gather(*runs):
         assert outcome.entries("landed"), outcome
 
 

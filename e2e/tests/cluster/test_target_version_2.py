@@ -7,12 +7,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
+from held_work import held_work, run_held
 
 from midplan.base.errors import UsageError
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, PODS
-from midplan.testbed.experiment import Experiment
-from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.file.kubectl_wait import parse_wait
 from midplan.testbed.external.install import Installation
@@ -105,7 +104,7 @@ async def test_an_install_goes_where_it_says_replaces_nothing_and_leaves_nothing
 
 async def test_a_worker_in_another_namespace_is_sent_to_the_node_that_is_lost(bench, tmp_path):
     """The resource only stands for the work. The signs are on a Job, whose own controller acts."""
-    container = bench.container("echo working; sleep 6")
+    container = bench.container(held_work(tmp_path / "target.yaml", "working"))
     pod = {"metadata": {"labels": {"app": "worker"}}}
     pod["spec"] = {"containers": [container], "restartPolicy": "Never"}
     job = named("Job", "work", "batch/v1", spec={"template": pod})
@@ -118,7 +117,7 @@ async def test_a_worker_in_another_namespace_is_sent_to_the_node_that_is_lost(be
         bound="90s",
         sibling=False,
     )
-    outcome = await Experiment(load_target(path), "node-loss").run(Stage(bench.cluster))
+    outcome = await run_held(path, "node-loss", Stage(bench.cluster))
     assert outcome.verdict == "recovered", outcome
     assert "not Ready" in outcome.why[0]
     assert outcome.recording.unharmed.answers_nudge is False
@@ -130,13 +129,14 @@ async def test_a_hang_can_come_from_a_patch(bench, tmp_path):
         pod["spec"] = {"containers": [bench.container(script)], "restartPolicy": "Never"}
         return {"template": pod, "activeDeadlineSeconds": 25}
 
+    work = held_work(tmp_path / "target.yaml", "working")
     path = write(
         tmp_path,
-        resource=named("Job", "demo", "batch/v1", spec=job("echo working; sleep 2")),
+        resource=named("Job", "demo", "batch/v1", spec=job(work)),
         hang={"patch": {"spec": job("echo working; exec sleep 600")}},
         failed="condition=FailureTarget",
         bound="90s",
     )
-    outcome = await Experiment(load_target(path), "hang").run(Stage(bench.cluster))
+    outcome = await run_held(path, "hang", Stage(bench.cluster))
     assert outcome.verdict == "gave-up", outcome
     assert "DeadlineExceeded" in outcome.advice["Last status"]
