@@ -17,10 +17,10 @@ import psutil
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.logs import configure_logs
+from midplan.base.signals import sigterm_as_interrupt
 from midplan.cluster.interface import Image
 from midplan.cluster.kind.preflight import KindUnusable
 from midplan.cluster.shim import die_with_parent
-from midplan.cluster.signals import sigterm_as_interrupt
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.reference import Reference
 from midplan.testbed.settings import TestbedSettings

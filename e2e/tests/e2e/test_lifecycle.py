@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from midplan.chaos.witness import archive
-from midplan.cluster.binaries import ensure_providers
+from midplan.cluster.binaries import ensure_providers, supported
 from midplan.cluster.tools import Tools
 from midplan.controller.terraform.resource.status import RUNNER_LABEL, TERRAFORMS
 from midplan.kube import ApiError, Resource, Selection
@@ -112,6 +112,7 @@ async def folder(sandbox, tmp_path):
         await node.run("rm", "-rf", path)
 
 
+@pytest.mark.skipif(not supported(), reason="the real providers are pinned for Linux on x86-64")
 async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(sandbox, folder):
     password, shown = secrets.token_hex(12), []
     sandbox.terraforms.on_change(

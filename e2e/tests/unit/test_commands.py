@@ -55,6 +55,17 @@ def test_a_mistake_exits_2_with_the_fix(arguments, variables, hint):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("command", ["demo", "run", "matrix", "soak", "up", "down"])
+def test_windows_is_refused_by_name(command):
+    as_on_windows = (
+        "import asyncio, sys; from midplan.cli.main import main; import pydantic_settings, psutil\n"
+        "import midplan.controller.manifests, midplan.lint.service_config, rich.console\n"
+        "sys.platform, sys.modules['fcntl'] = 'win32', None; main()"
+    )
+    done = python("-c", as_on_windows, command)
+    assert (done.returncode, "WSL" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
 def test_manifests_carry_the_policy_and_the_variables_that_are_set():
     variables = {"MIDPLAN_WAIT_FOR_READY": "true", "MIDPLAN_FENCING_DELAY": "90s"}
     objects = {

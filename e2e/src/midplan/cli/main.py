@@ -7,9 +7,9 @@ import sys
 import typer
 
 from midplan.base.errors import MidplanError, UsageError
+from midplan.base.signals import sigterm_as_interrupt
 from midplan.base.variables import refuse_unknown
 from midplan.cli import clusters, experiments, lint, soak, targets
-from midplan.cluster.signals import sigterm_as_interrupt
 
 app = typer.Typer(
     help="Kill a Kubernetes controller's worker pod mid-call, and see whether it recovers.",

@@ -38,7 +38,7 @@ _FAILED = pytest.StashKey[bool]()
 @_session_fixture  # type: ignore[untyped-decorator]
 async def midplan_stage(pytestconfig: pytest.Config) -> AsyncIterator[Stage]:
     """A cluster for the whole session. MIDPLAN_CLUSTER and MIDPLAN_TIME_SCALE apply."""
-    from midplan.cluster.signals import sigterm_as_interrupt
+    from midplan.base.signals import sigterm_as_interrupt
     from midplan.testbed.settings import TestbedSettings
     from midplan.testbed.stage.diagnostics import Diagnostics
     from midplan.testbed.stage.opening import open_stage
