@@ -1,10 +1,10 @@
 """Holds the minimal example's README to its tables, by making their edits in copies of it."""
 
 import re
-import shutil
 from pathlib import Path
 
 import pytest
+from held_work import replace_once
 
 from midplan.testbed import load_target
 from midplan.testbed.experiment import Experiment
@@ -24,14 +24,12 @@ def table(first_heading):
     return [[cell.strip(" *`") for cell in row.split("|")[1:-1]] for row in rows]
 
 
-def copy_without(guards, folder):
-    shutil.copytree(EXAMPLE, folder, ignore=shutil.ignore_patterns("__pycache__"))
+def copy_without(guards, gate, folder):
+    gate.copy_minimal_example(folder)
     edits = {guard: edit for guard, *edit in table("Guard")}
     for guard in guards:
         name, old, new = edits[guard]
-        text = (folder / name).read_text()
-        assert text.count(old) == 1, f"{name} must hold {old} once"
-        (folder / name).write_text(text.replace(old, new))
+        replace_once(folder / name, old, new)
     # Copies that shared an image's name would have to take turns.
     for file in (folder / name for name in ("controller.py", "manifests.yaml", "target.yaml")):
         file.write_text(file.read_text().replace(IMAGE, f"{folder.name}:dev"))
@@ -43,12 +41,12 @@ def first_loss(outcome):
     return found[1] if found else ""
 
 
-async def test_each_row_of_the_readme_is_true(midplan_stage, tmp_path):
+async def test_each_row_of_the_readme_is_true(midplan_stage, gate, tmp_path):
     rows = table("Removed")
     removed = [row[0].split(", ") for row in rows]
     assert set().union(*removed) == {row[0] for row in table("Guard")}
     experiments = [
-        Experiment(load_target(copy_without(guards, tmp_path / f"row-{number}")), row[1])
+        Experiment(load_target(copy_without(guards, gate, tmp_path / f"row-{number}")), row[1])
         for number, (guards, row) in enumerate(zip(removed, rows, strict=True))
     ]
     outcomes = await together(*(experiment.run(midplan_stage) for experiment in experiments))

@@ -3,11 +3,10 @@
 import asyncio
 import json
 import re
-from pathlib import Path
 
 import pytest
 import pytest_asyncio
-from held_work import held_work, run_held
+from held_work import open_gate
 
 from midplan.cluster.local.start import local_cluster
 from midplan.testbed.experiment import Experiment
@@ -15,7 +14,6 @@ from midplan.testbed.external import load_target
 from midplan.testbed.stage import Stage
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -25,18 +23,26 @@ async def stage():
 
 
 @pytest.fixture
+def gate(stage):
+    with open_gate(stage.cluster) as gate:
+        yield gate
+
+
+@pytest.fixture
 def run(stage):
     return lambda path: Experiment(load_target(path), "delete").run(stage)
 
 
-def target(folder, name, **keys):
+def target(folder, gate, name, **keys):
     """The resource is a pod of the image `shared`, which prints the target's name."""
     path = folder / f"{name}.yaml"
     metadata = {"name": "demo", "labels": {"app": "worker"}}
-    spec = {"containers": [{"name": "main", "image": "shared"}], "restartPolicy": "Never"}
+    *command, url = gate.command(name)
+    container = {"name": "main", "image": "shared", "args": [url]}
+    spec = {"containers": [container], "restartPolicy": "Never"}
     usual = {
         "version": 1,
-        "images": {"shared": ["sh", "-c", held_work(path, name)]},
+        "images": {"shared": command},
         "resource": {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
         "workers": "app=worker",
         "busy": {"log": name},
@@ -48,22 +54,22 @@ def target(folder, name, **keys):
     return path
 
 
-async def test_the_broken_example_is_wedged_when_its_command_starts_it(run):
-    outcome = await run(EXAMPLE / "broken.yaml")
+async def test_the_broken_example_is_wedged_when_its_command_starts_it(run, gate, tmp_path):
+    outcome = await run(gate.copy_kopf_example(tmp_path / "example") / "broken.yaml")
     assert outcome.verdict == "wedged", outcome
 
 
-async def test_two_targets_each_get_their_own_meaning_of_an_image(stage, tmp_path):
+async def test_two_targets_each_get_their_own_meaning_of_an_image(run, gate, tmp_path):
     """Each is busy only on a line that its own command prints."""
-    runs = (run_held(target(tmp_path, name), "delete", stage) for name in ("one", "two"))
+    runs = (run(target(tmp_path, gate, name)) for name in ("one", "two"))
     for outcome in await asyncio.gather(*runs):
         assert outcome.entries("landed"), outcome
 
 
-async def test_only_the_namespace_and_the_address_are_replaced_in_a_command(run, tmp_path):
+async def test_only_the_namespace_and_the_address_are_replaced_in_a_command(run, gate, tmp_path):
     words = "$$ $(HOME) $(NAMESPACE) $(POD_IP)"
     dies = ["python", "-c", "import sys; sys.exit(sys.argv[1:])", words]
-    outcome = await run(target(tmp_path, "dies", command=dies, busy={"log": "never"}))
+    outcome = await run(target(tmp_path, gate, "dies", command=dies, busy={"log": "never"}))
     assert outcome.verdict == "inconclusive"
     printed = r"log ends:\n\['\$\$ \$\(HOME\) midplan-delete-\w+ 127\.[\d.]+'\]"
     assert re.search(printed, outcome.why[0]), outcome

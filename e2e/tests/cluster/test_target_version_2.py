@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
-from held_work import held_work, run_held
+from held_work import open_gate
 
 from midplan.base.errors import UsageError
 from midplan.kube import Key
 from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, PODS
+from midplan.testbed.experiment import Experiment
+from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.file.kubectl_wait import parse_wait
 from midplan.testbed.external.install import Installation
@@ -39,6 +41,13 @@ SIGNS = {
     "jsonpath='{.status.conditions[*].status}'=True": False,
     "jsonpath='{.metadata.annotations.a\\.b/c}'='d e'": True,
 }
+
+
+@pytest.fixture
+def held_work(bench):
+    """A shell script that prints `working`, and is then held."""
+    with open_gate(bench.cluster) as gate:
+        yield f"exec {shlex.join(gate.command())}"
 
 
 def named(kind, name, version="v1", **body):
@@ -102,9 +111,11 @@ async def test_an_install_goes_where_it_says_replaces_nothing_and_leaves_nothing
     assert not any([await kube.find(NAMESPACES, Key("", n)) for n in ("shipped", owner["name"])])
 
 
-async def test_a_worker_in_another_namespace_is_sent_to_the_node_that_is_lost(bench, tmp_path):
+async def test_a_worker_in_another_namespace_is_sent_to_the_node_that_is_lost(
+    bench, held_work, tmp_path
+):
     """The resource only stands for the work. The signs are on a Job, whose own controller acts."""
-    container = bench.container(held_work(tmp_path / "target.yaml", "working"))
+    container = bench.container(held_work)
     pod = {"metadata": {"labels": {"app": "worker"}}}
     pod["spec"] = {"containers": [container], "restartPolicy": "Never"}
     job = named("Job", "work", "batch/v1", spec={"template": pod})
@@ -117,26 +128,25 @@ async def test_a_worker_in_another_namespace_is_sent_to_the_node_that_is_lost(be
         bound="90s",
         sibling=False,
     )
-    outcome = await run_held(path, "node-loss", Stage(bench.cluster))
+    outcome = await Experiment(load_target(path), "node-loss").run(Stage(bench.cluster))
     assert outcome.verdict == "recovered", outcome
     assert "not Ready" in outcome.why[0]
     assert outcome.recording.unharmed.answers_nudge is False
 
 
-async def test_a_hang_can_come_from_a_patch(bench, tmp_path):
+async def test_a_hang_can_come_from_a_patch(bench, held_work, tmp_path):
     def job(script):
         pod = {"metadata": {"labels": {"app": "worker"}}}
         pod["spec"] = {"containers": [bench.container(script)], "restartPolicy": "Never"}
         return {"template": pod, "activeDeadlineSeconds": 25}
 
-    work = held_work(tmp_path / "target.yaml", "working")
     path = write(
         tmp_path,
-        resource=named("Job", "demo", "batch/v1", spec=job(work)),
+        resource=named("Job", "demo", "batch/v1", spec=job(held_work)),
         hang={"patch": {"spec": job("echo working; exec sleep 600")}},
         failed="condition=FailureTarget",
         bound="90s",
     )
-    outcome = await run_held(path, "hang", Stage(bench.cluster))
+    outcome = await Experiment(load_target(path), "hang").run(Stage(bench.cluster))
     assert outcome.verdict == "gave-up", outcome
     assert "DeadlineExceeded" in outcome.advice["Last status"]

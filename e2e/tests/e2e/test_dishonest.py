@@ -20,18 +20,19 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 OPERATOR = """
 import json, os, sys, time
 flaw, worker, namespace = sys.argv[1], json.loads(sys.argv[2]), os.environ["NAMESPACE"]
+held_work = worker["spec"]["containers"][0]["command"]
 if flaw == "cannot-start":
     sys.exit("no licence key")
 from kubernetes import client, config
 config.load_config()
 api = client.CoreV1Api()
 
-def start(code):
-    worker["spec"]["containers"][0]["command"] = ["python3", "-uc", code]
+def start(command):
+    worker["spec"]["containers"][0]["command"] = command
     return api.create_namespaced_pod(namespace, worker).metadata.name
 
-def work(seconds):
-    name = start(f"import time; print('working'); time.sleep({seconds})")
+def work():
+    name = start(held_work)
     ends = "Succeeded", "Failed"
     while (phase := api.read_namespaced_pod(name, namespace).status.phase) not in ends:
         time.sleep(0.3)
@@ -44,18 +45,19 @@ def work(seconds):
 
 while not api.list_namespaced_config_map(namespace, field_selector="metadata.name=demo").items:
     time.sleep(0.3)
-if not work(15):
+if not work():
     if flaw == "pretends":
-        start("import time; time.sleep(600)")
+        start(["sleep", "600"])
     else:
-        work(6)
+        work()
 api.patch_namespaced_config_map("demo", namespace, {"data": {"done": "yes"}})
 time.sleep(600)
 """
 
 
-def target(folder, flaw, **keys):
-    worker = pod([], "worker", restartPolicy="Never", terminationGracePeriodSeconds=30)
+def target(folder, gate, flaw, seconds=0, **keys):
+    work = gate.command(seconds=seconds)
+    worker = pod(work, "worker", restartPolicy="Never", terminationGracePeriodSeconds=30)
     worker["metadata"]["generateName"] = "worker-"
     command = ["python3", "-c", OPERATOR, flaw, json.dumps(worker)]
     spec = pod(command, "op", serviceAccountName="op")["spec"]
@@ -81,13 +83,14 @@ class KillBoth(Kill):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def operators(midplan_stage, tmp_path_factory):
+async def operators(midplan_stage, gate, tmp_path_factory):
     """Starts all the experiments at once, because they spend most of their time waiting."""
     stage, folder = midplan_stage, tmp_path_factory.mktemp("targets")
-    targets = {flaw: target(folder, flaw) for flaw in ("honest", "leaks", "crashes")}
-    targets["pretends"] = target(folder, "pretends", allow="leftover-pods")
+    targets = {flaw: target(folder, gate, flaw) for flaw in ("honest", "leaks", "crashes")}
+    # Work counts as skipped only if it was cut far short of what it takes unharmed.
+    targets["pretends"] = target(folder, gate, "pretends", 15, allow="leftover-pods")
     jobs = {flaw: Experiment(one, "kill").run(stage) for flaw, one in targets.items()}
-    row = cells([target(folder, "cannot-start")], ["none", "kill", "evict", "hang"], ["busy"])
+    row = cells([target(folder, gate, "cannot-start")], ["none", "kill", "evict", "hang"], ["busy"])
     jobs["cannot-start"] = run_all(stage, row, 2)
     tasks = {name: asyncio.create_task(job) for name, job in jobs.items()}
     yield tasks

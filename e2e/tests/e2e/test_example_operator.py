@@ -19,10 +19,6 @@ def deployment(key, annotations):
     }
 
 
-async def test_the_example_is_under_80_lines():
-    assert len(EXAMPLE.read_text().splitlines()) < 80
-
-
 async def test_the_example_rolls_only_the_deployment_whose_config_changed(midplan_stage):
     stage, kube = midplan_stage, midplan_stage.cluster.kube
     async with stage.namespace("example") as ns, launch(stage, EXAMPLE, ns) as operator:

@@ -4,14 +4,12 @@ import asyncio
 import json
 import os
 import re
-import shutil
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import pytest_asyncio
 import yaml
+from held_work import Gate, replace_once
 from target_files import RBAC, named, operator_rbac, pod, write_target
 
 from midplan.base.errors import UsageError
@@ -27,44 +25,46 @@ from midplan.testbed.stage import Stage
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
-# A container's first process gets no default action for SIGTERM.
-WORK = "trap 'exit 143' TERM; echo working; sleep 10 & wait"
 OPERATOR = """
 import asyncio, json, os
 from midplan.kube import Key, connect
 from midplan.kube.resources import CONFIG_MAPS, PODS
 
+errors, scraped = 0, asyncio.Event()
+
+async def answer_scrape(reader, writer):
+    await reader.read(4096)
+    writer.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nerrors_total %d\\nother_total 3\\n" % errors)
+    writer.close()
+    scraped.set()
+
 async def main():
+    global errors
     demo, worker = Key(os.environ["NAMESPACE"], "demo"), json.loads(os.environ["WORKER"])
     worker["metadata"]["namespace"] = demo.namespace
-    async with connect() as kube:
+    server = await asyncio.start_server(answer_scrape, os.environ["POD_IP"], 9090)
+    async with server, connect() as kube:
         while not await kube.find(CONFIG_MAPS, demo):
             await asyncio.sleep(0.5)
-        phase = "Failed"
-        while phase != "Succeeded":
-            if phase == "Failed":
+        key = Key.of(await kube.create(PODS, worker))
+        while not (pod := await kube.find(PODS, key)) or pod["status"]["phase"] != "Succeeded":
+            if not pod or pod["status"]["phase"] == "Failed":
+                errors += 1
+                # A second scrape shows that midplan has read the first, before any new worker.
+                for _ in range(2 if scraped.is_set() else 0):
+                    scraped.clear()
+                    await scraped.wait()
                 key = Key.of(await kube.create(PODS, worker))
             await asyncio.sleep(0.5)
-            pod = await kube.find(PODS, key)
-            phase = pod["status"]["phase"] if pod else "Failed"
         done = {"metadata": {"annotations": {"example.dev/done": "yes"}}}
         await kube.patch(CONFIG_MAPS, demo, done)
-    await asyncio.sleep(600)
+        await asyncio.sleep(600)
 
 asyncio.run(main())
 """
-COUNTER = """
-import itertools, os, socket
-server = socket.create_server((os.environ["POD_IP"], 9090))
-for count in itertools.count():
-    with server.accept()[0] as scraper:
-        scraper.recv(4096)
-        scraper.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\nerrors_total %d\\n" % count)
-"""
 
 
-def job_target(folder, name, script=WORK, restart="Never", operator=None, **keys):
+def job_target(folder, name, script="sleep 600", restart="Never", operator=None, **keys):
     """The resource is a Job, whose operator is already installed.
 
     `operator` is the code of an extra pod that midplan takes for the operator.
@@ -81,9 +81,9 @@ def job_target(folder, name, script=WORK, restart="Never", operator=None, **keys
     return write_target(folder / f"{name}.yaml", **usual | keys)
 
 
-def script_target(folder):
+def script_target(folder, gate, name="script", **keys):
     """Its manifests name a namespace of their own, as an operator's usually do."""
-    worker = {"apiVersion": "v1", "kind": "Pod"} | pod(WORK, "w", restartPolicy="Never")
+    worker = {"apiVersion": "v1", "kind": "Pod"} | pod(gate.command(), "w", restartPolicy="Never")
     worker["metadata"]["generateName"] = "worker-"
     env = [{"name": "WORKER", "value": json.dumps(worker)}]
     template = pod(["python3", "-c", OPERATOR], "op", env=env, serviceAccountName="op")
@@ -98,11 +98,12 @@ def script_target(folder):
     (folder / "install.yaml").write_text(text)
     return job_target(
         folder,
-        "script",
+        name,
         manifests=["install.yaml"],
         resource=named("v1", "ConfigMap", "demo"),
         workers="app=w",
         done={"field": "metadata.annotations.example.dev/done", "equals": "yes"},
+        **keys,
     )
 
 
@@ -114,7 +115,8 @@ async def on_context(midplan_stage, tmp_path_factory):
     """
     stage, folder = midplan_stage, tmp_path_factory.mktemp("context")
     writes, result = [], folder / "context.json"
-    words = ["matrix", "--target", script_target(folder), "--context", CONTEXT, "--json", result]
+    gate = Gate(stage.cluster)
+    words = "--target", script_target(folder, gate), "--context", CONTEXT, "--json", result
     async with api_proxy(stage.cluster) as proxy, stage.namespace("theirs") as theirs:
         body = pod("echo working; sleep 600", "w")
         body["metadata"] |= {"namespace": theirs, "name": "bystander"}
@@ -123,10 +125,12 @@ async def on_context(midplan_stage, tmp_path_factory):
         await kube.create(PODS, body)
         proxy.inject(ApiFault.NONE, lambda call: call.method != "GET" and writes.append(call))
         before = proxy.kubeconfig.read_bytes()
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "midplan.cli", *words),
-            env=os.environ | {"KUBECONFIG": str(proxy.kubeconfig)},
-        )
+        with gate.socket:
+            process = await asyncio.create_subprocess_exec(
+                *gate.midplan("matrix", *words),
+                env=os.environ | {"KUBECONFIG": str(proxy.kubeconfig)},
+                pass_fds=[gate.socket.fileno()],
+            )
         try:
             assert await asyncio.wait_for(process.wait(), 240 * stage.scale) == 0
         finally:
@@ -138,14 +142,14 @@ async def on_context(midplan_stage, tmp_path_factory):
 
 
 async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
-    midplan_stage, midplan_experiment, tmp_path
+    midplan_stage, midplan_experiment, gate, tmp_path
 ):
-    names = "report-operator", "report-worker"  # on kind, `make e2e` has built these already
-    await midplan_stage.cluster.provide([Image(n, (f"--target={n}", str(EXAMPLE))) for n in names])
-    copy = shutil.copytree(EXAMPLE, tmp_path / "broken")
-    manifests = copy / "operator.yaml"
-    manifests.write_text(manifests.read_text().replace("fixed.py", "broken.py"))
-    runs = (midplan_experiment(folder / "deployed.yaml") for folder in (copy, EXAMPLE))
+    folders = [gate.copy_kopf_example(tmp_path / name) for name in ("broken", "fixed")]
+    replace_once(folders[0] / "operator.yaml", "fixed.py", "broken.py")
+    names = "report-operator", "report-worker"
+    images = [Image(name, (f"--target={name}", str(folders[1]))) for name in names]
+    await midplan_stage.cluster.provide(images)
+    runs = (midplan_experiment(folder / "deployed.yaml") for folder in folders)
     broken, fixed = await asyncio.gather(*runs)
     assert broken.verdict == "wedged", broken
     assert fixed.verdict == "recovered", fixed
@@ -153,15 +157,18 @@ async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
     assert any("witness" in check for check in fixed.recording.not_checked)
 
 
-async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, tmp_path):
-    counts = {"operator": COUNTER, "metrics": {"port": 9090, "errors": "errors_total"}}
-    targets = {
-        "a new worker": job_target(tmp_path, "job"),
-        "took up the work": job_target(tmp_path, "restarts", restart="OnFailure"),
-        "counted an error": job_target(tmp_path, "counts", **counts),
-    }
-    outcomes = await asyncio.gather(*map(midplan_experiment, targets.values()))
-    for sign, outcome in zip(targets, outcomes, strict=True):
+async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, gate, tmp_path):
+    def counting(name):
+        return script_target(tmp_path, gate, name, metrics={"port": 9090, "errors": name})
+
+    cases = [
+        ("a new worker", job_target(tmp_path, "job", gate.command())),
+        ("took up the work", job_target(tmp_path, "restarts", gate.command(), "OnFailure")),
+        ("counted an error", counting("errors_total")),
+        ("a new worker", counting("other_total")),  # This counter does not rise with the fault.
+    ]
+    outcomes = await asyncio.gather(*(midplan_experiment(target) for _, target in cases))
+    for (sign, _), outcome in zip(cases, outcomes, strict=True):
         assert outcome.verdict == "recovered", outcome
         assert sign in outcome.entries("failed")[0].text
 
@@ -169,15 +176,15 @@ async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, tmp_path
 async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(midplan_experiment, tmp_path):
     target = partial(job_target, tmp_path, wait="25s")
     targets = {
-        r"matches the selector app=wroker.*'app': 'worker'": target(
-            "typo", "sleep 600", workers="app=wroker"
-        ),
+        r"matches the selector app=wroker.*'app': 'worker'": target("typo", workers="app=wroker"),
         r"no worker was seen busy.*'working'.*log ends:\nidle": target(
             "idle", "echo idle; sleep 600"
         ),
-        r"metrics cannot be read.*9091": target("mute", operator=COUNTER, metrics={"port": 9091}),
+        r"metrics cannot be read.*9091": target(
+            "mute", operator="import time; time.sleep(600)", metrics={"port": 9091}
+        ),
         r"operator exited.*log ends:\nno luck": target(
-            "dies", "sleep 600", operator="raise SystemExit('no luck')"
+            "dies", operator="raise SystemExit('no luck')"
         ),
     }
     outcomes = await asyncio.gather(*map(midplan_experiment, targets.values()))

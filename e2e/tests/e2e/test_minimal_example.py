@@ -1,5 +1,6 @@
-"""The minimal example as it ships. ../cluster/test_minimal_guards.py has the controls."""
+"""The minimal example with all its guards. ../cluster/test_minimal_guards.py has the controls."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,16 @@ from midplan.testbed.experiment.matrix import cells, run_all
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.spare_node]
 
-TARGET = Path(__file__).parents[3] / "examples/minimal/target.yaml"
+ROOT = Path(__file__).parents[3]
 
 
-async def test_it_recovers_from_every_fault_that_applies(midplan_stage):
+async def test_it_recovers_from_every_fault_that_applies(midplan_stage, gate, tmp_path):
+    target = gate.copy_minimal_example(tmp_path / "examples/minimal") / "target.yaml"
+    # Its Dockerfile copies these too.
+    shutil.copy(ROOT / "constraints.txt", tmp_path)
+    shutil.copytree(ROOT / "controller/src", tmp_path / "controller/src")
     faults = [name for name, fault in FAULTS.items() if not fault.needs_runner]
-    experiments = cells([load_target(TARGET)], faults, ["busy"])
+    experiments = cells([load_target(target)], faults, ["busy"])
     outcomes = await run_all(midplan_stage, experiments, jobs=5)
     print(*outcomes, sep="\n\n")
     verdicts = {outcome.recording.fault: outcome.verdict for outcome in outcomes}

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import signal
-from pathlib import Path
 
 import pytest
 import pytest_asyncio
+from held_work import Gate
+from zoo_targets import ZOO, zoo_file
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.existing import existing_cluster
@@ -21,20 +22,25 @@ WITH_HELPERS = "--context", CONTEXT, "--helper-pods", "--helper-image", IMAGE
 CONTAINER = {
     "name": "main",
     "image": IMAGE,
-    "command": ["python3", "/zoo/worker.py", "batch", "600"],
+    "command": ["python3", "-c", "import time; print('working'); time.sleep(600)"],
 }
-WORKER = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [CONTAINER]}}
+SPEC = {"containers": [CONTAINER], "terminationGracePeriodSeconds": 1}
+WORKER = {"apiVersion": "v1", "kind": "Pod", "spec": SPEC}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session", autouse=True)
 async def image(midplan_stage):
-    await midplan_stage.cluster.provide([Image(IMAGE, (str(Path(__file__).with_name("zoo")),))])
+    await midplan_stage.cluster.provide([Image(IMAGE, (str(ZOO),))])
 
 
-async def test_every_fault_but_node_loss_is_injected(midplan, zoo_file, tmp_path):
-    target, result = zoo_file("on-context", "correct", 20, concurrent=True), tmp_path / "out.json"
-    async with midplan("matrix", "--target", target, *WITH_HELPERS, "--json", result) as run:
-        code = await run.wait()
+async def test_every_fault_but_node_loss_is_injected(midplan_stage, midplan, tmp_path):
+    gate, result = Gate(midplan_stage.cluster), tmp_path / "out.json"
+    # The call's deadline leaves time for a helper pod to start.
+    target = zoo_file(tmp_path, gate, "on-context", "correct", deadline=40, concurrent=True)
+    words = "--target", target, *WITH_HELPERS, "--json", result
+    with gate.socket:
+        async with midplan("matrix", *words, gate=gate) as run:
+            code = await run.wait()
     cells = {cell["fault"]: cell for cell in json.loads(result.read_text())["cells"]}
     ran = {fault: cell["verdict"] for fault, cell in cells.items() if cell["verdict"] != "skipped"}
     assert ran.pop("none") == "survived"

@@ -1,15 +1,13 @@
 """Small operators whose flaws are known each get the right verdict for every fault."""
 
-from contextlib import AsyncExitStack
-from dataclasses import replace
-
 import pytest
 import pytest_asyncio
+from zoo_targets import DONE, run_and_uninstall, task, zoo_file
 
+from midplan.chaos.faults import FAULTS
 from midplan.kube import Key, Resource
 from midplan.kube.resources import CRDS, NAMESPACES
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.experiment.matrix import run_all
 from midplan.testbed.external import load_target
 
 pytestmark = [
@@ -20,7 +18,7 @@ pytestmark = [
 
 DEATHS = ("kill", "vanish", "delete", "force-delete", "evict")
 SILENCES = ("node-loss", "freeze", "partition", "hang")
-EVERY = (*DEATHS, *SILENCES, "controller-kill")
+EVERY = [name for name, fault in FAULTS.items() if not fault.needs_runner]
 
 
 def truth(deaths, silences, **others):
@@ -57,47 +55,52 @@ AT_IDLE = {
     "service": {"vanish": "recovered", "freeze": "recovered"},
     "service-no-deadline": {"vanish": "recovered", "hang": "wedged"},
 }
-DONE = "jsonpath={.status.phase}=Done"
-SECOND = {"apiVersion": "service-no-deadline.zoo.midplan.dev/v1", "kind": "Task"}
-SECOND |= {"metadata": {"name": "second"}, "spec": {"seconds": 5}}
-KEYS = {
-    "wait-for-ready": {"declares_metrics": True},
-    "long-back-off": {"declares_metrics": True},
-    "leaks": {"seconds": 14},  # so that a lost node's pod is evicted before the node is back
-    "service": {
-        "metrics": {"port": 8080},
-        "trigger": {"after": DONE, "patch": {"spec": {"seconds": 9}}},
-    },
-    "service-no-deadline": {"declares_metrics": True, "trigger": {"after": DONE, "create": SECOND}},
-}
 NAMES = list(AT_BUSY | AT_IDLE)
 
 
-def truths(name):
-    points = {"busy": AT_BUSY.get(name, {}), "idle": AT_IDLE.get(name, {})}
-    return {(fault, at): verdict for at, row in points.items() for fault, verdict in row.items()}
+def keys_of(name, gate):
+    second = task(name, gate, "second")
+    return {
+        "wait-for-ready": {"declares_metrics": True},
+        "long-back-off": {"declares_metrics": True},
+        # Work counts as skipped only if it was cut far short of what it takes unharmed.
+        "swallows": {"seconds": 10, "deadline": 30},
+        "leaks": {"deadline": 28},  # so that a lost node's pod is evicted before the node is back
+        "service": {
+            "metrics": {"port": 8080},
+            "trigger": {"after": DONE, "patch": {"spec": {"seconds": 1}}},
+        },
+        "service-no-deadline": {
+            "declares_metrics": True,
+            "trigger": {"after": DONE, "create": second},
+        },
+    }.get(name, {})
+
+
+def aims(name):
+    """Every fault is run at busy, so a new one fails these tests until the table has its truth."""
+    busy = [(fault, "busy") for fault in EVERY if name in AT_BUSY]
+    return busy + [(fault, "idle") for fault in AT_IDLE.get(name, ())]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def zoo(midplan_stage, zoo_file, request):
+async def zoo(midplan_stage, gate, tmp_path_factory, request):
     """Runs the selected operators side by side. An odd seed brings a lost node back sooner."""
     tests = (item for item in request.session.items if item.path == request.path)
-    names = dict.fromkeys(item.callspec.params["name"] for item in tests)
-    targets = {name: load_target(zoo_file(name, **KEYS.get(name, {}))) for name in names}
-    cells = [Experiment(targets[name], *aim, seed=1) for name in names for aim in truths(name)]
-    async with AsyncExitStack() as cleanup:
-        stage = replace(midplan_stage, cleanup=cleanup, diagnostics=None)
-        outcomes = await run_all(stage, cells, jobs=10)
+    folder, cells = tmp_path_factory.mktemp("zoo"), []
+    for name in dict.fromkeys(item.callspec.params["name"] for item in tests):
+        target = load_target(zoo_file(folder, gate, name, **keys_of(name, gate)))
+        cells += [Experiment(target, *aim, seed=1) for aim in aims(name)]
+    outcomes = await run_and_uninstall(midplan_stage, cells, jobs=10)
     runs = (each.recording for each in outcomes)
     return dict(zip(((run.policy, run.fault, run.at) for run in runs), outcomes, strict=True))
 
 
 @pytest.mark.parametrize("name", NAMES)
 async def test_every_fault_gets_the_true_verdict(zoo, name):
-    assert name not in AT_BUSY or tuple(AT_BUSY[name]) == EVERY
-    wrong = [
-        zoo[name, *aim] for aim, true in truths(name).items() if zoo[name, *aim].verdict != true
-    ]
+    truths = {"busy": AT_BUSY.get(name), "idle": AT_IDLE.get(name)}
+    found = [(zoo[name, fault, at], truths[at].get(fault)) for fault, at in aims(name)]
+    wrong = [outcome for outcome, true in found if outcome.verdict != true]
     assert not wrong, "\n\n".join(map(str, wrong))
 
 

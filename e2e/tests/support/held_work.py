@@ -1,29 +1,134 @@
-"""Work that lasts until the fault has landed. Work that sleeps can end before it is seen."""
+"""Work that lasts until the testbed has seen it. Work that sleeps can end before it is seen.
 
-import shlex
+A worker asks the gate whether it may finish. A trial's first worker may once the fault has landed,
+and a later one once the testbed has seen it busy.
 
-from midplan.testbed.experiment import Experiment
-from midplan.testbed.external import load_target
-from midplan.testbed.verdict.judge import as_baseline
+As a script, this runs the `midplan` command with a gate: `held_work.py SOCKET_FD WORDS...`.
+"""
+
+import shutil
+import socket
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest.mock import patch
+
+from midplan.chaos.points import IDLE
+from midplan.testbed.external.operator import ExternalOperator
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+# The gate sends its headers when it knows of the worker, and ends its answer to let the worker go.
+WORK = (
+    "import urllib.request as r; held = r.build_opener(r.ProxyHandler({{}})).open({url}); "
+    "print({line!r}, flush=True); held.read()"
+)
+# A container's first process gets no default action for SIGTERM.
+_DIES_ON_SIGTERM = "import os, signal, sys, time; signal.signal(15, lambda *_: os._exit(143))"
+_CACHES = shutil.ignore_patterns("__pycache__")
+_NAMESPACE = {"name": "NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
 
 
-def held_work(target_file, line):
-    """Returns a shell script that prints the line, and ends when `run_held` releases it."""
-    return f"echo {line}; until [ -e {shlex.quote(str(_gate(target_file)))} ]; do sleep 0.1; done"
+class Gate:
+    """An address that the cluster's pods can reach. `serve` answers on it."""
+
+    def __init__(self, cluster):
+        self.socket = socket.create_server((cluster.host_address, 0), backlog=128)
+        self.address = f"http://{cluster.advertised_address}:{self.socket.getsockname()[1]}"
+        self.url = f"{self.address}/$(NAMESPACE)"
+        """midplan fills in the namespace, by which the gate knows the trial."""
+
+    def command(self, line="working", seconds=0):
+        """Returns the command of a worker that prints the line, is held, and then sleeps."""
+        work = f"{WORK.format(url='sys.argv[1]', line=line)}; time.sleep({seconds})"
+        return ["python3", "-S", "-c", f"{_DIES_ON_SIGTERM}; {work}", self.url]
+
+    def midplan(self, *words):
+        """Returns a `midplan` command that serves this gate. Pass it the socket's descriptor."""
+        return [sys.executable, __file__, str(self.socket.fileno()), *words]
+
+    def copy_kopf_example(self, folder):
+        """Copies the example with its work held, and with a deadline that cannot end the hold."""
+        shutil.copytree(EXAMPLES / "kopf-operator", folder, ignore=_CACHES)
+        timed = 'print("rendering", flush=True)\n    time.sleep(int(seconds))'
+        replace_once(folder / "worker.py", timed, self._work_in_own_namespace("rendering"))
+        replace_once(folder / "workers.py", '"env": [', f'"env": [{_NAMESPACE}, ')
+        replace_once(folder / "fixed.py", "seconds + 5", "600")
+        return folder
+
+    def copy_minimal_example(self, folder):
+        """Copies the example with its work held. Only a hang's work still takes its seconds."""
+        shutil.copytree(EXAMPLES / "minimal", folder, ignore=_CACHES)
+        held = f"await asyncio.to_thread(exec, {self._work_in_own_namespace('working')!r})"
+        replace_once(folder / "worker.py", 'print("working", flush=True)', held)
+        # A thread that is still held would keep the worker from exiting.
+        replace_once(folder / "worker.py", "await server.stop(grace=None)", "os._exit(0)")
+        replace_once(folder / "controller.py", '"env": [', f'"env": [{_NAMESPACE}, ')
+        replace_once(folder / "target.yaml", "{seconds: 10}", "{seconds: 0}")
+        return folder
+
+    def _work_in_own_namespace(self, line):
+        url = f"'{self.address}/' + os.environ['NAMESPACE']"
+        return "import os; " + WORK.format(url=url, line=line)
 
 
-async def run_held(target_file, fault, stage):
-    """Runs the target with no fault and then with this one, and holds the work in both runs."""
-    experiment, gate = Experiment(load_target(target_file), fault), _gate(target_file)
-
-    def release(entry):
-        if entry.kind == "landed":
-            gate.touch()
-
-    unharmed = as_baseline(await experiment.unharmed().run(stage, release))
-    gate.unlink(missing_ok=True)
-    return await experiment.run(stage, release, unharmed)
+def replace_once(file, old, new):
+    text = file.read_text()
+    assert text.count(old) == 1, f"{file.name} must hold {old} once"
+    file.write_text(text.replace(old, new))
 
 
-def _gate(target_file):
-    return target_file.with_suffix(".released")
+@contextmanager
+def open_gate(cluster):
+    """Yields a gate for the trials that this process runs."""
+    gate = Gate(cluster)
+    with gate.socket, serve(gate.socket):
+        yield gate
+
+
+@contextmanager
+def serve(listener):
+    """Answers workers from a thread, so that one gate can outlive a test's event loop."""
+    trials, closed, start = {}, threading.Event(), ExternalOperator.__init__
+
+    def note_trial(operator, sandbox, trial, timers):
+        trials[sandbox.namespace] = trial
+        start(operator, sandbox, trial, timers)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            """With `?long-lived` a later call is not held, since that worker's log stays."""
+            namespace, _, long_lived = self.path.removeprefix("/").partition("?")
+            trial = trials[namespace]
+            first = long_lived or not trial.timeline.last("injected")
+            ends = "landed" if first else "busy", "finished", "missed", "aborted"
+            with suppress(ConnectionError):
+                self.send_response(200)
+                self.end_headers()
+            # At idle, the fault is not injected until the first work is done.
+            while trial.point != IDLE and not trial.timeline.last(*ends) and not closed.wait(0.1):
+                pass
+
+        def log_message(self, *arguments):
+            pass
+
+    server = ThreadingHTTPServer(listener.getsockname(), Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listener
+    thread = threading.Thread(target=server.serve_forever)
+    thread.start()
+    try:
+        with patch.object(ExternalOperator, "__init__", note_trial):
+            yield
+    finally:
+        closed.set()
+        server.shutdown()
+        thread.join()
+
+
+if __name__ == "__main__":
+    from midplan.cli.main import main
+
+    with serve(socket.socket(fileno=int(sys.argv.pop(1)))):
+        main()

@@ -64,6 +64,10 @@ def test_links_lead_somewhere_and_code_links_to_the_name_in_their_text(page):
             assert re.search(defines, (page.parent / path).read_text(), re.M), (text, target)
 
 
+def test_the_small_operator_is_under_80_lines():
+    assert len((ROOT / "examples/small_operator.py").read_text().splitlines()) < 80
+
+
 def test_a_seed_replays_its_schedule():
     assert schedule(1, 300) == schedule(1, 300) != schedule(2, 300)
     assert max(step.at for step in schedule(1, 300) if step.fault == "controller-kill") < 100

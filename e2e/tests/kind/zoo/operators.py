@@ -77,15 +77,14 @@ def call(address, task):
         if HABITS.worker == "pod":
             grpc.channel_ready_future(channel).result(30)
         return channel.unary_unary("/Worker/Work")(
-            b"%d" % task["spec"]["seconds"],
-            timeout=2 * task["spec"]["seconds"] if HABITS.deadline else None,
+            json.dumps(task["spec"]).encode(),
+            timeout=task["spec"]["deadline"] if HABITS.deadline else None,
             wait_for_ready=HABITS.wait_for_ready,
         )
 
 
 def at_the_service(task):
-    service = api("GET", f"/api/v1/namespaces/zoo-{NAME}-workers/services/worker")
-    return call(service["spec"]["clusterIP"], task)
+    return call(f"worker.zoo-{NAME}-workers.svc", task)
 
 
 def in_a_pod(task):
@@ -116,7 +115,7 @@ def in_a_job(task):
     jobs = f"/apis/batch/v1/namespaces/{task['metadata']['namespace']}/jobs"
     if job := api("GET", f"{jobs}/{name}"):
         return job["status"].get("succeeded")
-    pod = template(task, ["batch", str(task["spec"]["seconds"])], "Never")
+    pod = template(task, ["batch", json.dumps(task["spec"])], "Never")
     api("POST", jobs, {"metadata": {"name": name}, "spec": {"template": pod}})
     return False
 

@@ -1,21 +1,27 @@
-"""The zoo's worker: `serve` answers one slow gRPC call, and `batch SECONDS` works and exits.
+"""The zoo's worker: `serve` answers a slow gRPC call, and `batch SPEC` works and exits.
 
+A Task's spec names the gate that holds the work, and the seconds that it takes after that.
 SIGUSR1 makes the present work, or else the next, never end.
 """
 
+import json
 import os
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 hang = threading.Event()
 
 
-def work(seconds, context=None):
-    print("working")
-    time.sleep(int(seconds))
+def work(request, context=None):
+    spec = json.loads(request)
+    with urlopen(spec["gate"]) as held:
+        print("working")
+        held.read()
+    time.sleep(spec["seconds"])
     if hang.is_set():
         hang.clear()
         threading.Event().wait()

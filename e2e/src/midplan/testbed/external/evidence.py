@@ -118,6 +118,7 @@ class Evidence:
             self._redone = True
             if run_of(pod) not in self._followed:
                 self._took_up_the_work(candidate.pod)
+            self._timeline.note("pod", "busy", f"{pod.key.name} was seen busy")
         elif is_running(pod):
             # The worker may have logged more, and ended, while this log was being fetched.
             candidate.read_at = min(self._timeline.now(), candidate.ended_at or math.inf)

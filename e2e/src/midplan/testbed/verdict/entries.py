@@ -34,6 +34,7 @@ Kind = Literal[
     "exited",  # The controller's process ended.
     # Only the operator of a target file shows these.
     "unworked",
+    "busy",  # After the fault, a worker's log showed it at work.
     "resumed",  # The work began again in the victim's restarted container.
     "gave-up",  # The target file's `failed` sign began to hold.
     "tried-again",  # The `failed` sign stopped holding.

@@ -25,7 +25,7 @@ metadata:
   name: zoo-{{ .Values.name }}
 rules:
   - apiGroups: ["", batch, "{{ .Values.name }}.zoo.midplan.dev"]
-    resources: [pods, services, jobs, tasks, tasks/status]
+    resources: [pods, jobs, tasks, tasks/status]
     verbs: ["*"]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
