@@ -11,7 +11,7 @@ CLUSTERED := e2e/tests/cluster e2e/tests/e2e examples
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto -I$(MINIMAL) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(2)
 
-.PHONY: help demo test check lint unit go clustered e2e matrix soak bench proto clean
+.PHONY: help demo test check lint unit go clustered e2e e2e-all matrix soak bench proto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -20,7 +20,7 @@ demo: $(READY) ## Show the wedge and the cure side by side
 	@$(BIN)/midplan demo
 
 test: lint ## Run every check and test that needs no Docker
-	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py $(UNIT) $(CLUSTERED) e2e/tests/go $(ARGS)
+	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py $(UNIT) e2e/tests/go $(CLUSTERED) $(ARGS)
 
 check: lint ## Run lint and the quick tests, in about a minute
 	$(BIN)/pytest -q -n 4 --dist worksteal controller/tests e2e/tests/unit $(addprefix --ignore=,$(SLOW))
@@ -34,8 +34,11 @@ go: $(READY) ## Run the Go example against real faults. On Debian it fetches Go 
 clustered: $(READY)
 	MIDPLAN_CLUSTER=local $(BIN)/python e2e/run.py $(CLUSTERED)
 
-e2e: $(READY) ## Run the e2e tests, on kind if it works. MIDPLAN_* names one experiment; ARGS go to pytest
+e2e: $(READY) ## Run the core e2e tests, on kind if it works. MIDPLAN_* names one experiment; ARGS go to pytest
 	@$(BIN)/python e2e/run.py $(ARGS)
+
+e2e-all: $(READY) ## Run every e2e test, the zoo and the real operators, on kind
+	@MIDPLAN_CLUSTER=kind $(BIN)/python e2e/run.py --all $(ARGS)
 
 matrix: $(READY) ## Run every policy against every fault, into artifacts/matrix.html
 	@mkdir -p artifacts
@@ -66,6 +69,8 @@ clean: ## Remove .venv and saved test artifacts
 	rm -rf .venv artifacts
 
 $(READY): pyproject.toml constraints.txt
+	@[ "$(OS)" != Windows_NT ] || \
+	{ echo "Windows is not supported. Run midplan in WSL 2, where it works as on Linux."; exit 1; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "midplan needs Python 3.11 or later: try 'make PYTHON=python3.11 $(MAKECMDGOALS)'."; exit 1; }
 	@echo "Installing into .venv (about a minute, once)" >&2

@@ -1,6 +1,7 @@
 """`make e2e`: checks the MIDPLAN_* variables, makes a cluster ready, and runs pytest on it.
 
-Arguments are passed to pytest. Paths among them replace the usual tests.
+It runs the tests that are marked `core`. With `--all`, `-k` or a path it chooses from them all,
+and `--without-core` leaves the core out. Other arguments are passed to pytest.
 """
 
 import asyncio
@@ -18,7 +19,6 @@ import psutil
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.logs import configure_logs
 from midplan.base.signals import sigterm_as_interrupt
-from midplan.cluster.interface import Image
 from midplan.cluster.kind.preflight import KindUnusable
 from midplan.cluster.shim import die_with_parent
 from midplan.testbed.experiment import Experiment
@@ -27,14 +27,9 @@ from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage.opening import open_kind
 
 TESTS = Path(__file__).parent / "tests"
-KOPF_EXAMPLE = Path(__file__).parents[1] / "examples" / "kopf-operator"
-KOPF_IMAGES = [
-    Image(name, (f"--target={name}", str(KOPF_EXAMPLE)))
-    for name in ("report-operator", "report-worker")
-]
 EXPERIMENT_VARIABLES = ("FAULT", "AT", "POLICY", "SERVICE_CONFIG", "WAIT_FOR_READY", "CHAOS")
-LANES = 5
-"""The number of pytest processes. tests/e2e/conftest.py says which tests share one."""
+LANES = {"local": 5, "kind": 4}
+"""The number of pytest processes. More would starve the pods under test on two cores."""
 NO_TESTS = 5
 """pytest exits with this status when it has selected no test."""
 STARTED = time.monotonic()
@@ -51,33 +46,38 @@ async def run(settings: TestbedSettings, arguments: list[str]) -> int:
         name, notice = "local", "make e2e: on the local cluster, as MIDPLAN_CLUSTER asks."
         if settings.cluster != "local":
             try:
-                kind = await stack.enter_async_context(open_kind(settings, say))
+                await stack.enter_async_context(open_kind(settings, say))
             except KindUnusable as error:
                 if settings.cluster:
                     raise
                 notice = f"make e2e: on the local cluster and NOT on kind, because {error.reason}"
             else:
                 name, notice = "kind", "make e2e: on kind."
-                if not just_one:
-                    await kind.provide(KOPF_IMAGES)
         os.environ["MIDPLAN_CLUSTER"] = name
         say(notice)
         limit = f"--timeout={600 * settings.time_scale:.0f}"
         if just_one:
             code = await pytest(TESTS / "e2e" / "test_chosen.py", "-rP", limit)
         else:
-            usual = [TESTS / "e2e", TESTS / "kind"] if name == "kind" else [TESTS / "e2e"]
-            names_tests = any(Path(word.partition("::")[0]).exists() for word in arguments)
-            code = await suite(*arguments, *([] if names_tests else usual), limit)
+            code = await suite(name, [*arguments, limit])
     say(f"{notice} {'FAILED' if code else 'Passed'}.")
     return code
 
 
-async def suite(*arguments: object) -> int:
+async def suite(cluster: str, arguments: list[str]) -> int:
     """Runs most tests in parallel, and then those that need the cluster to themselves."""
-    lanes = f"--numprocesses={LANES}", "--dist=loadgroup"
-    codes = [await pytest(*arguments, *lanes, "-m", "not alone")]
-    codes.append(await pytest(*arguments, "-m", "alone"))
+    names_tests = any(Path(word.partition("::")[0]).exists() for word in arguments)
+    marked = "core and "
+    if "--without-core" in arguments:
+        marked = "not core and "
+    elif names_tests or any(word == "--all" or word.startswith("-k") for word in arguments):
+        marked = ""
+    usual = [TESTS / "e2e", TESTS / "kind"] if cluster == "kind" else [TESTS / "e2e"]
+    words: list[object] = [word for word in arguments if word not in ("--all", "--without-core")]
+    words += ["-p", "lanes", *([] if names_tests else usual)]
+    lanes = f"--numprocesses={LANES[cluster]}", "--dist=loadgroup"
+    codes = [await pytest(*words, *lanes, "-m", f"{marked}not alone")]
+    codes.append(await pytest(*words, "-m", f"{marked}alone"))
     return max((code for code in codes if code != NO_TESTS), default=NO_TESTS)
 
 
@@ -87,8 +87,11 @@ async def pytest(*arguments: object) -> int:
     The call needs no deadline, because each test has one.
     """
     stop_with_us = partial(die_with_parent, signal.SIGINT) if sys.platform == "linux" else None
+    path = filter(None, [str(TESTS / "support"), os.getenv("PYTHONPATH")])
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "pytest", *map(str, arguments), preexec_fn=stop_with_us
+        *(sys.executable, "-m", "pytest", *map(str, arguments)),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+        preexec_fn=stop_with_us,
     )
     try:
         return abs(await process.wait())

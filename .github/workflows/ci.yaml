@@ -4,12 +4,14 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 env:
@@ -28,7 +30,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-          fetch-depth: 0  # The upgrade test runs the first release.
+          fetch-depth: 0  # The upgrade test runs earlier releases.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
@@ -49,7 +51,7 @@ jobs:
           apt-get download -qq prometheus
           dpkg-deb -x prometheus_*.deb prometheus
           echo "$PWD/prometheus/usr/bin" >>"$GITHUB_PATH"
-      - run: make test
+      - run: make test ARGS=--without-core
       - uses: actions/upload-artifact@v4
         if: failure()
         with:
@@ -58,9 +60,9 @@ jobs:
           if-no-files-found: ignore
 
   kind:
-    name: make e2e (kind)
+    name: make e2e, and each night make e2e-all (kind)
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
         with:
@@ -76,6 +78,9 @@ jobs:
           install_only: true
       # Named, so that a broken kind fails the job and is not replaced by the local cluster.
       - run: MIDPLAN_CLUSTER=kind make e2e
+        if: github.event_name != 'schedule'
+      - run: make e2e-all
+        if: github.event_name == 'schedule'
       - uses: actions/upload-artifact@v4
         if: failure()
         with:

@@ -1,6 +1,5 @@
 import json
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
 import pytest_asyncio
@@ -10,25 +9,6 @@ from midplan.cluster.interface import Unsupported
 from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.pytest_plugin import skip_or_fail
 from midplan.testbed.reference.sandbox import Setup, open_reference
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Sorts the tests into lanes of about the same length. Each lane is one process.
-
-    Three lanes with a cluster keep two cores busy, and more would starve the pods under test.
-    """
-    for item in items:
-        mostly_waits = item.get_closest_marker("spare_node") or item.path.stem == "test_external"
-        if item.path.parent.name == "go":
-            lane = "go"
-        elif item.nodeid.startswith(("controller/", "runner/", "e2e/tests/unit/")):
-            lane = "unit"
-        elif mostly_waits or item.path.parent != Path(__file__).parent:
-            lane = "waiting"
-        else:
-            lane = "heavy" if item.get_closest_marker("heavy") else "light"
-        item.add_marker(pytest.mark.xdist_group(lane))
 
 
 @pytest.hookimpl(wrapper=True)

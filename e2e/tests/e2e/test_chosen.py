@@ -10,7 +10,7 @@ from midplan.testbed.report import run_details
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.verdict.judge import judge
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.core]
 
 
 async def test_the_chosen_experiment_ends_as_documented_or_else_well(midplan_experiment):

@@ -6,6 +6,7 @@ from midplan.testbed.scenarios import stale_pods
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.spare_node]
 
 
+@pytest.mark.core
 async def test_stale_pods_linger_until_the_janitor_removes_those_that_it_safely_can(midplan_stage):
     results = await stale_pods.play(midplan_stage)
 

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from midplan.chaos.faults import FAULTS
 from midplan.controller.policies import PRESETS
+from midplan.testbed.experiment.matrix import cells, run_all
 from midplan.testbed.reference import Reference
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
@@ -41,3 +43,13 @@ async def test_each_preset_gets_its_documented_verdict(midplan_experiment, fault
     outcomes = await asyncio.gather(*runs)
     verdicts = [outcome.verdict for outcome in outcomes]
     assert verdicts == VERDICTS[fault].split(), "\n".join(map(str, outcomes))
+
+
+@pytest.mark.core
+@pytest.mark.spare_node
+async def test_every_fault_lands_and_the_default_policy_comes_through(midplan_stage):
+    experiments = cells([Reference("hardened")], list(FAULTS), ["plan"])
+    outcomes = await run_all(midplan_stage, experiments, jobs=3)
+    print(*outcomes, sep="\n\n")
+    landed = {each.recording.fault: each.verdict for each in outcomes if each.entries("landed")}
+    assert landed == {fault: row.split()[-1] for fault, row in VERDICTS.items()}

@@ -31,6 +31,7 @@ async def replace_leader(sandbox, kill=False):
     return await sandbox.stage.eventually("a new leader", replaced)
 
 
+@pytest.mark.core
 @pytest.mark.heavy
 async def test_scenario_lost_status_write(midplan_stage):
     results = await load_scenario("lost-status-write")(midplan_stage)

@@ -16,6 +16,7 @@ from midplan.testbed.reference.sandbox import Setup, open_reference
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("policy", "codes"),
     [("fail-fast", ["(UNAVAILABLE)"]), ("hardened", ["(UNAVAILABLE)", "(POD_WATCH)"])],
@@ -51,6 +52,7 @@ async def test_a_runner_killed_mid_plan_fails_fast_and_is_requeued(
     assert len({e.data["started"] for e in outcome.entries("metrics")}) == 1
 
 
+@pytest.mark.core
 @pytest.mark.heavy
 async def test_each_missing_guard_wedges(midplan_experiment, monkeypatch):
     incident, fail_fast = Reference("incident"), Reference("fail-fast")

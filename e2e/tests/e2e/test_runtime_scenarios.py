@@ -4,7 +4,7 @@ import pytest
 
 from midplan.testbed.scenarios import blocked_shutdown, lost_requeue
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.core]
 
 
 async def test_lost_requeue_stalls_on_a_merged_timer_and_an_event_cures_it(midplan_stage):

@@ -15,7 +15,7 @@ from midplan.cluster.interface import Image
 from midplan.kube import Key, Pod, Selection
 from midplan.kube.resources import PODS, SERVICE_ACCOUNTS
 
-pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.alone]
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.alone, pytest.mark.core]
 
 CONTEXT, IMAGE = "kind-midplan", "midplan-zoo:dev"
 WITH_HELPERS = "--context", CONTEXT, "--helper-pods", "--helper-image", IMAGE

@@ -8,7 +8,7 @@ from midplan.controller.settings import RUNNER_IMAGE
 from midplan.testbed.known_bad.image import TEST_IMAGE
 from midplan.testbed.settings import TestbedSettings
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.core]
 
 
 async def run_in(cluster, image, program, *arguments):

@@ -14,7 +14,7 @@ from midplan.cluster.tools import ToolFailed
 from midplan.kube import Key, Node, Resource
 from midplan.kube.resources import NAMESPACES, NODES, PODS
 
-pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.alone]
+pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.alone, pytest.mark.core]
 CLUSTER_ROLES = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles")
 
 # With locks of its own a run owns the cluster, as if this suite were not there.

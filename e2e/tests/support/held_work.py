@@ -1,7 +1,7 @@
 """Work that lasts until the testbed has seen it. Work that sleeps can end before it is seen.
 
-A worker asks the gate whether it may finish. A trial's first worker may once the fault has landed,
-and a later one once the testbed has seen it busy.
+A worker asks the gate whether it may finish. A trial's first worker may once a fault that spares it
+has landed, and a later one once the testbed has seen it busy.
 
 As a script, this runs the `midplan` command with a gate: `held_work.py SOCKET_FD WORDS...`.
 """
@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import patch
 
+from midplan.chaos.faults import Hang
 from midplan.chaos.points import IDLE
 from midplan.testbed.external.operator import ExternalOperator
 
@@ -98,11 +99,9 @@ def serve(listener):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            """With `?long-lived` a later call is not held, since that worker's log stays."""
             namespace, _, long_lived = self.path.removeprefix("/").partition("?")
             trial = trials[namespace]
-            first = long_lived or not trial.timeline.last("injected")
-            ends = "landed" if first else "busy", "finished", "missed", "aborted"
+            ends = _release(trial, long_lived), "finished", "missed", "aborted"
             with suppress(ConnectionError):
                 self.send_response(200)
                 self.end_headers()
@@ -125,6 +124,14 @@ def serve(listener):
         closed.set()
         server.shutdown()
         thread.join()
+
+
+def _release(trial, long_lived):
+    """Returns the kind of entry that lets go of a worker which asks now."""
+    if trial.timeline.last("injected"):
+        return "injected" if long_lived else "busy"  # A long-lived worker's log stays to be read.
+    # A deleted worker lives on for a while after its fault has landed, and must not finish then.
+    return "landed" if trial.fault.run_can_finish or isinstance(trial.fault, Hang) else "finished"
 
 
 if __name__ == "__main__":
