@@ -54,6 +54,7 @@ async def main():
                 for _ in range(2 if scraped.is_set() else 0):
                     scraped.clear()
                     await scraped.wait()
+                await kube.delete(PODS, key)
                 key = Key.of(await kube.create(PODS, worker))
             await asyncio.sleep(0.5)
         done = {"metadata": {"annotations": {"example.dev/done": "yes"}}}

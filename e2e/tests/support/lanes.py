@@ -63,6 +63,12 @@ def pytest_runtest_logreport(report):
 def pytest_unconfigure(config):
     if config.getoption("--store-durations") and not hasattr(config, "workerinput"):
         stored, cluster = json.loads(DURATIONS.read_text()), os.environ["MIDPLAN_CLUSTER"]
-        tests = (stored[cluster] | _measured).items()
+        tests = [each for each in (stored[cluster] | _measured).items() if _exists(each[0])]
         stored[cluster] = {name: round(seconds) for name, seconds in sorted(tests) if seconds >= 1}
         DURATIONS.write_text(json.dumps(stored, indent=0) + "\n")
+
+
+def _exists(nodeid):
+    path, _, name = nodeid.partition("[")[0].partition("::")
+    file = DURATIONS.parents[2] / path
+    return file.is_file() and f"def {name}(" in file.read_text()

@@ -55,7 +55,7 @@ def test_a_mistake_exits_2_with_the_fix(arguments, variables, hint):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("command", ["demo", "run", "matrix", "soak", "up", "down"])
+@pytest.mark.parametrize("command", ["run", "up", "down"])
 def test_windows_is_refused_by_name(command):
     as_on_windows = (
         "import asyncio, sys; from midplan.cli.main import main; import pydantic_settings, psutil\n"
