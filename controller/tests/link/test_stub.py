@@ -160,10 +160,31 @@ async def test_an_error_in_the_requests_does_not_pass_for_a_lost_worker(worker):
         yield b"ok"
         raise FileNotFoundError("main.tf")
 
+    def broken_and_synchronous():
+        yield b"ok"
+        raise FileNotFoundError("main.tf")
+
     async with dial(worker.endpoint) as link:
         stub = link.stub(Stub)
-        for call in (stub.Upload(broken()), collect(stub.Chat(broken()))):
-            with pytest.raises(FileNotFoundError):
+        for requests in broken, broken_and_synchronous:
+            for call in (stub.Upload(requests()), collect(stub.Chat(requests()))):
+                with pytest.raises(FileNotFoundError):
+                    await call
+
+
+async def test_a_request_of_the_wrong_type_does_not_pass_for_a_lost_worker(worker):
+    async with dial(worker.endpoint) as link:
+        plain, generated = link.stub(Stub), link.stub(RunnerStub)
+        for call in (
+            plain.Plan("ok"),
+            plain.Upload(words(b"ok", "ok")),
+            collect(plain.Watch(None)),
+            generated.Plan(b"ok"),
+            generated.Plan(runner_pb2.InitRequest()),
+            generated.Upload([runner_pb2.PlanRequest()]),
+            generated.Upload(runner_pb2.UploadRequest()),
+        ):
+            with pytest.raises(TypeError):
                 await call
 
 

@@ -9,8 +9,7 @@ ending that brings no answer into WorkerLost.
 """
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
@@ -18,6 +17,7 @@ import grpc
 
 from .durations import format_duration
 from .loss import LOST, WorkerLost, cause_of
+from .method import Method
 from .policy import Policy
 
 T = TypeVar("T")
@@ -97,40 +97,40 @@ class GuardedChannel:
         self._gone = gone
 
     def unary_unary(self, path: str, **options: Any) -> Callable[..., Awaitable[Any]]:
-        return partial(self._call, path, self._channel.unary_unary(path, **options))
+        return partial(self._call, Method(self._channel.unary_unary, path, options))
 
     def stream_unary(self, path: str, **options: Any) -> Callable[..., Awaitable[Any]]:
-        return partial(self._call, path, self._channel.stream_unary(path, **options))
+        return partial(self._call, Method(self._channel.stream_unary, path, options, streams=True))
 
     def unary_stream(self, path: str, **options: Any) -> Callable[..., AsyncIterator[Any]]:
-        return partial(self._stream, path, self._channel.unary_stream(path, **options))
+        return partial(self._stream, Method(self._channel.unary_stream, path, options))
 
     def stream_stream(self, path: str, **options: Any) -> Callable[..., AsyncIterator[Any]]:
-        return partial(self._stream, path, self._channel.stream_stream(path, **options))
+        return partial(
+            self._stream, Method(self._channel.stream_stream, path, options, streams=True)
+        )
 
     async def _call(
-        self, path: str, start: Any, request: Any, *, timeout: float | None = None, **options: Any
+        self, method: Method, request: Any, *, timeout: float | None = None, **options: Any
     ) -> Any:
-        method = path.rpartition("/")[2]
         if timeout is None:
-            timeout = self._policy.deadline_for(method)
-        with _reporting_errors_of(request) as request:
-            call = start(request, timeout=timeout, **options)
-            async with Guard(method, call, self._gone) as guard:
+            timeout = self._policy.deadline_for(method.name)
+        with method.serializing(request) as request:
+            call = method.start(request, timeout=timeout, **options)
+            async with Guard(method.name, call, self._gone) as guard:
                 return await guard.wait(call, timeout)
 
     async def _stream(
-        self, path: str, start: Any, request: Any, *, timeout: float | None = None, **options: Any
+        self, method: Method, request: Any, *, timeout: float | None = None, **options: Any
     ) -> AsyncIterator[Any]:
-        method = path.rpartition("/")[2]
         if timeout is None:
-            timeout = self._policy.deadline_for(method)
-        with _reporting_errors_of(request) as request:
-            call = start(request, timeout=timeout, **options)
-            async with Guard(method, call, self._gone) as guard:
+            timeout = self._policy.deadline_for(method.name)
+        with method.serializing(request) as request:
+            call = method.start(request, timeout=timeout, **options)
+            async with Guard(method.name, call, self._gone) as guard:
                 while True:
                     # gRPC enforces the deadline of the whole stream, and this limits each silence.
-                    message = await guard.wait(self._next_message(method, call), None)
+                    message = await guard.wait(self._next_message(method.name, call), None)
                     if message is grpc.aio.EOF:
                         return
                     yield message
@@ -149,25 +149,3 @@ async def _until(gone: Gone | None) -> str:
     if gone is None:
         return await asyncio.Future[str]()  # Nothing completes this future.
     return str(await gone())
-
-
-@contextmanager
-def _reporting_errors_of(request: Any) -> Iterator[Any]:
-    """If a stream of requests raises, gRPC hides the error and cancels the call. This raises the
-    error again, so that a bug in the caller does not pass for a lost worker."""
-    errors: list[Exception] = []
-
-    async def requests() -> AsyncIterator[Any]:
-        try:
-            async for each in request:
-                yield each
-        except Exception as error:
-            errors.append(error)
-            raise
-
-    try:
-        yield requests() if isinstance(request, AsyncIterable) else request
-    except WorkerLost:
-        if errors:
-            raise errors[0] from None
-        raise
