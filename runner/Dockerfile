@@ -17,6 +17,8 @@ ENV PYTHONPATH=/app
 FROM base
 RUN python3 -B -m pip install --no-cache-dir --no-compile -c /etc/midplan/constraints.txt \
     blake3 psutil
+# ssh ignores $HOME. It finds the files that are mapped to `home` only if that is the user's home.
+RUN usermod --home /midplan/work/home midplan
 # tofu needs git only for modules whose source is a git URL.
 ARG WITH_GIT=false
 RUN case "${WITH_GIT}" in \

@@ -45,6 +45,8 @@ class Backend:
         self.lock_refusals = 0
         self.arrivals = 0
         self.gate = asyncio.Event()
+        self.answers = asyncio.Event()
+        self.answers.set()
 
     @property
     def hcl(self) -> str:
@@ -86,6 +88,7 @@ class Backend:
             self.arrivals += 1
             await self.gate.wait()
             return web.json_response(EMPTY_STATE)
+        await self.answers.wait()
         if request.method in self.refused:
             return web.Response(status=400)
         match request.method:

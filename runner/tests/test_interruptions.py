@@ -1,13 +1,16 @@
 """Lost callers, signals, locks, and a back end that fails at the worst moment."""
 
+import asyncio
 import io
 import os
+import re
 import resource
 import signal
 import socket
 import tarfile
 import time
 
+import psutil
 import pytest
 
 from midplan.cluster.binaries import ensure_providers
@@ -122,6 +125,8 @@ async def test_a_killed_apply_is_never_run_again(runner, backend, applying):
     os.kill((await runner.logged("tofu.started", command="apply"))["pid"], signal.SIGKILL)
     failure = await runner.failure(applying, "TOFU_KILLED", "ABORTED")
     assert failure.may_hold_lock
+    created = r"finished terraform_data.first \(ID [\w-]{36}\), began terraform_data.held\."
+    assert re.search(created, failure.message)
     assert await runner.failure(runner.apply(), "TOFU_KILLED", "ABORTED") == failure
     assert backend.arrivals == 1
     assert backend.lock
@@ -187,6 +192,35 @@ terraform {
   }
 }
 """
+
+
+async def test_a_state_whose_resources_have_all_vanished_is_not_taken_for_empty(runner, tmp_path):
+    module = f'resource "local_file" "it" {{\n filename = "{tmp_path}/it"\n content = "a"\n}}'
+    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
+    await runner.prepare(module, cli_config=mirror)
+    await runner.plan()
+    await runner.apply()
+    (tmp_path / "it").unlink()
+    plan = await runner.plan("run-2")
+    assert (plan.creates, plan.state.has_resources) == (True, True)
+
+
+async def test_a_provider_that_is_killed_may_have_lost_what_it_was_creating(runner, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")  # The provider's write waits until someone reads it all.
+    module = f"""resource "local_file" "it" {{
+      filename = "{pipe}"
+      content  = format("%0200000d", 0)
+    }}"""
+    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
+    await runner.prepare(module, cli_config=mirror)
+    await runner.plan()
+    call = runner.apply()
+    with await asyncio.to_thread(pipe.open):
+        tofu = psutil.Process((await runner.logged("tofu.started", command="apply"))["pid"])
+        for provider in tofu.children():
+            provider.kill()
+        failure = await runner.failure(call, "TOFU_KILLED", "ABORTED")
+    assert "began local_file.it" in failure.message
 
 
 async def test_encrypted_state_is_pushed_and_stays_encrypted(runner, backend):

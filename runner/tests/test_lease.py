@@ -6,6 +6,7 @@ import os
 import signal
 import ssl
 
+import psutil
 import pytest
 from aiohttp import web
 
@@ -99,9 +100,28 @@ async def test_a_tofu_that_will_not_stop_is_killed_and_a_revoked_lease_stays_so(
 ):
     os.kill((await runner.logged("tofu.started", command="apply"))["pid"], signal.SIGSTOP)
     api.lease = None
-    failure = await runner.failure(applying, "TOFU_KILLED", "ABORTED")
+    await runner.logged("tofu.finished", command="apply", status=-signal.SIGKILL)
+    failure = await runner.failure(runner.apply(), "TOFU_KILLED", "ABORTED")
     assert "could not renew its Lease" in failure.message
     assert api.lease is None
+
+
+async def test_an_apply_whose_back_end_hangs_too_is_paused_and_saves_its_state_later(
+    runner, api, backend, applying
+):
+    tofu = psutil.Process((await runner.logged("tofu.started", command="apply"))["pid"])
+    (provisioner,) = tofu.children()
+    backend.answers.clear()
+    api.refuse = {"GET": 503}
+    assert "tofu is paused" in (await runner.failure(applying, "STATE_UNSAVED")).message
+    assert (tofu.status(), provisioner.status()) == ("stopped", "zombie")
+    assert backend.resources == set()
+
+    api.refuse = {}
+    backend.answers.set()
+    await runner.logged("tofu.signalled", signal="SIGCONT")
+    await runner.failure(runner.apply(attach_only=True), "TOFU_KILLED", "ABORTED")
+    assert (backend.resources, backend.lock) == ({"first", "held"}, None)
 
 
 async def test_an_account_that_may_not_renew_promises_nothing_and_still_works(runner, api):

@@ -40,7 +40,7 @@ async def test_a_module_is_planned_applied_once_and_destroyed(runner, backend):
     assert applied.summary == "1 added, 0 changed, 0 destroyed"
     assert await runner.apply() == applied
     await runner.logged("call.finished", 2, method="Apply", run_id="run-1", code="OK", attempt=1)
-    assert runner.commands == ["init", "plan", "apply"]
+    assert runner.commands == ["init", "plan", "apply", "state"]
     assert (backend.resources, backend.lock) == ({"echo"}, None)
     assert outputs(await runner.apply(want_outputs=True)) == {"text": "hi"}
 
@@ -241,13 +241,10 @@ async def test_each_caller_hears_that_an_apply_could_not_start(start, tofu_folde
         assert "did not run" in failure.message
 
 
-async def test_a_huge_output_fails_only_a_caller_that_selects_no_outputs(runner):
+async def test_a_huge_output_is_left_out_of_the_reply(runner):
     big = 'join("", [for i in range(1000) : format("%05000d", i)])'
     await runner.prepare(f'output "small" {{ value = 1 }}\noutput "big" {{ value = {big} }}')
     await runner.plan()
-    failure = await runner.failure(runner.apply(want_outputs=True), "TOFU_FAILED")
-    assert "the apply succeeded" in failure.message
-    assert "largest is big" in failure.message
 
     async def selected(call, *names: str) -> dict[str, tuple[str, bool, int]]:
         reply = await call(want_outputs=True, output_selection=pb.OutputSelection(names=names))
@@ -257,3 +254,21 @@ async def test_a_huge_output_fails_only_a_caller_that_selects_no_outputs(runner)
     assert await selected(runner.apply, "small") == left_out
     assert await selected(runner.apply) == left_out | {"big": ("", True, 5_000_002)}
     assert await selected(partial(runner.plan, "run-2"), "small") == left_out
+
+
+async def test_a_selected_output_that_is_null_is_told_from_one_that_is_not_declared(runner):
+    await runner.prepare('output "a" { value = null }\noutput "b" { value = 1 }')
+    await runner.plan()
+    selection = {"want_outputs": True, "output_selection": {"names": ["a", "b", "typo"]}}
+    for reply in await runner.apply(**selection), await runner.plan("run-2", **selection):
+        assert {each.name: each.json_value for each in reply.outputs} == {"a": "null", "b": "1"}
+
+
+async def test_a_plan_and_an_apply_describe_the_state(runner, backend):
+    await runner.prepare('resource "terraform_data" "a" {}', backend_hcl=backend.hcl)
+    first = await runner.plan()
+    assert (first.creates, first.state.has_resources) == (True, False)
+    left = (await runner.apply()).state
+    assert (left.lineage, left.serial) == (backend.state["lineage"], backend.state["serial"])
+    destroy = await runner.plan("run-2", destroy=True)
+    assert (destroy.creates, destroy.state, left.has_resources) == (False, left, True)

@@ -1,6 +1,7 @@
 """The request fields that stand for tofu-controller's options, each beside a run without it."""
 
 import base64
+import itertools
 import json
 import platform
 
@@ -17,9 +18,8 @@ LOCK = {
 }
 
 
-async def test_the_runner_lists_every_feature_before_any_is_used(runner):
-    features = (await runner.upload({})).identity.features
-    assert sorted(features) == list(range(1, len(pb.Feature.values())))
+async def test_the_runner_gives_its_protocol_before_it_runs_anything(runner):
+    assert (await runner.upload({})).identity.protocol == pb.PROTOCOL_CURRENT
 
 
 async def test_only_the_targets_are_applied(runner, backend):
@@ -29,6 +29,23 @@ async def test_only_the_targets_are_applied(runner, backend):
     assert [each["index_key"] for each in backend.state["resources"][0]["instances"]] == ["x y"]
     failure = await runner.failure(runner.plan("run-2", targets=["-destroy"]), "TOFU_FAILED")
     assert 'Invalid target "-destroy"' in failure.message
+
+
+async def test_a_target_that_matches_nothing_is_refused(runner, backend):
+    module = TWO + '\nmodule "m" { source = "./m" }\nresource "terraform_data" "off" { count = 0 }'
+    files = {"main.tf": module, "m/main.tf": 'resource "terraform_data" "b" {}'}
+    await runner.prepare(files, backend_hcl=backend.hcl)
+    good = ["terraform_data.a", "terraform_data.off", "module.m", "module.m.terraform_data.b"]
+    await runner.plan(targets=good)
+    await runner.apply()
+    wrong = ["terraform_data.b", 'terraform_data.a["x"]', "module.n"]
+    for target, destroy in itertools.product(wrong, (False, True)):
+        call = runner.plan("run-2", targets=[*good, target], destroy=destroy)
+        assert target in (await runner.failure(call, "BAD_INPUT", "INVALID_ARGUMENT")).message
+    await runner.plan("run-2", targets=wrong, destroy=True, targets_may_be_gone=True)
+    # What is left only in the state can be a target too.
+    await runner.prepare("", backend_hcl=backend.hcl)
+    assert (await runner.plan("run-3", targets=["module.m"])).has_changes
 
 
 async def test_a_plan_can_skip_the_lock_but_its_apply_cannot(runner, backend):
@@ -113,9 +130,10 @@ async def test_mapped_files_are_private_redacted_and_gone_at_the_next_run(runner
 
 async def test_a_module_that_needs_its_template_rendered_is_refused(runner):
     files = {"variables.tf": 'variable "values" { default = {} }', "main.tf.tpl": "{{ .Values }}"}
-    call = runner.prepare(files, variables=[pb.Variable(name="values", json_value="{}")])
-    assert "main.tf.tpl" in (await runner.failure(call, "BAD_INPUT", "INVALID_ARGUMENT")).message
-    await runner.prepare(files)
+    for variables in [], [pb.Variable(name="values", json_value="{}")]:
+        call = runner.prepare(files, variables=variables)
+        failure = await runner.failure(call, "BAD_INPUT", "INVALID_ARGUMENT")
+        assert "main.tf.tpl" in failure.message
 
 
 @pytest.mark.parametrize("option", ["upgrade", "upgrade_if_required"])

@@ -50,7 +50,7 @@ def test_rarer_actions_are_summarized(resource, summary, has_changes):
 def test_the_list_of_changes_is_whole_or_absent(count, listed):
     plan = plan_of(*(change(f"module.{'m' * 50}.a.b[{i}]", "create") for i in range(count)))
     text = readable_plan.as_text("x" * 600_000, plan, Redactor()).text
-    as_json = readable_plan.as_json(plan, Redactor()).text
+    as_json = readable_plan.as_json(plan, Redactor(), set()).text
     for shown in text, as_json:
         assert shown.count(".a.b[") == listed
         assert ("too many changes" in shown) == (listed == 0)
@@ -90,7 +90,8 @@ async def test_warnings_around_a_json_document_are_skipped(start, tofu_folder, t
 @pytest.mark.parametrize(("version", "expected"), [("1.10.6", False), ("1.12.6", True)])
 async def test_apply_gets_variables_only_if_tofu_accepts_them(start, tmp_path, version, expected):
     event = json.dumps({"@message": "OpenTofu", "type": "version", "tofu": version})
-    (tmp_path / "tofu").write_text(f"#!/bin/sh\necho '{event}'\necho \"$@\" >{tmp_path}/$1\n")
+    script = f"echo '{event}'\necho \"$@\" >{tmp_path}/$1\n: >../private/saved.tfplan\n"
+    (tmp_path / "tofu").write_text(f"#!/bin/sh\n{script}")
     (tmp_path / "tofu").chmod(0o755)
     runner = await start(PATH=str(tmp_path))
     await runner.prepare("")

@@ -191,3 +191,57 @@ async def test_a_huge_plan_loses_values_but_no_change(runner, backend):
         "  forget: terraform_data.forgotten",
         "  create: output.a",
     }
+
+
+HOLDS_A_PASSWORD = """
+variable "password" {}
+resource "terraform_data" "db" {
+  input = {
+    plain  = var.password
+    url    = "postgres://me:${var.password}@db"
+    script = "set -e\\nlogin ${var.password}\\n"
+    json   = jsonencode({ password = var.password })
+    size   = "in-clear"
+  }
+  provisioner "local-exec" {
+    when    = destroy
+    command = "echo ${self.input.plain}; exit 1"
+  }
+}
+"""
+
+
+def password(text):
+    return [pb.Variable(name="password", json_value=json.dumps(text), secret=True)]
+
+
+async def test_a_password_that_only_the_state_still_holds_is_never_shown(runner, backend):
+    await runner.prepare(HOLDS_A_PASSWORD, backend_hcl=backend.hcl, variables=password("hunter2"))
+    await runner.plan()
+    await runner.apply()
+
+    async def shown(module, variables=(), **options):
+        await runner.prepare(module, backend_hcl=backend.hcl, variables=variables)
+        text = await runner.plan("run-2", describe=True, **options)
+        as_json = await runner.plan("run-2", describe=True, readable_as_json=True, **options)
+        assert "terraform_data.db" in text.readable
+        return text.readable + as_json.readable
+
+    assert "hunter2" not in await shown("")
+    updated = 'resource "terraform_data" "db" { input = "in-clear" }'
+    assert "hunter2" not in await shown(updated, hide_old_values=True)
+    rotated = await shown(HOLDS_A_PASSWORD, password("rotated"), destroy=True)
+    assert "hunter2" not in rotated
+    assert backend.state["resources"][0]["instances"][0]["attributes"]["id"] in rotated
+
+    failure = await runner.failure(runner.apply("run-2"), "TOFU_FAILED")
+    assert "echo [redacted]" in failure.message
+    assert "hunter2" not in failure.message + runner.stderr
+
+
+async def test_an_update_shows_the_value_that_it_replaces(runner):
+    await runner.prepare('variable "x" { default = "small" }\n' + resource("a", "input = var.x"))
+    await runner.plan()
+    await runner.apply()
+    await runner.stub.Init(pb.InitRequest(variables=[{"name": "x", "json_value": '"large"'}]))
+    assert '"small" -> "large"' in (await runner.plan("run-2", describe=True)).readable

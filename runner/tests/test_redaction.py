@@ -26,6 +26,8 @@ from midplan.runner.redaction import Redactor, redactor_for, secrets_in_config, 
         (["a<é>"], r"a\u003cé\u003e a<\u00e9>", "# #"),
         (["a${b}%{c}"], "a$${b}%%{c}", "#"),
         (["a\x01\ab"], r"a\x01\ab", "#"),
+        (["hunter2"], "aHVudGVyMg== and bWU6aHVudGVyMg==", "# and bWU6#"),
+        (["hunter2!?"], "eDpodW50ZXIyIT8=, a=hunter2%21%3F", "eDpo#IT8=, a=#"),
         (["cafe\u0301"], "caf\u00e9", "#"),
         (["one\n  two\n}"], r"one\n  two\n}", "#"),
         (["one\r\n  two\n}"], "> one\n> two\n> }", "> #\n> #\n> }"),
@@ -118,3 +120,33 @@ def test_a_secret_of_four_characters_is_redacted_wherever_it_is(secret, before, 
 @given(st.lists(st.text("abeinost12", min_size=1, max_size=2), min_size=1))
 def test_short_secrets_leave_a_sentence_alone(secrets):
     assert redactor_of(secrets).redact(PROSE) == PROSE
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'api_key = "hunter2"',
+        '\ufeffapi_key="hunter2" # the live one\r\n',
+        'keys = { live = "hunter2", other = ["x"] }',
+        "api_key = <<EOT\nhunter2\nEOT",
+        "db:\n  key: hunter2  # the live one",
+        "db:\n  'the key': 'hunter2'",
+        "users:\n  - name: me\n    key: hunter2",
+        "the key: &shared !!str hunter2",
+        "keys:\n  - hunter2",
+        "keys: [one, hunter2]",
+        "db: {key: hunter2, port: 5432}",
+        "[default]\nkey=hunter2",
+        "export KEY=hunter2",
+        "machine host login me password hunter2",
+        "<server><key>hunter2</key></server>",
+    ],
+)
+def test_each_value_in_a_secret_file_of_settings_is_redacted_and_its_keys_are_not(content):
+    variable = Variable(name="x", json_value=json.dumps(content), secret=True)
+    for request in (
+        InitRequest(mapped_files=[{"content": content.encode()}]),
+        InitRequest(variables=[variable]),
+    ):
+        redacted = redactor_for(request, {}).redact('api_key and key are "hunter2"')
+        assert redacted == 'api_key and key are "[redacted]"'

@@ -2,6 +2,7 @@ import asyncio
 import copy
 import itertools
 import json
+import re
 import time
 from collections import defaultdict
 from contextlib import asynccontextmanager
@@ -10,7 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from midplan.controller import policies
+from midplan.controller.terraform.deletion import Deletion
+from midplan.controller.terraform.leftovers import Leftovers, Listed
 from midplan.controller.terraform.prerequisites.certificates import Certificates
+from midplan.controller.terraform.prerequisites.owners import Owners
 from midplan.controller.terraform.prerequisites.slots import Slots
 from midplan.controller.terraform.reconciler import Reconciler
 from midplan.controller.terraform.recovery.fencing import Fencing
@@ -22,7 +26,7 @@ from midplan.controller.terraform.run.pods import RunnerPods
 from midplan.controller.terraform.run.publish import Publisher
 from midplan.kube import Conflict, Key, Pod
 from midplan.kube.models import timestamp
-from midplan.kube.resources import CONFIG_MAPS, LEASES, NODES, PODS
+from midplan.kube.resources import CONFIG_MAPS, LEASES, NAMESPACES, NODES, PODS, SECRETS
 from midplan.link import WorkerLost
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.runtime import Informer
@@ -100,6 +104,9 @@ class FakeKube:
         ]
         return SimpleNamespace(items=copy.deepcopy(chosen))
 
+    async def read_text(self, path, **query):
+        return ""
+
     async def create(self, resource, body):
         if resource == PODS:
             running = {"name": "runner", "state": {"running": {}}}
@@ -122,19 +129,26 @@ class FakeKube:
         return self.put(resource, raw)
 
     async def delete(self, resource, key, **preconditions):
+        if (raw := await self.find(resource, key)) and raw["metadata"].get("finalizers"):
+            raw["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+            return bool(self.put(resource, raw))
         return self.remove(resource, key)
 
 
 class FakeRunner:
     """Stands for every runner's stub. A function in `script[method]` handles one call of it."""
 
-    def __init__(self, clock):
+    def __init__(self, clock, kube):
         self.calls = []
         self.script = defaultdict(list)
         self.has_changes = True
+        self.creates = True
+        self.states = {}
+        """Each state by its Secret's name. Init makes one, and an Apply fills it."""
         self.outputs = []
         self.lease_seconds = 300
-        self.features = pb.Feature.values()
+        self.protocol = pb.PROTOCOL_CURRENT
+        self._kube = kube
         self._clock = clock
 
     def methods(self):
@@ -142,6 +156,19 @@ class FakeRunner:
 
     def request(self, method):
         return [request for name, request in self.calls if name == method][-1]
+
+    def state(self):
+        """The state that the last Init chose."""
+        init = self.request("Init")
+        suffix = re.search(r'secret_suffix = "(.*)"', init.backend_hcl)
+        name = f"tfstate-{init.workspace}-{suffix[1]}" if suffix else init.backend_hcl
+        if name not in self.states:
+            self.states[name] = pb.State(lineage=f"lineage-{len(self.calls)}", serial=1)
+            if suffix:
+                self.states[name].secret = f"ns/{name}"
+                if (SECRETS.plural, Key("ns", name)) not in self._kube.objects:
+                    self._kube.put(SECRETS, {"metadata": {"name": name}})
+        return self.states[name]
 
     def __getattr__(self, method):
         async def call(request, timeout=None):
@@ -152,14 +179,29 @@ class FakeRunner:
                 await self.script[method].pop(0)()
             if method == "Apply":
                 self.has_changes = False
-                return pb.ApplyReply(summary="1 added", outputs=self.outputs)
+                self.state().serial += 1
+                self.state().has_resources = not self.request("Plan").destroy
+                return pb.ApplyReply(summary="1 added", outputs=self.outputs, state=self.state())
             identity = pb.Identity(
-                lock_owner="tf@pod", clock=self._clock(), lease_seconds=self.lease_seconds
+                lock_owner="tf@pod",
+                clock=self._clock(),
+                lease_seconds=self.lease_seconds,
+                protocol=self.protocol,
             )
-            identity.features.extend(self.features)
+            if method == "Init":
+                self.state()
+                files = b"".join(part.chunk for part in self.request("Upload"))
+                return pb.InitReply(identity=identity, module_digest=files.hex())
             if method == "Plan":
-                plan = {"has_changes": self.has_changes, "summary": "1 to add", "readable": "+ a"}
-                return pb.PlanReply(identity=identity, outputs=self.outputs, **plan)
+                return pb.PlanReply(
+                    identity=identity,
+                    outputs=self.outputs,
+                    has_changes=self.has_changes,
+                    creates=self.has_changes and self.creates and not request.destroy,
+                    summary="1 to add",
+                    readable="+ a",
+                    state=self.state(),
+                )
             return getattr(pb, f"{method}Reply")(identity=identity)
 
         return call
@@ -169,7 +211,9 @@ class Harness:
     def __init__(self):
         loop, start = asyncio.get_running_loop(), time.time()
         self.clock = lambda: start + loop.time()
-        self.kube, self.runner = FakeKube(), FakeRunner(self.clock)
+        self.kube = FakeKube()
+        self.runner = FakeRunner(self.clock, self.kube)
+        self.kube.put(NAMESPACES, {"metadata": {"namespace": "", "name": "ns"}})
         self.events, self.woken = [], []
         self.kube.put(CONFIG_MAPS, {"metadata": {"name": "src"}, "data": {"main.tf": "# one"}})
         self.kube.put(NODES, {"metadata": {"namespace": "", "name": "node"}})
@@ -186,10 +230,11 @@ class Harness:
         publisher = Publisher(kube, certificates)
         recovery = Recovery(kube, pods, Fencing(kube, pod_cache, 30, self.clock), publisher)
         self.slots = Slots(slots, max_runs, terraforms, self.woken.append)
-        self._reconciler = Reconciler(
-            kube, terraforms, self, certificates, self.slots, pods, publisher, recovery, self.clock
-        )
-        for resource in TERRAFORMS, PODS:
+        parts = certificates, self.slots, pods, publisher, recovery, Owners(kube, terraforms)
+        self._reconciler = Reconciler(kube, terraforms, self, *parts, Deletion(kube), self.clock)
+        references = [kube.informer(each, Listed.decode) for each in (CONFIG_MAPS, SECRETS)]
+        self._leftovers = Leftovers(kube, terraforms, references)
+        for resource in TERRAFORMS, PODS, CONFIG_MAPS, SECRETS:
             for raw in kube.all(resource):
                 kube.informers[resource.plural]._store(raw)
 
@@ -232,6 +277,7 @@ class Harness:
     async def reconcile(self, name="app"):
         """Returns the seconds until the key runs again, if it does."""
         result = await self._reconciler.reconcile(Key("ns", name))
+        await self._leftovers.reconcile(Key("ns", name))
         return result and result.requeue_after
 
     def lock(self, operation, owner="tf@pod"):

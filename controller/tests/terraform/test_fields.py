@@ -33,17 +33,17 @@ def put_secret(controller, name, **data):
         ({"tfVarsFiles": ["a.tfvars"]}, "Init", "var_files", ["a.tfvars"]),
     ],
 )
-async def test_a_field_reaches_the_runner_or_stalls_an_old_one(
-    controller, spec, method, field, value
-):
+async def test_a_field_reaches_the_runner(controller, spec, method, field, value):
     controller.create(**spec)
     await controller.reconcile()
     assert getattr(controller.runner.request(method), field) == value
 
-    controller.runner.features = []
-    controller.create("old", **spec)
-    with pytest.raises(TerminalError, match=f"too old for spec.{next(iter(spec))}"):
-        await controller.reconcile("old")
+
+async def test_an_older_runner_is_asked_to_run_nothing(controller):
+    controller.runner.protocol = 0
+    controller.create()
+    with pytest.raises(TerminalError, match="older than the controller"):
+        await controller.reconcile()
     assert controller.runner.methods()[-1] == "Upload"
 
 
@@ -83,6 +83,10 @@ async def test_secrets_become_back_end_settings_files_and_values(controller):
         {"targets": ["a.b"]},
         {"tfVarsFiles": ["a.tfvars"]},
         {"values": {}},
+        {"serviceAccountName": "admin"},
+        {"runnerPodTemplate": {"spec": {"image": "another"}}},
+        {"runnerPodTemplate": {"spec": {"env": [{"name": "TF_VAR_target", "value": "prod"}]}}},
+        {"runnerPodTemplate": {"metadata": {"annotations": {"role": "admin"}}}},
         {"backendConfigsFrom": [{"kind": "Secret", "name": "s"}]},
         {
             "fileMappings": [

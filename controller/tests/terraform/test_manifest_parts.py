@@ -50,5 +50,8 @@ def test_a_runner_inherits_the_controllers_proxy_unless_its_template_has_one(ter
     options = replace(OPTIONS, proxy_variables={"HTTPS_PROXY": "ours", "no_proxy": "ours"})
     template = {"spec": {"env": [{"name": "NO_PROXY", "value": "theirs"}]}}
     pod = runner_pod(terraform(runnerPodTemplate=template), "abcd1234", options)
-    variables = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"][2:]}
-    assert variables == {"HTTPS_PROXY": "ours", "NO_PROXY": "theirs"}
+    from_secret = {"secretKeyRef": {"name": pod["metadata"]["name"], "key": "HTTPS_PROXY"}}
+    assert pod["spec"]["containers"][0]["env"][2:] == [
+        {"name": "HTTPS_PROXY", "valueFrom": from_secret},
+        {"name": "NO_PROXY", "value": "theirs"},
+    ]

@@ -74,7 +74,7 @@ async def test_silence_never_releases_an_applys_lock_but_a_sign_and_an_expired_l
         (True, True, None, "StateLost"),
         (True, True, 137, "StateLost"),
         (True, True, 0, "ApplyInterrupted"),
-        (True, False, 0, "StateLost"),  # An older runner always exits with 0.
+        (True, False, 0, "ApplyInterrupted"),
     ],
 )
 async def test_state_is_lost_if_it_was_unsaved_when_its_runner_ended(
@@ -97,5 +97,5 @@ async def test_state_is_lost_if_it_was_unsaved_when_its_runner_ended(
         controller.end_pod(exit_code)
     await controller.reconcile()
     assert {"ApplyInterrupted", "StateLost"} & set(controller.events) == {reason}
-    applies = controller.runner.methods().count("Apply")
-    assert applies == (1 if reason == "StateLost" else 2)
+    assert controller.tf().status.condition("Stalled").reason == reason
+    assert controller.runner.methods().count("Apply") == 1

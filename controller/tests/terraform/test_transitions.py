@@ -2,7 +2,7 @@
 
 import pytest
 
-from midplan.controller.terraform.resource.status import Goal, Status
+from midplan.controller.terraform.resource.status import Basis, Goal, Offer, Status
 from midplan.controller.terraform.resource.transitions import (
     MAX_RECORDS,
     Failed,
@@ -14,13 +14,18 @@ from midplan.controller.terraform.resource.writer import StatusWriter
 from midplan.runtime.conditions import REQUESTED_AT
 
 GOAL = Goal(generation=2, revision="r1", inputs="i", request="q")
+OFFER = Offer(
+    id="plan-1",
+    revision="r1",
+    basis=Basis(module="m", settings="s", variables="v", environment="e"),
+)
 OUTCOMES = {
     "ready": lambda t: t.converged(GOAL, "Done", "done", []),
     "stalled": lambda t: t.not_ready(Stalled("No", "no"), GOAL),
     "failed": lambda t: t.not_ready(Failed("No", "no"), GOAL),
     "waiting": lambda t: t.not_ready(Waiting("No", "no"), GOAL),
     "lost": lambda t: t.runner_lost("lost", GOAL),
-    "pending": lambda t: t.awaiting_approval(GOAL, "plan-1", "approve"),
+    "pending": lambda t: t.awaiting_approval(GOAL, OFFER, "approve"),
 }
 
 
@@ -74,16 +79,9 @@ def test_a_status_survives_the_wire(terraform, record):
 @pytest.mark.parametrize("outcome", OUTCOMES)
 def test_our_own_status_is_unedited_and_an_edited_one_is_not(terraform, outcome):
     ours = Status.model_validate(OUTCOMES[outcome](Transitions(terraform(), Status(), 0)).wire())
-    first_release = ours.replace(
-        next_run=ours.next_run and ours.next_run.model_copy(update={"status_digest": None})
-    )
-    for status in ours, first_release:
-        assert status.unedited
-        assert Transitions(terraform(), status, 0).starting(GOAL).unedited
-        assert not status.replace(conditions=()).unedited
-        if status.next_run:
-            assert (
-                not Transitions(terraform(), status.replace(reconciliation_failures=0), 0)
-                .progressing("Planning")
-                .unedited
-            )
+    assert ours.unedited
+    assert Transitions(terraform(), ours, 0).starting(GOAL).unedited
+    assert not ours.replace(conditions=()).unedited
+    if ours.next_run:
+        after = Transitions(terraform(), ours.replace(reconciliation_failures=0), 0)
+        assert not after.progressing("Planning").unedited

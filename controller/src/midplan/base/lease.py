@@ -14,7 +14,7 @@ from typing import Literal
 
 # These two are fractions of the Lease's duration. Between them tofu can save its state, if it can
 # reach the back end. The time left after KILL_AFTER is a margin for a busy machine and for clock
-# drift.
+# drift. To kill is to stop all work: an Apply's tofu is paused, and whatever it started is killed.
 INTERRUPT_AFTER = 0.8
 KILL_AFTER = 0.9
 

@@ -34,6 +34,7 @@ _WORKLOAD_RULES = [
     _rule("midplan.dev", "terraforms/status", "patch"),
     _rule("source.toolkit.fluxcd.io", "gitrepositories ocirepositories buckets", _READ),
     _rule("", "pods", f"{_READ} create delete"),
+    _rule("", "pods/log", "get"),  # A dead runner's log names what its Apply had created.
     _rule("", "configmaps", f"{_READ} create update delete"),  # It deletes its copies of inputs.
     _rule("", "secrets", f"{_READ} create update delete"),  # It deletes state after a destroy.
     _rule("", "events", "get create patch"),
@@ -41,6 +42,7 @@ _WORKLOAD_RULES = [
 ]
 _CLUSTER_RULES = [
     _rule("", "nodes", _READ),
+    _rule("", "namespaces", "get"),  # One that is being deleted can start no runner.
     _rule("coordination.k8s.io", "leases", "get"),  # Nodes send heartbeats through these.
     _rule("apiextensions.k8s.io", "customresourcedefinitions", "list watch"),
 ]

@@ -1,4 +1,4 @@
-"""Puts the controller together: caches, the two reconcilers, and their metrics."""
+"""Puts the controller together: caches, the reconcilers, and their metrics."""
 
 import hashlib
 import os
@@ -13,7 +13,10 @@ from midplan.controller.janitor import JanitorOptions, add_janitor
 from midplan.controller.janitor.rules import STUCK_REASONS
 from midplan.controller.manifests import HTTP_PORT, NAME, SYSTEM_NAMESPACE
 from midplan.controller.settings import ControllerSettings
+from midplan.controller.terraform.deletion import Deletion
+from midplan.controller.terraform.leftovers import Leftovers, Listed, owner_of
 from midplan.controller.terraform.prerequisites.certificates import Certificates
+from midplan.controller.terraform.prerequisites.owners import Owners
 from midplan.controller.terraform.prerequisites.slots import Slots
 from midplan.controller.terraform.reconciler import Reconciler
 from midplan.controller.terraform.recovery.fencing import Fencing
@@ -24,7 +27,7 @@ from midplan.controller.terraform.run.pods import RunnerPods
 from midplan.controller.terraform.run.publish import Publisher
 from midplan.controller.terraform.watches import Watches
 from midplan.kube import Key, Node, Pod, Selection, connect
-from midplan.kube.resources import NODES, PODS
+from midplan.kube.resources import CONFIG_MAPS, NODES, PODS, SECRETS
 from midplan.runtime import Election, Informer, Manager
 from midplan.runtime.queue import QUEUES
 
@@ -52,6 +55,8 @@ async def serve(settings: ControllerSettings) -> None:
         terraforms = manager.informer(TERRAFORMS, Terraform.model_validate, shard)
         runners = Selection(settings.namespace, RUNNER_LABEL)
         pod_cache = manager.informer(PODS, Pod.model_validate, runners)
+        names = Selection(settings.namespace, metadata_only=True)
+        references = [manager.informer(r, Listed.decode, names) for r in (CONFIG_MAPS, SECRETS)]
         options = RunnerOptions(
             settings.runner_image,
             policy,
@@ -71,7 +76,16 @@ async def serve(settings: ControllerSettings) -> None:
         fencing = Fencing(kube, pod_cache, settings.fencing_delay, time.monotonic)
         recovery = Recovery(kube, pods, fencing, publisher)
         reconciler = Reconciler(
-            kube, terraforms, manager.events, certificates, slots, pods, publisher, recovery
+            kube,
+            terraforms,
+            manager.events,
+            certificates,
+            slots,
+            pods,
+            publisher,
+            recovery,
+            Owners(kube, terraforms),
+            Deletion(kube),
         )
         controller = manager.controller(
             "terraform",
@@ -80,7 +94,9 @@ async def serve(settings: ControllerSettings) -> None:
             timeout=settings.reconcile_timeout,
             **_queue_options(settings),
         )
-        Watches(manager, controller, terraforms, settings.namespace).install(pod_cache, pods)
+        watches = Watches(manager, controller, terraforms, settings.namespace)
+        watches.install(pod_cache, pods, references)
+        _add_leftovers(manager, terraforms, references)
         _add_janitor(manager, settings, terraforms, pod_cache)
         _add_gauges(manager, slots, pods)
         await manager.run()
@@ -98,6 +114,16 @@ def _queue_options(settings: ControllerSettings) -> dict[str, Any]:
         "trace": settings.queue_trace,
         "max_backoff": MAX_BACKOFF,
     }
+
+
+def _add_leftovers(
+    manager: Manager, terraforms: Informer[Terraform], references: list[Informer[Listed]]
+) -> None:
+    leftovers = Leftovers(manager.kube, terraforms, references)
+    controller = manager.controller("leftovers", leftovers.reconcile, max_backoff=MAX_BACKOFF)
+    controller.watch(terraforms)
+    for informer in references:
+        controller.watch(informer, owner_of)
 
 
 def _add_janitor(

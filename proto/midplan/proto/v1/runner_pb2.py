@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmidplan/proto/v1/runner.proto\x12\x10midplan.proto.v1\"X\n\rUploadRequest\x12.\n\x08manifest\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.ManifestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"^\n\x08Manifest\x12%\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x16.midplan.proto.v1.File\x12+\n\x05lease\x18\x02 \x01(\x0b\x32\x1c.midplan.proto.v1.LeaseTerms\"S\n\nLeaseTerms\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x10\n\x08pod_name\x18\x02 \x01(\t\x12\x0f\n\x07pod_uid\x18\x03 \x01(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"E\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x0f\n\x07\x61rchive\x18\x04 \x01(\x08\";\n\x0bUploadReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"\x87\x01\n\x08Identity\x12\x12\n\nlock_owner\x18\x01 \x01(\t\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x15\n\rlease_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cwhy_no_lease\x18\x04 \x01(\t\x12+\n\x08\x66\x65\x61tures\x18\x05 \x03(\x0e\x32\x19.midplan.proto.v1.Feature\"\xc8\x02\n\x0bInitRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x13\n\x0b\x62\x61\x63kend_hcl\x18\x03 \x01(\t\x12-\n\tvariables\x18\x04 \x03(\x0b\x32\x1a.midplan.proto.v1.Variable\x12\x12\n\ncli_config\x18\x05 \x01(\t\x12\x0f\n\x07secrets\x18\x06 \x03(\t\x12\x0f\n\x07upgrade\x18\x07 \x01(\x08\x12\x11\n\tvar_files\x18\x08 \x03(\t\x12:\n\x10\x62\x61\x63kend_settings\x18\t \x03(\x0b\x32 .midplan.proto.v1.BackendSetting\x12\x32\n\x0cmapped_files\x18\n \x03(\x0b\x32\x1c.midplan.proto.v1.MappedFile\x12\x1b\n\x13upgrade_if_required\x18\x0b \x01(\x08\"<\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"=\n\x0e\x42\x61\x63kendSetting\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"\xa3\x01\n\nMappedFile\x12\x37\n\x08location\x18\x01 \x01(\x0e\x32%.midplan.proto.v1.MappedFile.Location\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\x0c\"=\n\x08Location\x12\x18\n\x14LOCATION_UNSPECIFIED\x10\x00\x12\r\n\tWORKSPACE\x10\x01\x12\x08\n\x04HOME\x10\x02\"9\n\tInitReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"\xef\x01\n\x0bPlanRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65stroy\x18\x02 \x01(\x08\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\x12\x14\n\x0cwant_outputs\x18\x04 \x01(\x08\x12\x0f\n\x07targets\x18\x05 \x03(\t\x12\x11\n\tskip_lock\x18\x06 \x01(\x08\x12\x1c\n\x14lock_timeout_seconds\x18\x07 \x01(\x01\x12\x18\n\x10readable_as_json\x18\x08 \x01(\x08\x12;\n\x10output_selection\x18\t \x01(\x0b\x32!.midplan.proto.v1.OutputSelection\" \n\x0fOutputSelection\x12\r\n\x05names\x18\x01 \x03(\t\"\xd0\x01\n\tPlanReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\x12\x13\n\x0bhas_changes\x18\x02 \x01(\x08\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x16\n\x0e\x63hanges_digest\x18\x04 \x01(\t\x12\x10\n\x08readable\x18\x05 \x01(\t\x12)\n\x07outputs\x18\x06 \x03(\x0b\x32\x18.midplan.proto.v1.Output\x12\x1a\n\x12readable_shortened\x18\x07 \x01(\x08\"K\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\x9b\x01\n\x0c\x41pplyRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0cwant_outputs\x18\x02 \x01(\x08\x12\x13\n\x0b\x61ttach_only\x18\x03 \x01(\x08\x12\x13\n\x0bparallelism\x18\x04 \x01(\r\x12;\n\x10output_selection\x18\x05 \x01(\x0b\x32!.midplan.proto.v1.OutputSelection\"H\n\nApplyReply\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.midplan.proto.v1.Output\"%\n\x12\x46orceUnlockRequest\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\"@\n\x10\x46orceUnlockReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"\xf8\x02\n\x07\x46\x61ilure\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.midplan.proto.v1.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12$\n\x04lock\x18\x03 \x01(\x0b\x32\x16.midplan.proto.v1.Lock\x12\x15\n\rmay_hold_lock\x18\x04 \x01(\x08\x12\x13\n\x0b\x66irst_cause\x18\x05 \x01(\t\"\xdb\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tBAD_INPUT\x10\x01\x12\x12\n\x0e\x43ORRUPT_UPLOAD\x10\x02\x12\x10\n\x0cOUT_OF_ORDER\x10\x03\x12\x0f\n\x0bTOFU_FAILED\x10\x04\x12\r\n\tLOCK_HELD\x10\x05\x12\x0f\n\x0bINTERRUPTED\x10\x06\x12\x11\n\rSTATE_UNSAVED\x10\x07\x12\x0f\n\x0bTOFU_KILLED\x10\x08\x12\x10\n\x0cLEASE_LAPSED\x10\t\x12\x0e\n\nSTATE_LOST\x10\n\x12\x11\n\rRUNNER_FAILED\x10\x0b\"E\n\x04Lock\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x11\n\toperation\x18\x03 \x01(\t\x12\x0f\n\x07\x63reated\x18\x04 \x01(\x01*\x9a\x02\n\x07\x46\x65\x61ture\x12\x17\n\x13\x46\x45\x41TURE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x46\x45\x41TURE_UPGRADE\x10\x01\x12\x15\n\x11\x46\x45\x41TURE_VAR_FILES\x10\x02\x12\x1c\n\x18\x46\x45\x41TURE_BACKEND_SETTINGS\x10\x03\x12\x18\n\x14\x46\x45\x41TURE_MAPPED_FILES\x10\x04\x12\x13\n\x0f\x46\x45\x41TURE_TARGETS\x10\x05\x12\x15\n\x11\x46\x45\x41TURE_SKIP_LOCK\x10\x06\x12\x18\n\x14\x46\x45\x41TURE_LOCK_TIMEOUT\x10\x07\x12\x15\n\x11\x46\x45\x41TURE_JSON_PLAN\x10\x08\x12\x17\n\x13\x46\x45\x41TURE_PARALLELISM\x10\t\x12\x1c\n\x18\x46\x45\x41TURE_OUTPUT_SELECTION\x10\n*9\n\x08\x45xitCode\x12\x13\n\x0f\x45XIT_CODE_CLEAN\x10\x00\x12\x18\n\x14\x45XIT_CODE_STATE_LOST\x10\x03\x32\xfc\x02\n\x06Runner\x12J\n\x06Upload\x12\x1f.midplan.proto.v1.UploadRequest\x1a\x1d.midplan.proto.v1.UploadReply(\x01\x12\x42\n\x04Init\x12\x1d.midplan.proto.v1.InitRequest\x1a\x1b.midplan.proto.v1.InitReply\x12\x42\n\x04Plan\x12\x1d.midplan.proto.v1.PlanRequest\x1a\x1b.midplan.proto.v1.PlanReply\x12\x45\n\x05\x41pply\x12\x1e.midplan.proto.v1.ApplyRequest\x1a\x1c.midplan.proto.v1.ApplyReply\x12W\n\x0b\x46orceUnlock\x12$.midplan.proto.v1.ForceUnlockRequest\x1a\".midplan.proto.v1.ForceUnlockReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmidplan/proto/v1/runner.proto\x12\x10midplan.proto.v1\"X\n\rUploadRequest\x12.\n\x08manifest\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.ManifestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"^\n\x08Manifest\x12%\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x16.midplan.proto.v1.File\x12+\n\x05lease\x18\x02 \x01(\x0b\x32\x1c.midplan.proto.v1.LeaseTerms\"S\n\nLeaseTerms\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x10\n\x08pod_name\x18\x02 \x01(\t\x12\x0f\n\x07pod_uid\x18\x03 \x01(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"E\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x0f\n\x07\x61rchive\x18\x04 \x01(\x08\";\n\x0bUploadReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"r\n\x08Identity\x12\x12\n\nlock_owner\x18\x01 \x01(\t\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x15\n\rlease_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cwhy_no_lease\x18\x04 \x01(\t\x12\x10\n\x08protocol\x18\x06 \x01(\rJ\x04\x08\x05\x10\x06\"\xc8\x02\n\x0bInitRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x13\n\x0b\x62\x61\x63kend_hcl\x18\x03 \x01(\t\x12-\n\tvariables\x18\x04 \x03(\x0b\x32\x1a.midplan.proto.v1.Variable\x12\x12\n\ncli_config\x18\x05 \x01(\t\x12\x0f\n\x07secrets\x18\x06 \x03(\t\x12\x0f\n\x07upgrade\x18\x07 \x01(\x08\x12\x11\n\tvar_files\x18\x08 \x03(\t\x12:\n\x10\x62\x61\x63kend_settings\x18\t \x03(\x0b\x32 .midplan.proto.v1.BackendSetting\x12\x32\n\x0cmapped_files\x18\n \x03(\x0b\x32\x1c.midplan.proto.v1.MappedFile\x12\x1b\n\x13upgrade_if_required\x18\x0b \x01(\x08\"<\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"=\n\x0e\x42\x61\x63kendSetting\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"\xa3\x01\n\nMappedFile\x12\x37\n\x08location\x18\x01 \x01(\x0e\x32%.midplan.proto.v1.MappedFile.Location\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\x0c\"=\n\x08Location\x12\x18\n\x14LOCATION_UNSPECIFIED\x10\x00\x12\r\n\tWORKSPACE\x10\x01\x12\x08\n\x04HOME\x10\x02\"P\n\tInitReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\x12\x15\n\rmodule_digest\x18\x02 \x01(\t\"\xa5\x02\n\x0bPlanRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65stroy\x18\x02 \x01(\x08\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\x12\x14\n\x0cwant_outputs\x18\x04 \x01(\x08\x12\x0f\n\x07targets\x18\x05 \x03(\t\x12\x11\n\tskip_lock\x18\x06 \x01(\x08\x12\x1c\n\x14lock_timeout_seconds\x18\x07 \x01(\x01\x12\x18\n\x10readable_as_json\x18\x08 \x01(\x08\x12;\n\x10output_selection\x18\t \x01(\x0b\x32!.midplan.proto.v1.OutputSelection\x12\x17\n\x0fhide_old_values\x18\n \x01(\x08\x12\x1b\n\x13targets_may_be_gone\x18\x0b \x01(\x08\" \n\x0fOutputSelection\x12\r\n\x05names\x18\x01 \x03(\t\"\x89\x02\n\tPlanReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\x12\x13\n\x0bhas_changes\x18\x02 \x01(\x08\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x16\n\x0e\x63hanges_digest\x18\x04 \x01(\t\x12\x10\n\x08readable\x18\x05 \x01(\t\x12)\n\x07outputs\x18\x06 \x03(\x0b\x32\x18.midplan.proto.v1.Output\x12\x1a\n\x12readable_shortened\x18\x07 \x01(\x08\x12\x0f\n\x07\x63reates\x18\x08 \x01(\x08\x12&\n\x05state\x18\t \x01(\x0b\x32\x17.midplan.proto.v1.State\"O\n\x05State\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\x15\n\rhas_resources\x18\x03 \x01(\x08\x12\x0e\n\x06secret\x18\x04 \x01(\t\"K\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\njson_value\x18\x02 \x01(\t\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\x9b\x01\n\x0c\x41pplyRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0cwant_outputs\x18\x02 \x01(\x08\x12\x13\n\x0b\x61ttach_only\x18\x03 \x01(\x08\x12\x13\n\x0bparallelism\x18\x04 \x01(\r\x12;\n\x10output_selection\x18\x05 \x01(\x0b\x32!.midplan.proto.v1.OutputSelection\"p\n\nApplyReply\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.midplan.proto.v1.Output\x12&\n\x05state\x18\x03 \x01(\x0b\x32\x17.midplan.proto.v1.State\"%\n\x12\x46orceUnlockRequest\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\"@\n\x10\x46orceUnlockReply\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.midplan.proto.v1.Identity\"\xf8\x02\n\x07\x46\x61ilure\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.midplan.proto.v1.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12$\n\x04lock\x18\x03 \x01(\x0b\x32\x16.midplan.proto.v1.Lock\x12\x15\n\rmay_hold_lock\x18\x04 \x01(\x08\x12\x13\n\x0b\x66irst_cause\x18\x05 \x01(\t\"\xdb\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tBAD_INPUT\x10\x01\x12\x12\n\x0e\x43ORRUPT_UPLOAD\x10\x02\x12\x10\n\x0cOUT_OF_ORDER\x10\x03\x12\x0f\n\x0bTOFU_FAILED\x10\x04\x12\r\n\tLOCK_HELD\x10\x05\x12\x0f\n\x0bINTERRUPTED\x10\x06\x12\x11\n\rSTATE_UNSAVED\x10\x07\x12\x0f\n\x0bTOFU_KILLED\x10\x08\x12\x10\n\x0cLEASE_LAPSED\x10\t\x12\x0e\n\nSTATE_LOST\x10\n\x12\x11\n\rRUNNER_FAILED\x10\x0b\"E\n\x04Lock\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x11\n\toperation\x18\x03 \x01(\t\x12\x0f\n\x07\x63reated\x18\x04 \x01(\x01*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_CURRENT\x10\x01*9\n\x08\x45xitCode\x12\x13\n\x0f\x45XIT_CODE_CLEAN\x10\x00\x12\x18\n\x14\x45XIT_CODE_STATE_LOST\x10\x03\x32\xfc\x02\n\x06Runner\x12J\n\x06Upload\x12\x1f.midplan.proto.v1.UploadRequest\x1a\x1d.midplan.proto.v1.UploadReply(\x01\x12\x42\n\x04Init\x12\x1d.midplan.proto.v1.InitRequest\x1a\x1b.midplan.proto.v1.InitReply\x12\x42\n\x04Plan\x12\x1d.midplan.proto.v1.PlanRequest\x1a\x1b.midplan.proto.v1.PlanReply\x12\x45\n\x05\x41pply\x12\x1e.midplan.proto.v1.ApplyRequest\x1a\x1c.midplan.proto.v1.ApplyReply\x12W\n\x0b\x46orceUnlock\x12$.midplan.proto.v1.ForceUnlockRequest\x1a\".midplan.proto.v1.ForceUnlockReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'midplan.proto.v1.runner_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FEATURE']._serialized_start=2625
-  _globals['_FEATURE']._serialized_end=2907
-  _globals['_EXITCODE']._serialized_start=2909
-  _globals['_EXITCODE']._serialized_end=2966
+  _globals['_PROTOCOL']._serialized_start=2857
+  _globals['_PROTOCOL']._serialized_end=2915
+  _globals['_EXITCODE']._serialized_start=2917
+  _globals['_EXITCODE']._serialized_end=2974
   _globals['_UPLOADREQUEST']._serialized_start=51
   _globals['_UPLOADREQUEST']._serialized_end=139
   _globals['_MANIFEST']._serialized_start=141
@@ -45,42 +45,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FILE']._serialized_end=391
   _globals['_UPLOADREPLY']._serialized_start=393
   _globals['_UPLOADREPLY']._serialized_end=452
-  _globals['_IDENTITY']._serialized_start=455
-  _globals['_IDENTITY']._serialized_end=590
-  _globals['_INITREQUEST']._serialized_start=593
-  _globals['_INITREQUEST']._serialized_end=921
-  _globals['_VARIABLE']._serialized_start=923
-  _globals['_VARIABLE']._serialized_end=983
-  _globals['_BACKENDSETTING']._serialized_start=985
-  _globals['_BACKENDSETTING']._serialized_end=1046
-  _globals['_MAPPEDFILE']._serialized_start=1049
-  _globals['_MAPPEDFILE']._serialized_end=1212
-  _globals['_MAPPEDFILE_LOCATION']._serialized_start=1151
-  _globals['_MAPPEDFILE_LOCATION']._serialized_end=1212
-  _globals['_INITREPLY']._serialized_start=1214
-  _globals['_INITREPLY']._serialized_end=1271
-  _globals['_PLANREQUEST']._serialized_start=1274
-  _globals['_PLANREQUEST']._serialized_end=1513
-  _globals['_OUTPUTSELECTION']._serialized_start=1515
-  _globals['_OUTPUTSELECTION']._serialized_end=1547
-  _globals['_PLANREPLY']._serialized_start=1550
-  _globals['_PLANREPLY']._serialized_end=1758
-  _globals['_OUTPUT']._serialized_start=1760
-  _globals['_OUTPUT']._serialized_end=1835
-  _globals['_APPLYREQUEST']._serialized_start=1838
-  _globals['_APPLYREQUEST']._serialized_end=1993
-  _globals['_APPLYREPLY']._serialized_start=1995
-  _globals['_APPLYREPLY']._serialized_end=2067
-  _globals['_FORCEUNLOCKREQUEST']._serialized_start=2069
-  _globals['_FORCEUNLOCKREQUEST']._serialized_end=2106
-  _globals['_FORCEUNLOCKREPLY']._serialized_start=2108
-  _globals['_FORCEUNLOCKREPLY']._serialized_end=2172
-  _globals['_FAILURE']._serialized_start=2175
-  _globals['_FAILURE']._serialized_end=2551
-  _globals['_FAILURE_KIND']._serialized_start=2332
-  _globals['_FAILURE_KIND']._serialized_end=2551
-  _globals['_LOCK']._serialized_start=2553
-  _globals['_LOCK']._serialized_end=2622
-  _globals['_RUNNER']._serialized_start=2969
-  _globals['_RUNNER']._serialized_end=3349
+  _globals['_IDENTITY']._serialized_start=454
+  _globals['_IDENTITY']._serialized_end=568
+  _globals['_INITREQUEST']._serialized_start=571
+  _globals['_INITREQUEST']._serialized_end=899
+  _globals['_VARIABLE']._serialized_start=901
+  _globals['_VARIABLE']._serialized_end=961
+  _globals['_BACKENDSETTING']._serialized_start=963
+  _globals['_BACKENDSETTING']._serialized_end=1024
+  _globals['_MAPPEDFILE']._serialized_start=1027
+  _globals['_MAPPEDFILE']._serialized_end=1190
+  _globals['_MAPPEDFILE_LOCATION']._serialized_start=1129
+  _globals['_MAPPEDFILE_LOCATION']._serialized_end=1190
+  _globals['_INITREPLY']._serialized_start=1192
+  _globals['_INITREPLY']._serialized_end=1272
+  _globals['_PLANREQUEST']._serialized_start=1275
+  _globals['_PLANREQUEST']._serialized_end=1568
+  _globals['_OUTPUTSELECTION']._serialized_start=1570
+  _globals['_OUTPUTSELECTION']._serialized_end=1602
+  _globals['_PLANREPLY']._serialized_start=1605
+  _globals['_PLANREPLY']._serialized_end=1870
+  _globals['_STATE']._serialized_start=1872
+  _globals['_STATE']._serialized_end=1951
+  _globals['_OUTPUT']._serialized_start=1953
+  _globals['_OUTPUT']._serialized_end=2028
+  _globals['_APPLYREQUEST']._serialized_start=2031
+  _globals['_APPLYREQUEST']._serialized_end=2186
+  _globals['_APPLYREPLY']._serialized_start=2188
+  _globals['_APPLYREPLY']._serialized_end=2300
+  _globals['_FORCEUNLOCKREQUEST']._serialized_start=2302
+  _globals['_FORCEUNLOCKREQUEST']._serialized_end=2339
+  _globals['_FORCEUNLOCKREPLY']._serialized_start=2341
+  _globals['_FORCEUNLOCKREPLY']._serialized_end=2405
+  _globals['_FAILURE']._serialized_start=2408
+  _globals['_FAILURE']._serialized_end=2784
+  _globals['_FAILURE_KIND']._serialized_start=2565
+  _globals['_FAILURE_KIND']._serialized_end=2784
+  _globals['_LOCK']._serialized_start=2786
+  _globals['_LOCK']._serialized_end=2855
+  _globals['_RUNNER']._serialized_start=2977
+  _globals['_RUNNER']._serialized_end=3357
 # @@protoc_insertion_point(module_scope)

@@ -19,62 +19,22 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class _Feature:
+class _Protocol:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
 
-class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.ValueType], _builtins.type):
+class _ProtocolEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Protocol.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
-    FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
-    FEATURE_UPGRADE: _Feature.ValueType  # 1
-    """InitRequest.upgrade"""
-    FEATURE_VAR_FILES: _Feature.ValueType  # 2
-    """InitRequest.var_files"""
-    FEATURE_BACKEND_SETTINGS: _Feature.ValueType  # 3
-    """InitRequest.backend_settings"""
-    FEATURE_MAPPED_FILES: _Feature.ValueType  # 4
-    """InitRequest.mapped_files"""
-    FEATURE_TARGETS: _Feature.ValueType  # 5
-    """PlanRequest.targets"""
-    FEATURE_SKIP_LOCK: _Feature.ValueType  # 6
-    """PlanRequest.skip_lock"""
-    FEATURE_LOCK_TIMEOUT: _Feature.ValueType  # 7
-    """PlanRequest.lock_timeout_seconds"""
-    FEATURE_JSON_PLAN: _Feature.ValueType  # 8
-    """PlanRequest.readable_as_json"""
-    FEATURE_PARALLELISM: _Feature.ValueType  # 9
-    """ApplyRequest.parallelism"""
-    FEATURE_OUTPUT_SELECTION: _Feature.ValueType  # 10
-    """PlanRequest.output_selection and ApplyRequest.output_selection. They are safe to send without
-    checking: an older runner returns every value, or fails with TOFU_FAILED past 3 MiB.
-    """
+    PROTOCOL_UNSPECIFIED: _Protocol.ValueType  # 0
+    PROTOCOL_CURRENT: _Protocol.ValueType  # 1
+    """Raise this when a controller comes to rely on a new field."""
 
-class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper): ...
+class Protocol(_Protocol, metaclass=_ProtocolEnumTypeWrapper): ...
 
-FEATURE_UNSPECIFIED: Feature.ValueType  # 0
-FEATURE_UPGRADE: Feature.ValueType  # 1
-"""InitRequest.upgrade"""
-FEATURE_VAR_FILES: Feature.ValueType  # 2
-"""InitRequest.var_files"""
-FEATURE_BACKEND_SETTINGS: Feature.ValueType  # 3
-"""InitRequest.backend_settings"""
-FEATURE_MAPPED_FILES: Feature.ValueType  # 4
-"""InitRequest.mapped_files"""
-FEATURE_TARGETS: Feature.ValueType  # 5
-"""PlanRequest.targets"""
-FEATURE_SKIP_LOCK: Feature.ValueType  # 6
-"""PlanRequest.skip_lock"""
-FEATURE_LOCK_TIMEOUT: Feature.ValueType  # 7
-"""PlanRequest.lock_timeout_seconds"""
-FEATURE_JSON_PLAN: Feature.ValueType  # 8
-"""PlanRequest.readable_as_json"""
-FEATURE_PARALLELISM: Feature.ValueType  # 9
-"""ApplyRequest.parallelism"""
-FEATURE_OUTPUT_SELECTION: Feature.ValueType  # 10
-"""PlanRequest.output_selection and ApplyRequest.output_selection. They are safe to send without
-checking: an older runner returns every value, or fails with TOFU_FAILED past 3 MiB.
-"""
-Global___Feature: _TypeAlias = Feature  # noqa: Y015
+PROTOCOL_UNSPECIFIED: Protocol.ValueType  # 0
+PROTOCOL_CURRENT: Protocol.ValueType  # 1
+"""Raise this when a controller comes to rely on a new field."""
+Global___Protocol: _TypeAlias = Protocol  # noqa: Y015
 
 class _ExitCode:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -193,7 +153,7 @@ class File(_message.Message):
     length: _builtins.int
     digest: _builtins.str
     """"ALGORITHM:HEX", where the algorithm is sha256, sha384, sha512, blake3 or sha1: those that
-    Flux's source-controller can emit. An older runner refuses the last two with BAD_INPUT.
+    Flux's source-controller can emit.
     """
     archive: _builtins.bool
     """A gzipped tar, to unpack at the top of the workspace. Its links must stay inside it."""
@@ -243,7 +203,7 @@ class Identity(_message.Message):
     CLOCK_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     WHY_NO_LEASE_FIELD_NUMBER: _builtins.int
-    FEATURES_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     lock_owner: _builtins.str
     """user@host"""
     clock: _builtins.float
@@ -251,11 +211,9 @@ class Identity(_message.Message):
     lease_seconds: _builtins.float
     """The duration of the runner's Lease, or 0 if it has never held one."""
     why_no_lease: _builtins.str
-    """Why it has never held one. A runner that predates Leases leaves this empty too."""
-    @_builtins.property
-    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
-        """The optional request fields that this runner understands. An older runner lists none."""
-
+    """Why it has never held one."""
+    protocol: _builtins.int
+    """The PROTOCOL_CURRENT that the runner was built with, or 0 if it predates the number."""
     def __init__(
         self,
         *,
@@ -263,11 +221,11 @@ class Identity(_message.Message):
         clock: _builtins.float = ...,
         lease_seconds: _builtins.float = ...,
         why_no_lease: _builtins.str = ...,
-        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "features", b"features", "lease_seconds", b"lease_seconds", "lock_owner", b"lock_owner", "why_no_lease", b"why_no_lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "lease_seconds", b"lease_seconds", "lock_owner", b"lock_owner", "protocol", b"protocol", "why_no_lease", b"why_no_lease"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -296,13 +254,10 @@ class InitRequest(_message.Message):
     cli_config: _builtins.str
     """The text of a tofu CLI configuration file. Secret."""
     upgrade: _builtins.bool
-    """`upgradeOnInit`: run `init -upgrade`, which ignores the versions in the module's lock file.
-    The `changes_digest` does not cover provider versions, so an approved plan may be applied by
-    a newer provider that plans the same changes. Needs FEATURE_UPGRADE.
-    """
+    """`upgradeOnInit`: run `init -upgrade`, which ignores the versions in the module's lock file."""
     upgrade_if_required: _builtins.bool
     """`upgradeOnInit` is unset: run `init -upgrade` only if tofu says that a version in the lock file
-    does not meet the module's constraints. An older runner fails with that message instead.
+    does not meet the module's constraints.
     """
     @_builtins.property
     def variables(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variable]: ...
@@ -314,7 +269,7 @@ class InitRequest(_message.Message):
     def var_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """`tfVarsFiles`: paths from the top of the upload, not from `path`. As in tofu-controller, they
         override `variables`, and a later file overrides an earlier one. A path that is not a file
-        in the upload or in `mapped_files` is BAD_INPUT. Needs FEATURE_VAR_FILES.
+        in the upload or in `mapped_files` is BAD_INPUT.
         """
 
     @_builtins.property
@@ -322,12 +277,12 @@ class InitRequest(_message.Message):
         """`backendConfigsFrom`: each acts as `init -backend-config=NAME=VALUE`, but stays off the command
         line. They override `backend_hcl`, and the last of a name wins. They can change which state
         and which lock a run uses, so whatever identifies the back end must cover them. Together
-        they may take 100 KiB. Needs FEATURE_BACKEND_SETTINGS.
+        they may take 100 KiB.
         """
 
     @_builtins.property
     def mapped_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___MappedFile]:
-        """`fileMappings`: written before `tofu init`. Needs FEATURE_MAPPED_FILES."""
+        """`fileMappings`: written before `tofu init`."""
 
     def __init__(
         self,
@@ -363,7 +318,7 @@ class Variable(_message.Message):
 
     tofu-controller also renders a module's main.tf.tpl, with Go's templates and Sprig. The runner
     cannot, and planning without that file could destroy its resources. So Init fails with
-    BAD_INPUT if the root module has a main.tf.tpl and there is a variable named "values".
+    BAD_INPUT if the root module has a main.tf.tpl.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -476,16 +431,23 @@ class InitReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IDENTITY_FIELD_NUMBER: _builtins.int
+    MODULE_DIGEST_FIELD_NUMBER: _builtins.int
+    module_digest: _builtins.str
+    """Equal for two sources that agree in all that the module uses: its folder, whatever it reaches
+    through "..", its tfvars files, its remote modules and its providers' versions. The value of
+    an `approvePlan` in a YAML file is left out. It is not keyed, so it must not be stored as it is.
+    """
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
         self,
         *,
         identity: Global___Identity | None = ...,
+        module_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "module_digest", b"module_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -504,6 +466,8 @@ class PlanRequest(_message.Message):
     LOCK_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     READABLE_AS_JSON_FIELD_NUMBER: _builtins.int
     OUTPUT_SELECTION_FIELD_NUMBER: _builtins.int
+    HIDE_OLD_VALUES_FIELD_NUMBER: _builtins.int
+    TARGETS_MAY_BE_GONE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     destroy: _builtins.bool
     describe: _builtins.bool
@@ -514,27 +478,31 @@ class PlanRequest(_message.Message):
     """`plan.lock: false`: plan with `-lock=false`. Apply still locks, and tofu refuses the saved plan
     if the state has changed since. The plan may read the state of an Apply that is half done,
     and a lock that a dead runner left is reported as LOCK_HELD only by the Apply.
-    Needs FEATURE_SKIP_LOCK.
     """
     lock_timeout_seconds: _builtins.float
     """`tfstate.lockTimeout`: how long tofu waits for the lock before it fails with LOCK_HELD, from 0
     to 86400. As in tofu-controller, it applies to Plan only. The wait counts against the call's
     deadline, so add it to that. It also delays the release of a dead runner's lock, since the
-    controller learns of the holder only afterwards. Needs FEATURE_LOCK_TIMEOUT.
+    controller learns of the holder only afterwards.
     """
     readable_as_json: _builtins.bool
-    """`storeReadablePlan: json`: with `describe`, `readable` is JSON. Needs FEATURE_JSON_PLAN."""
+    """`storeReadablePlan: json`: with `describe`, `readable` is JSON."""
+    hide_old_values: _builtins.bool
+    """`readable` always hides what only the state holds of a resource that is to be destroyed, since
+    that may be a secret that is no longer supplied. This hides the values to be updated too.
+    """
+    targets_may_be_gone: _builtins.bool
+    """A target that matches nothing is let through."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """`targets`: resource or module addresses, each passed as one `-target=ADDRESS`. The saved plan
         carries them into Apply. Nothing else is planned, so drift elsewhere goes unseen, and a
-        `destroy` leaves the other resources standing. Needs FEATURE_TARGETS: an older runner would
-        plan, and then apply or destroy, the whole module.
+        `destroy` leaves the other resources standing. A target that matches nothing is BAD_INPUT.
         """
 
     @_builtins.property
     def output_selection(self) -> Global___OutputSelection:
-        """Narrows `want_outputs`. See FEATURE_OUTPUT_SELECTION."""
+        """Narrows `want_outputs`."""
 
     def __init__(
         self,
@@ -548,10 +516,12 @@ class PlanRequest(_message.Message):
         lock_timeout_seconds: _builtins.float = ...,
         readable_as_json: _builtins.bool = ...,
         output_selection: Global___OutputSelection | None = ...,
+        hide_old_values: _builtins.bool = ...,
+        targets_may_be_gone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["output_selection", b"output_selection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "destroy", b"destroy", "lock_timeout_seconds", b"lock_timeout_seconds", "output_selection", b"output_selection", "readable_as_json", b"readable_as_json", "run_id", b"run_id", "skip_lock", b"skip_lock", "targets", b"targets", "want_outputs", b"want_outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["describe", b"describe", "destroy", b"destroy", "hide_old_values", b"hide_old_values", "lock_timeout_seconds", b"lock_timeout_seconds", "output_selection", b"output_selection", "readable_as_json", b"readable_as_json", "run_id", b"run_id", "skip_lock", b"skip_lock", "targets", b"targets", "targets_may_be_gone", b"targets_may_be_gone", "want_outputs", b"want_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -559,9 +529,8 @@ Global___PlanRequest: _TypeAlias = PlanRequest  # noqa: Y015
 
 @_typing.final
 class OutputSelection(_message.Message):
-    """With a selection, a reply still has an Output for every output, but only the selected ones have
-    values, and size never fails the call: see `Output.too_large`. Without one, every Output has its
-    value, and the call fails with TOFU_FAILED if they exceed 3 MiB together.
+    """A reply has an Output for every output, but only the selected ones have values. Size never fails
+    the call: see `Output.too_large`. A selected output that is null has the value "null".
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -595,6 +564,8 @@ class PlanReply(_message.Message):
     READABLE_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     READABLE_SHORTENED_FIELD_NUMBER: _builtins.int
+    CREATES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     has_changes: _builtins.bool
     """Whether an Apply would change a resource, an output or the state. The reading of a `check`
     block's data source, which every plan repeats, does not count.
@@ -616,10 +587,16 @@ class PlanReply(_message.Message):
     """
     readable_shortened: _builtins.bool
     """`readable` lacks something because of its size. It also says so itself."""
+    creates: _builtins.bool
+    """Whether an Apply would create or replace a resource."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]: ...
+    @_builtins.property
+    def state(self) -> Global___State:
+        """The state that the plan was made against."""
+
     def __init__(
         self,
         *,
@@ -630,14 +607,48 @@ class PlanReply(_message.Message):
         readable: _builtins.str = ...,
         outputs: _abc.Iterable[Global___Output] | None = ...,
         readable_shortened: _builtins.bool = ...,
+        creates: _builtins.bool = ...,
+        state: Global___State | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes_digest", b"changes_digest", "has_changes", b"has_changes", "identity", b"identity", "outputs", b"outputs", "readable", b"readable", "readable_shortened", b"readable_shortened", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes_digest", b"changes_digest", "creates", b"creates", "has_changes", b"has_changes", "identity", b"identity", "outputs", b"outputs", "readable", b"readable", "readable_shortened", b"readable_shortened", "state", b"state", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PlanReply: _TypeAlias = PlanReply  # noqa: Y015
+
+@_typing.final
+class State(_message.Message):
+    """Enough of a state to tell it from another state, and from an older copy of itself."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    SERIAL_FIELD_NUMBER: _builtins.int
+    HAS_RESOURCES_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    lineage: _builtins.str
+    """Empty if the back end has no state yet."""
+    serial: _builtins.int
+    has_resources: _builtins.bool
+    secret: _builtins.str
+    """"NAMESPACE/NAME" of the Secret that holds it, if the back end is `kubernetes`."""
+    def __init__(
+        self,
+        *,
+        lineage: _builtins.str = ...,
+        serial: _builtins.int = ...,
+        has_resources: _builtins.bool = ...,
+        secret: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_resources", b"has_resources", "lineage", b"lineage", "secret", b"secret", "serial", b"serial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___State: _TypeAlias = State  # noqa: Y015
 
 @_typing.final
 class Output(_message.Message):
@@ -655,7 +666,7 @@ class Output(_message.Message):
     left out until the rest fitted. The Plan or Apply itself succeeded.
     """
     size: _builtins.int
-    """The length of the value's JSON in bytes, whether or not it was sent. 0 from an older runner."""
+    """The length of the value's JSON in bytes, whether or not it was sent."""
     def __init__(
         self,
         *,
@@ -695,11 +706,10 @@ class ApplyRequest(_message.Message):
     parallelism: _builtins.int
     """`parallelism`: how many operations tofu runs at once. 0 keeps its default of 10. As in
     tofu-controller, it applies to Apply only. The call that starts the Apply decides it.
-    Needs FEATURE_PARALLELISM.
     """
     @_builtins.property
     def output_selection(self) -> Global___OutputSelection:
-        """Narrows `want_outputs`, for this call. See FEATURE_OUTPUT_SELECTION."""
+        """Narrows `want_outputs`, for this call."""
 
     def __init__(
         self,
@@ -724,19 +734,25 @@ class ApplyReply(_message.Message):
 
     SUMMARY_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
     """The Plan's summary in the past tense, such as "1 added, 0 changed, 0 destroyed, 1 imported"."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]: ...
+    @_builtins.property
+    def state(self) -> Global___State:
+        """The state that the Apply left, unless it could not be read back."""
+
     def __init__(
         self,
         *,
         summary: _builtins.str = ...,
         outputs: _abc.Iterable[Global___Output] | None = ...,
+        state: Global___State | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "state", b"state", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -805,11 +821,13 @@ class Failure(_message.Message):
         INTERRUPTED: Failure._Kind.ValueType  # 6
         """ABORTED: the runner was told to stop mid-Apply. tofu saved what it had done."""
         STATE_UNSAVED: Failure._Kind.ValueType  # 7
-        """FAILED_PRECONDITION: the Apply's state exists only in this pod, at the path in `message`.
-        Each further Apply call with that run ID tries to push it again.
+        """FAILED_PRECONDITION: the Apply's state exists only in this pod, in a file or in a paused tofu.
+        Each further Apply call with that run ID tries to save it again.
         """
         TOFU_KILLED: Failure._Kind.ValueType  # 8
-        """ABORTED: tofu was killed mid-Apply, so state may lack resources that it made."""
+        """ABORTED: tofu or a part of it was killed mid-Apply, so state may lack resources that it made.
+        The runner's log has an `apply.created` line for each that it began or finished.
+        """
         LEASE_LAPSED: Failure._Kind.ValueType  # 9
         """ABORTED: the runner could not renew its Lease, so it interrupted tofu or did not start it."""
         STATE_LOST: Failure._Kind.ValueType  # 10
@@ -832,11 +850,13 @@ class Failure(_message.Message):
     INTERRUPTED: Failure.Kind.ValueType  # 6
     """ABORTED: the runner was told to stop mid-Apply. tofu saved what it had done."""
     STATE_UNSAVED: Failure.Kind.ValueType  # 7
-    """FAILED_PRECONDITION: the Apply's state exists only in this pod, at the path in `message`.
-    Each further Apply call with that run ID tries to push it again.
+    """FAILED_PRECONDITION: the Apply's state exists only in this pod, in a file or in a paused tofu.
+    Each further Apply call with that run ID tries to save it again.
     """
     TOFU_KILLED: Failure.Kind.ValueType  # 8
-    """ABORTED: tofu was killed mid-Apply, so state may lack resources that it made."""
+    """ABORTED: tofu or a part of it was killed mid-Apply, so state may lack resources that it made.
+    The runner's log has an `apply.created` line for each that it began or finished.
+    """
     LEASE_LAPSED: Failure.Kind.ValueType  # 9
     """ABORTED: the runner could not renew its Lease, so it interrupted tofu or did not start it."""
     STATE_LOST: Failure.Kind.ValueType  # 10

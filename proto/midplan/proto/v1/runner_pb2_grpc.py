@@ -31,8 +31,8 @@ class RunnerStub:
     A refused or failed call carries a Failure in its status details. UNAVAILABLE never does:
     it means that the runner is going or gone.
 
-    A runner silently ignores request fields that are newer than it is. Each such field names a
-    Feature. Before setting one, check that `Identity.features` in the UploadReply lists it.
+    A runner silently ignores request fields that are newer than it is. So before Init, check that
+    `Identity.protocol` in the UploadReply is at least PROTOCOL_CURRENT.
 
     tofu inherits the pod's environment, so a proxy needs no field: set HTTP_PROXY, HTTPS_PROXY and
     NO_PROXY on the runner's container. The runner adds its own API server to NO_PROXY, and redacts
@@ -79,8 +79,8 @@ class RunnerServicer:
     A refused or failed call carries a Failure in its status details. UNAVAILABLE never does:
     it means that the runner is going or gone.
 
-    A runner silently ignores request fields that are newer than it is. Each such field names a
-    Feature. Before setting one, check that `Identity.features` in the UploadReply lists it.
+    A runner silently ignores request fields that are newer than it is. So before Init, check that
+    `Identity.protocol` in the UploadReply is at least PROTOCOL_CURRENT.
 
     tofu inherits the pod's environment, so a proxy needs no field: set HTTP_PROXY, HTTPS_PROXY and
     NO_PROXY on the runner's container. The runner adds its own API server to NO_PROXY, and redacts
@@ -165,8 +165,8 @@ class Runner:
     A refused or failed call carries a Failure in its status details. UNAVAILABLE never does:
     it means that the runner is going or gone.
 
-    A runner silently ignores request fields that are newer than it is. Each such field names a
-    Feature. Before setting one, check that `Identity.features` in the UploadReply lists it.
+    A runner silently ignores request fields that are newer than it is. So before Init, check that
+    `Identity.protocol` in the UploadReply is at least PROTOCOL_CURRENT.
 
     tofu inherits the pod's environment, so a proxy needs no field: set HTTP_PROXY, HTTPS_PROXY and
     NO_PROXY on the runner's container. The runner adds its own API server to NO_PROXY, and redacts

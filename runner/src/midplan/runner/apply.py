@@ -5,16 +5,19 @@ import json
 import signal
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 import structlog
 
-from midplan.proto.v1.runner_pb2 import ApplyReply, ApplyRequest, Failure, Lock, Output
+from midplan.base.created import describe_created
+from midplan.proto.v1.runner_pb2 import ApplyReply, ApplyRequest, Failure, Lock, Output, State
+from midplan.runner import state
 from midplan.runner.command_output import CommandOutput
 from midplan.runner.environment import identity
 from midplan.runner.failures import FailureError, StoppingError, out_of_order, shorten
 from midplan.runner.jobs import Jobs, in_thread
 from midplan.runner.messages import select_outputs
-from midplan.runner.plan import Changes
+from midplan.runner.plan import Changes, Json
 from midplan.runner.tofu import Tofu
 from midplan.runner.work_dir import remove
 
@@ -23,28 +26,38 @@ log = structlog.get_logger()
 _PUSH_DELAYS = (0.0, 0.5, 1.5)
 _PUSH_DEADLINE = 90.0
 _OUTPUT_DEADLINE = 90.0
+_READ_BACK_DEADLINE = 15.0
 _FIRST_CAUSE_BYTES = 1024
 
 
+@dataclass(frozen=True)
+class SavedPlan:
+    run_id: str
+    changes: Changes
+    prior_state: Json
+
+
 class ApplyRun:
-    def __init__(self, tofu: Tofu, changes: Changes, jobs: Jobs, request: ApplyRequest) -> None:
+    def __init__(self, tofu: Tofu, plan: SavedPlan, jobs: Jobs, request: ApplyRequest) -> None:
         self.unsaved = False
         self.lost = False
         # A later Upload or Init sets this, because `tofu output` would then read another module.
         self.superseded = False
         self._tofu = tofu
-        self._changes = changes
+        self._changes = plan.changes
+        self._state: State | None = None
         self._jobs = jobs
         self._errored_state = tofu.module / "errored.tfstate"
         self._unsaved_state = b""
         self._first_cause = ""
         self._want_outputs = request.want_outputs
+        self._output_names = list(request.output_selection.names)
         self._parallelism = request.parallelism
         self._outputs: list[Output] | None = None
         self._failure: Failure | None = None
         # Each entry is the operation, start and end of a command that may have left a lock.
         self._lock_windows: list[tuple[str, float, float]] = []
-        self._task = jobs.start(self._run)
+        self._task = jobs.start(lambda: self._run(plan.prior_state))
 
     @property
     def running(self) -> bool:
@@ -53,13 +66,26 @@ class ApplyRun:
     async def reply(self, request: ApplyRequest) -> ApplyReply:
         self._want_outputs |= request.want_outputs
         self.resume()
-        await asyncio.shield(self._task)
+        await self._wait()
         outputs = self._outputs if request.want_outputs else None
+        selected = select_outputs(outputs or [], request)
+        return ApplyReply(summary=self._changes.applied, outputs=selected, state=self._state)
+
+    async def _wait(self) -> None:
+        """Waits for the Apply without cancelling it, unless it is paused."""
+        lease, task = self._tofu.lease, self._task
+        paused = asyncio.create_task(lease.paused.wait())
         try:
-            selected = select_outputs(outputs or [], request)
-        except FailureError as error:
-            raise _outputs_error(str(error)) from None
-        return ApplyReply(summary=self._changes.applied, outputs=selected)
+            await asyncio.wait([task, paused], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            paused.cancel()
+        if not task.done():
+            cause = f"tofu is paused, because {lease.lapse}"
+            message = f"{cause}\nIt saves the state that it holds once the Lease is renewed."
+            raise FailureError(
+                Failure.STATE_UNSAVED, message, may_hold_lock=True, first_cause=cause
+            )
+        task.result()
 
     def resume(self) -> None:
         """Tries again whatever was left undone after tofu applied the plan."""
@@ -70,7 +96,7 @@ class ApplyRun:
     def _lacks_outputs(self) -> bool:
         return self._want_outputs and self._outputs is None and self._failure is None
 
-    async def _run(self) -> None:
+    async def _run(self, prior_state: Json) -> None:
         # The Apply counts as failed until tofu succeeds, so an exception cannot look like success.
         self._failure = Failure(kind=Failure.TOFU_FAILED, message="tofu apply did not run")
         try:
@@ -78,8 +104,10 @@ class ApplyRun:
             await in_thread(remove, self._errored_state)
             if self._jobs.stopping.is_set():
                 raise StoppingError
-            started, lapses = time.time(), self._tofu.lease.lapses
-            result = await self._tofu.apply(self._parallelism, self._jobs.stopping)
+            old_values = state.old_values(prior_state)
+            lease = self._tofu.lease
+            started, lapses, pauses = time.time(), lease.lapses, lease.pauses
+            result = await self._tofu.apply(self._parallelism, self._jobs.stopping, old_values)
         except FailureError as error:
             self._failure = error.failure
             raise
@@ -91,15 +119,19 @@ class ApplyRun:
         self._lock_windows.append(("OperationTypeApply", started, time.time()))
         self.lost, self._first_cause = result.state_lost, result.why_not_saved
         self.unsaved = not result.succeeded and not self.lost and self._errored_state.is_file()
-        self._failure = self._classify(result, lapsed=self._tofu.lease.lapses > lapses)
+        self._failure = self._classify(
+            result, lapsed=lease.lapses > lapses, paused=lease.pauses > pauses
+        )
         with suppress(OSError):
             await in_thread(remove, self._tofu.files.plan)
         await self._finish()
 
-    def _classify(self, result: CommandOutput, *, lapsed: bool) -> Failure | None:
+    def _classify(self, result: CommandOutput, *, lapsed: bool, paused: bool) -> Failure | None:
         """Returns how the Apply failed, if it did, on the assumption that its state gets saved."""
+        created = describe_created(result.created)
         if self.lost:
-            message = f"the new state could not be written anywhere\n{result.diagnostics()}"
+            message = f"the new state could not be written anywhere.{created}\n"
+            message += result.diagnostics()
             return Failure(kind=Failure.STATE_LOST, message=message, may_hold_lock=True)
         if result.succeeded or (self.unsaved and result.only_saving_failed):
             return None
@@ -107,10 +139,12 @@ class ApplyRun:
         lease = self._tofu.lease
         interrupted = lapsed or self._jobs.stopping.is_set()
         # SIGINT kills tofu only before it has set its handler, and so before it changes anything.
-        if result.killed and not (interrupted and result.status == -signal.SIGINT):
+        killed = result.killed and not (interrupted and result.status == -signal.SIGINT)
+        if killed or paused or result.provider_died:
             failure.kind = Failure.TOFU_KILLED
-            if lapsed:
-                failure.message = f"tofu was killed, because {lease.lapse}\n{failure.message}"
+            what = "tofu was killed" if killed else "a provider or a provisioner was killed"
+            why = f", because {lease.lapse}" if lapsed else ""
+            failure.message = f"{what}{why}.{created}\n{failure.message}"
         elif lapsed and failure.kind != Failure.LOCK_HELD:
             failure.kind = Failure.LEASE_LAPSED
             failure.message = f"tofu was interrupted, because {lease.lapse}\n{failure.message}"
@@ -131,6 +165,11 @@ class ApplyRun:
                 may_hold_lock=failure.may_hold_lock,
                 first_cause=self._first_cause,
             )
+        if self._state is None and not self.superseded:
+            # The next Plan reads the state too, so failing here would only hide a success.
+            with suppress(FailureError, OSError, TimeoutError, ValueError):
+                async with asyncio.timeout(_READ_BACK_DEADLINE):
+                    self._state = state.describe(await self._tofu.state(), self._tofu.module)
         if self._lacks_outputs:
             self._outputs = await self._read_outputs()
 
@@ -204,17 +243,12 @@ class ApplyRun:
             raise out_of_order("that Apply succeeded, but its module is gone. Plan for the outputs")
         try:
             async with asyncio.timeout(_OUTPUT_DEADLINE):
-                return await self._tofu.outputs()
+                return await self._tofu.outputs(self._output_names)
         except FailureError as error:
             cause = str(error)
         except TimeoutError:
             cause = f"the back end did not answer within {_OUTPUT_DEADLINE:.0f}s"
         except OSError as error:
             cause = f"the runner could not start tofu: {error}"
-        raise _outputs_error(cause)
-
-
-def _outputs_error(cause: str) -> FailureError:
-    return FailureError(
-        Failure.TOFU_FAILED, f"the apply succeeded, but its outputs could not be read\n{cause}"
-    )
+        message = f"the apply succeeded, but its outputs could not be read\n{cause}"
+        raise FailureError(Failure.TOFU_FAILED, message)

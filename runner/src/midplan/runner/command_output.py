@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import structlog
 
+from midplan.base.created import CREATED_EVENT
 from midplan.proto.v1.runner_pb2 import Failure, Lock
 from midplan.runner.failures import MESSAGE_BYTES, FailureError, shorten
 from midplan.runner.process import STDERR, STDOUT
@@ -23,6 +25,7 @@ _CANNOT_LOCK = "Error acquiring the state lock"
 _CANNOT_UNLOCK = "Error releasing the state lock"
 _CANNOT_SAVE = ("Failed to save state", "Failed to persist state to backend")
 _CANNOT_WRITE_FILE = "Failed to create local state file"
+_PROVIDER_DIED = "Plugin did not respond"
 # Since 1.12, tofu reports this as an error after a destroy that did just what its plan said.
 _FORGOT_INSTANCES = "Destroy was successful but left behind forgotten instances"
 _LOCK_INFO = re.compile(
@@ -49,7 +52,15 @@ class Diagnostic:
 class CommandOutput:
     """Logs each line as it arrives. With `capture`, standard output is kept and never logged."""
 
-    def __init__(self, command: str, redactor: Redactor, *, capture: bool) -> None:
+    def __init__(
+        self,
+        command: str,
+        redactor: Redactor,
+        *,
+        capture: bool,
+        old_values: Callable[[str], list[str]] = lambda address: [],
+    ) -> None:
+        """What is said of a resource that is being destroyed is cleared of its `old_values`."""
         self.command = command
         self.status = 0
         self.stdout = bytearray()
@@ -58,7 +69,11 @@ class CommandOutput:
         self.only_plain_changes = True
         """Whether each planned change is to create, update, replace or delete, and no more."""
         self.tofu_version = ""
+        self.created: dict[str, str | None] = {}
+        """The ID of each resource that an Apply has created, or None if it has only begun to."""
         self._redactor = redactor
+        self._old_values = old_values
+        self._destroying: dict[str, Redactor] = {}
         self._capture = capture
         self._errors: list[Diagnostic] = []
         self._plain: list[str] = []
@@ -87,6 +102,11 @@ class CommandOutput:
     def killed(self) -> bool:
         """Whether a signal or a crash ended tofu. It exits with 1 for every error of its own."""
         return self.status not in (0, 1)
+
+    @property
+    def provider_died(self) -> bool:
+        """A provider that dies takes with it the ID of whatever it was creating."""
+        return any(error.summary == _PROVIDER_DIED for error in self._errors)
 
     @property
     def only_saving_failed(self) -> bool:
@@ -164,7 +184,10 @@ class CommandOutput:
             if len(self._plain) > _FIRST_PLAIN_LINES + _LAST_PLAIN_LINES:
                 self._plain[_FIRST_PLAIN_LINES : _FIRST_PLAIN_LINES + 2] = ["[cut]"]
         elif event.get("type") == "diagnostic":
-            diagnostic = _diagnostic(event["diagnostic"])
+            fields = event["diagnostic"]
+            texts = {key: fields.get(key, "") for key in ("summary", "detail")}
+            hidden = {key: self._about(fields.get("address"), text) for key, text in texts.items()}
+            diagnostic = _diagnostic(fields | hidden)
             if diagnostic.severity == "error":
                 self._errors.append(diagnostic)
             line = str(diagnostic)
@@ -177,6 +200,11 @@ class CommandOutput:
                 self.only_plain_changes = False
             # The other fields can hold the values of outputs, or a whole state.
             line = event["@message"]
+            if resource := event.get("hook", {}).get("resource"):
+                self._note_progress(event["type"], resource["addr"], event["hook"])
+                label, colon, text = line.partition(": ")
+                if event["type"] == "provision_progress":
+                    line = label + colon + self._about(resource["addr"], text)
             # init reports some errors as a bare message, with no diagnostic.
             if event.get("@level") == "error" and self.command == "init":
                 summary, _, detail = line.strip().partition("\n")
@@ -185,6 +213,20 @@ class CommandOutput:
                 )
         line = shorten(self._redactor.redact(line), _LOG_LINE_BYTES)
         log.info("tofu.output", command=self.command, line=line)
+
+    def _note_progress(self, step: str, address: str, hook: dict[str, Any]) -> None:
+        if step == "apply_start" and hook["action"] == "delete":
+            self._destroying[address] = Redactor(self._old_values(address))
+        elif step in ("apply_start", "apply_complete") and hook["action"] == "create":
+            redact = self._redactor.redact
+            found = redact(hook.get("id_value", "")) if step == "apply_complete" else None
+            self.created[redact(address)] = found
+            # The controller reads these lines if the runner dies before it can answer.
+            log.info(CREATED_EVENT, address=redact(address), id=found)
+
+    def _about(self, address: str | None, text: str) -> str:
+        redactor = self._destroying.get(address or "")
+        return redactor.redact(text) if redactor else text
 
 
 def _event(line: str) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@
 
 import asyncio
 import math
+import signal
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -16,7 +17,8 @@ from midplan.base.lease import Holder
 from midplan.proto.v1.runner_pb2 import Failure, LeaseTerms
 from midplan.runner.api_server import ApiError, ApiServer, Json, find_api_server
 from midplan.runner.failures import FailureError, bad_input
-from midplan.runner.jobs import is_set_within
+from midplan.runner.jobs import is_set_within, wait_for_any
+from midplan.runner.process import Process
 
 log = structlog.get_logger()
 
@@ -31,6 +33,9 @@ class Lease:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.must_interrupt = asyncio.Event()
         self.must_kill = asyncio.Event()
+        self.paused = asyncio.Event()
+        """This is set while an Apply waits for the Lease, with its state in memory."""
+        self.pauses = 0
         self.lapses = 0
         """How many times `must_interrupt` has been set."""
         self.problem = "it was not asked to hold one"
@@ -39,6 +44,8 @@ class Lease:
         self._terms = LeaseTerms()
         self._requested = asyncio.Event()
         self._tried = asyncio.Event()
+        self._may_work = asyncio.Event()
+        self._revoked = asyncio.Event()
         self._holder: Holder | None = None
         self._uid = ""
 
@@ -70,6 +77,32 @@ class Lease:
         if self._holder and self._holder.duty(_now()) != "work":
             raise FailureError(Failure.LEASE_LAPSED, self.lapse)
 
+    async def kill_at_lapse(self, tofu: Process) -> None:
+        await self.must_kill.wait()
+        tofu.send(signal.SIGKILL)
+
+    async def pause_at_lapse(self, tofu: Process) -> None:
+        """Stops all of an Apply's work, but keeps the state that only tofu's memory may hold.
+
+        When the API server is out, tofu's own writes hang, so it cannot heed an interrupt. Paused,
+        it does no more than a killed tofu would, and it goes on only under a renewed Lease.
+        """
+        try:
+            while True:
+                await self.must_kill.wait()
+                tofu.send(signal.SIGSTOP)
+                self.pauses += 1
+                await tofu.kill_helpers()
+                self.paused.set()
+                await wait_for_any(self._may_work, self._revoked)
+                self.paused.clear()
+                if self._revoked.is_set():
+                    tofu.send(signal.SIGKILL)
+                    return
+                tofu.send(signal.SIGCONT)
+        finally:
+            self.paused.clear()
+
     async def run(self) -> None:
         """Runs for as long as the runner does."""
         await self._requested.wait()
@@ -90,9 +123,11 @@ class Lease:
         if duty == "work":
             self.must_interrupt.clear()
             self.must_kill.clear()
+            self._may_work.set()
         elif not self.must_interrupt.is_set():
             log.error("lease.lapsed", cause=self.problem)
             self.lapses += 1
+            self._may_work.clear()
             self.must_interrupt.set()
         if duty == "kill":
             self.must_kill.set()
@@ -112,6 +147,8 @@ class Lease:
                 if error.status == 403 and self._holder is None:
                     self.problem = "its account may not get, create and update Leases"
                     return
+                if error.status == 404 and self._holder:
+                    self._revoked.set()
                 self.problem = str(error)
                 log.warning("lease.not_renewed", cause=self.problem)
             else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.runner import exact_json
-from midplan.runner.failures import FailureError, bad_input
+from midplan.runner.failures import bad_input
 
 # A workspace and a lock ID are arguments by themselves, so neither may look like a flag.
 _WORKSPACE = re.compile(r"(\w[\w.-]{0,199})?", re.ASCII)
@@ -78,9 +78,4 @@ def select_outputs(
             reply[output.name].json_value = output.json_value
         else:
             reply[output.name].too_large = True
-    # A controller that sends no selection does not know of `too_large`, and would miss it.
-    if room < 0 and not request.HasField("output_selection"):
-        largest = max(outputs, key=lambda output: output.size).name
-        message = f"the outputs are over the limit of 3 MiB. The largest is {largest}"
-        raise FailureError(pb.Failure.TOFU_FAILED, f"{message}: shrink it or remove it")
     return list(reply.values())

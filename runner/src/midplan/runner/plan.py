@@ -13,6 +13,7 @@ Json = dict[str, Any]
 @dataclass(frozen=True)
 class Changes:
     any: bool
+    creates: bool
     planned: str
     """The summary before an Apply, such as "1 to add, 0 to change, 0 to destroy"."""
     applied: str
@@ -61,6 +62,7 @@ def _usual_counts(add: int, change: int, destroy: int) -> list[tuple[int, str, s
 def _changes(counts: list[tuple[int, str, str]], *, has_changes: bool) -> Changes:
     return Changes(
         any=has_changes,
+        creates=counts[0][0] > 0,
         planned=", ".join(f"{count} {future}" for count, future, _ in counts),
         applied=", ".join(f"{count} {past}" for count, _, past in counts),
     )
@@ -92,6 +94,12 @@ def resource_changes(plan: Json) -> list[Json]:
 def output_changes(plan: Json) -> dict[str, Json]:
     outputs = plan.get("output_changes", {})
     return {name: change for name, change in outputs.items() if change["actions"] != ["no-op"]}
+
+
+def all_changes(plan: Json) -> list[Json]:
+    """Returns the `change` of every resource and output, including those that change nothing."""
+    resources = [resource["change"] for resource in plan.get("resource_changes", [])]
+    return [*resources, *plan.get("output_changes", {}).values()]
 
 
 def _is_affected(resource: Json) -> bool:

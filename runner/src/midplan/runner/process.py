@@ -9,10 +9,10 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import structlog
 
@@ -31,6 +31,10 @@ _ORPHAN_DEADLINE = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+Guard = Callable[["Process"], Coroutine[Any, Any, None]]
+"""Runs beside a process for as long as it lives, and may signal it."""
+
+
 def adopt_orphans() -> None:
     """Makes this process the parent of its orphaned descendants, as PID 1 already is."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -43,16 +47,16 @@ async def run_process(
     env: Mapping[str, str],
     on_output: Callable[[int, bytes], None],
     interrupt: Sequence[asyncio.Event] = (),
-    kill: asyncio.Event | None = None,
+    guard: Guard | None = None,
     stdin: bytes = b"",
 ) -> int:
     """Returns the exit status, once nothing that the process started is left.
 
     The first of the `interrupt` events sends one SIGINT. A second would make an apply drop its
-    state, so only `kill` cuts the wait short. Cancellation escalates until the process has gone.
+    state, so only `guard` cuts the wait short. Cancellation escalates until the process has gone.
     """
     transport, child = await asyncio.get_running_loop().subprocess_exec(
-        lambda: _Child(on_output),
+        lambda: Process(on_output),
         *argv,
         cwd=cwd,
         env=env,
@@ -62,24 +66,20 @@ async def run_process(
         pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
         pipe.write(stdin)
         pipe.close()  # The transport flushes its buffer before it closes.
-    pid = transport.get_pid()
+    pid = child.pid = transport.get_pid()
     log.info("tofu.started", command=argv[1], pid=pid)
-
-    async def kill_when_told() -> None:
-        await (kill or child.exited).wait()
-        child.send(pid, signal.SIGKILL)
-
-    killer = asyncio.create_task(kill_when_told())
+    guards = [asyncio.create_task(guard(child))] if guard else []
     try:
         if interrupt:
             await wait_for_any(child.exited, *interrupt)
-            child.send(pid, signal.SIGINT)
+            child.send(signal.SIGINT)
         await child.exited.wait()
     finally:
         for number, seconds in _ESCALATION:
-            child.send(pid, number)
+            child.send(number)
             await is_set_within(child.exited, seconds)
-        killer.cancel()
+        for task in guards:
+            task.cancel()
         await _kill_orphans()
         await is_set_within(child.drained, _PIPE_DEADLINE)
         transport.close()
@@ -89,20 +89,38 @@ async def run_process(
     return status
 
 
-class _Child(asyncio.SubprocessProtocol):
+class Process(asyncio.SubprocessProtocol):
     """Reports the exit apart from the end of output, because an orphan can keep a pipe open."""
 
     def __init__(self, on_output: Callable[[int, bytes], None]) -> None:
+        self.pid = 0
         self.exited = asyncio.Event()
         self.drained = asyncio.Event()
         self._on_output = on_output
 
-    def send(self, pid: int, number: signal.Signals) -> None:
+    def send(self, number: signal.Signals) -> None:
         # The transport's own send_signal polls first, and so can steal the exit status.
         if not self.exited.is_set():
-            log.info("tofu.signalled", pid=pid, signal=number.name)
+            log.info("tofu.signalled", pid=self.pid, signal=number.name)
             with suppress(ProcessLookupError):
-                os.kill(pid, number)
+                os.kill(self.pid, number)
+
+    async def kill_helpers(self) -> None:
+        """Kills the providers, the provisioners and whatever they started. Stop tofu first."""
+        import psutil
+
+        def kill(process: psutil.Process) -> bool:
+            with suppress(psutil.Error):
+                if process.pid != self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    return True
+            return False
+
+        deadline = time.monotonic() + _ORPHAN_DEADLINE
+        while time.monotonic() < deadline:
+            if not sum(map(kill, psutil.Process().children(recursive=True))):
+                return
+            await asyncio.sleep(0.01)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._on_output(fd, data)

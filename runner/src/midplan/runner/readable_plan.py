@@ -5,14 +5,14 @@ shortened, because half of a secret would no longer be recognised.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from midplan.runner import exact_json
 from midplan.runner.failures import shorten
-from midplan.runner.plan import Json, output_changes, resource_changes, summarize
+from midplan.runner.plan import Json, all_changes, output_changes, resource_changes, summarize
 from midplan.runner.redaction import MARK, Redactor, secrets_in_value
 
 _LIMIT_BYTES = 512 * 1024
@@ -48,9 +48,9 @@ def as_text(shown: str, plan: Json, redactor: Redactor) -> ReadablePlan:
     return ReadablePlan(heading + details, shortened=True)
 
 
-def as_json(plan: Json, redactor: Redactor) -> ReadablePlan:
+def as_json(plan: Json, redactor: Redactor, old_values: Set[str]) -> ReadablePlan:
     """Keeps only the changes. The variables, configuration and prior state hold secrets."""
-    hide = _hider(plan, _with_former_secrets(redactor, plan))
+    hide = _hider(plan, _with_former_secrets(redactor, plan), old_values)
     resources = [
         {key: _map_text(value, hide) for key, value in resource.items() if key != "change"}
         | {"change": _hide_values(resource["change"], hide)}
@@ -79,14 +79,9 @@ def _with_former_secrets(redactor: Redactor, plan: Json) -> Redactor:
 
     return redactor.including(
         secret
-        for change in _all_changes(plan)
+        for change in all_changes(plan)
         for secret in replaced(change.get("before"), change.get("after"))
     )
-
-
-def _all_changes(plan: Json) -> list[Json]:
-    resources = [resource["change"] for resource in plan.get("resource_changes", [])]
-    return [*resources, *plan.get("output_changes", {}).values()]
 
 
 def _list_changes(plan: Json) -> Iterator[str]:
@@ -148,7 +143,7 @@ def _keep_only(fields: Json, keys: set[str]) -> None:
         del fields[key]
 
 
-def _hider(plan: Json, redactor: Redactor) -> Callable[[str], str]:
+def _hider(plan: Json, redactor: Redactor, old_values: Set[str]) -> Callable[[str], str]:
     """Providers copy sensitive strings into unmarked attributes, so those are hidden as well."""
     sensitive: set[str] = set()
 
@@ -156,10 +151,17 @@ def _hider(plan: Json, redactor: Redactor) -> Callable[[str], str]:
         sensitive.update(text for text in secrets_in_value(value) if len(text) > 2)
         return _SENSITIVE
 
-    for change in _all_changes(plan):
+    for change in all_changes(plan):
         for side in "before", "after":
             _mask(change.get(side), change.get(f"{side}_sensitive"), collect)
-    return cache(lambda text: _SENSITIVE if text in sensitive else redactor.redact(text))
+
+    @cache
+    def hide(text: str) -> str:
+        if text in sensitive:
+            return _SENSITIVE
+        return MARK if text in old_values else redactor.redact(text)
+
+    return hide
 
 
 def _hide_values(change: Json, hide: Callable[[str], str]) -> Json:

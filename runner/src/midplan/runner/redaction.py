@@ -3,7 +3,7 @@
 tofu hides only what a module marks as sensitive, and whoever supplies a secret is often not the
 module's author.
 
-A secret, each of its lines and each of its JSON fields is redacted according to its length:
+A secret, each of its lines and each value inside it is redacted according to its length:
 
 - Four characters or more: wherever it appears.
 - Three characters: wherever it is a whole word.
@@ -11,16 +11,20 @@ A secret, each of its lines and each of its JSON fields is redacted according to
   alone on a line. In a sentence it stays, or the secret "a" would make every message unreadable.
 """
 
+import base64
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from urllib.parse import quote_plus
 
 from midplan.proto.v1.runner_pb2 import InitRequest, Variable
 from midplan.runner import exact_json
+from midplan.runner.config_values import values_in_text
 
 MARK = "[redacted]"
+_SHORTEST_ENCODED = 6
 
 _CREDENTIAL = re.compile(
     r"""(?:token|password|secret|secret_key|access_key)"?\s*[=:]\s*
@@ -44,7 +48,7 @@ class Redactor:
             spelling
             for secret in self._secrets
             for piece in _pieces(secret)
-            for spelling in _spellings(piece)
+            for spelling in spellings_of(piece) | _encodings(piece)
         }
         self._long = [spelling for spelling in spellings if len(spelling) > 3]
         words = [spelling for spelling in spellings if len(spelling) == 3]
@@ -86,6 +90,7 @@ def redactor_for(request: InitRequest, env: Mapping[str, str]) -> Redactor:
     files = [file.content.decode(errors="replace") for file in request.mapped_files]
     proxies = [value for name, value in env.items() if name.lower().endswith("_proxy")]
     found = [*secrets_in_value(secrets + files), *secrets_in_variables(request.variables)]
+    found += [value for secret in found for value in values_in_text(secret)]
     for config in request.cli_config, request.backend_hcl, *secrets, *files, *proxies:
         found += secrets_in_config(config)
     return Redactor(found)
@@ -130,12 +135,22 @@ def _pieces(secret: str) -> set[str]:
     return {secret, *lines} if secret.strip() else set()
 
 
-def _spellings(text: str) -> set[str]:
+def spellings_of(text: str) -> set[str]:
     # tofu normalises every string that it reads.
     plain = {text, unicodedata.normalize("NFC", text)}
     once = plain.union(*map(_escaped, plain))
     # A result of jsonencode() that is then shown in quotes has been escaped twice.
     return once.union(*map(_escaped, once))
+
+
+def _encodings(text: str) -> set[str]:
+    """Returns the text as base64encode() and urlencode() show it, even inside a longer text."""
+    data = text.encode(errors="replace")
+    if len(data) < _SHORTEST_ENCODED:
+        return set()
+    # base64 takes three bytes at a time, so a longer text can cut the secret in three ways.
+    whole_groups = (data[start : len(data) - (len(data) - start) % 3] for start in range(3))
+    return {base64.b64encode(part).decode() for part in (data, *whole_groups)} | {quote_plus(data)}
 
 
 def _escaped(text: str) -> set[str]:

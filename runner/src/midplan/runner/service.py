@@ -7,15 +7,18 @@ from typing import TypeVar
 
 from midplan.proto.v1 import runner_pb2 as pb
 from midplan.proto.v1.runner_pb2_grpc import RunnerServicer
-from midplan.runner import messages, readable_plan
-from midplan.runner.apply import ApplyRun
+from midplan.runner import messages, readable_plan, state
+from midplan.runner.apply import ApplyRun, SavedPlan
 from midplan.runner.environment import identity
 from midplan.runner.failures import StoppingError, out_of_order
 from midplan.runner.jobs import Jobs, in_thread
 from midplan.runner.lease import Lease
-from midplan.runner.plan import Changes, Json, changes_digest, summarize
+from midplan.runner.module_digest import module_digest
+from midplan.runner.old_values import hide_in_text, only_in_state
+from midplan.runner.plan import Json, changes_digest, summarize
 from midplan.runner.redaction import redactor_for, secrets_in_variables
 from midplan.runner.source_tree import Limits
+from midplan.runner.targets import check_targets
 from midplan.runner.tofu import Tofu
 from midplan.runner.upload import receive
 from midplan.runner.variables import convert_text
@@ -24,7 +27,6 @@ from midplan.runner.work_dir import WorkDir
 T = TypeVar("T")
 
 _KEPT_APPLIES = 16
-_FEATURES = [feature for feature in pb.Feature.values() if feature != pb.FEATURE_UNSPECIFIED]
 
 
 class Runner(RunnerServicer):
@@ -38,7 +40,7 @@ class Runner(RunnerServicer):
         self._lease = lease
         self._uploaded = False
         self._tofu: Tofu | None = None
-        self._saved_plan: tuple[str, Changes] | None = None
+        self._saved_plan: SavedPlan | None = None
         self._applies: dict[str, ApplyRun] = {}
 
     async def Upload(
@@ -65,7 +67,8 @@ class Runner(RunnerServicer):
             self._forget_init()
             tofu = await self._configure(request)
             self._tofu = await tofu.init(request)
-            return pb.InitReply(identity=self._identity())
+            digest = await in_thread(module_digest, self._files, tofu.module, tofu.var_files)
+            return pb.InitReply(identity=self._identity(), module_digest=digest)
 
         return await self._between_applies(job)
 
@@ -79,15 +82,25 @@ class Runner(RunnerServicer):
             self._saved_plan = None
             changes, plan = await tofu.plan(request), {}
             # The JSON costs another tofu process, which starts every provider again.
-            if changes is None or request.describe:
+            targets = [] if request.targets_may_be_gone else list(request.targets)
+            if changes is None or request.describe or targets:
                 plan = await tofu.plan_as_json()
                 changes = summarize(plan)
-            reply = pb.PlanReply(has_changes=changes.any, summary=changes.planned)
+            prior_state = await tofu.planned_state()
+            if targets:
+                await in_thread(check_targets, targets, plan, prior_state)
+            reply = pb.PlanReply(
+                has_changes=changes.any,
+                creates=changes.creates,
+                summary=changes.planned,
+                state=state.describe(prior_state, tofu.module),
+            )
             if request.describe:
-                reply.MergeFrom(await _describe(tofu, plan, as_json=request.readable_as_json))
+                reply.MergeFrom(await _describe(tofu, request, plan, prior_state))
             if request.want_outputs and not changes.any:
-                reply.outputs.extend(messages.select_outputs(await tofu.outputs(), request))
-            self._saved_plan = (request.run_id, changes)
+                outputs = await tofu.outputs(request.output_selection.names)
+                reply.outputs.extend(messages.select_outputs(outputs, request))
+            self._saved_plan = SavedPlan(request.run_id, changes, prior_state)
             reply.identity.CopyFrom(self._identity())
             return reply
 
@@ -148,17 +161,17 @@ class Runner(RunnerServicer):
 
     def _identity(self) -> pb.Identity:
         ours = identity()
-        ours.features.extend(_FEATURES)
+        ours.protocol = pb.PROTOCOL_CURRENT
         ours.lease_seconds = self._lease.seconds
         ours.why_no_lease = "" if self._lease.seconds else self._lease.problem
         return ours
 
     def _start_apply(self, request: pb.ApplyRequest) -> ApplyRun:
         self._require_no_apply()
-        if self._saved_plan is None or self._saved_plan[0] != request.run_id:
+        if self._saved_plan is None or self._saved_plan.run_id != request.run_id:
             raise out_of_order(f"run {request.run_id[:200]!r} has no saved plan. Call Plan first")
-        changes, self._saved_plan = self._saved_plan[1], None
-        apply = ApplyRun(self._initialised(), changes, self._jobs, request)
+        plan, self._saved_plan = self._saved_plan, None
+        apply = ApplyRun(self._initialised(), plan, self._jobs, request)
         self._applies[request.run_id] = apply
         if len(self._applies) > _KEPT_APPLIES:
             del self._applies[next(iter(self._applies))]
@@ -197,12 +210,15 @@ class Runner(RunnerServicer):
             apply.superseded = True
 
 
-async def _describe(tofu: Tofu, plan: Json, *, as_json: bool) -> pb.PlanReply:
-    digest = await in_thread(changes_digest, plan, await tofu.planned_state())
-    if as_json:
-        readable = await in_thread(readable_plan.as_json, plan, tofu.redactor)
+async def _describe(
+    tofu: Tofu, request: pb.PlanRequest, plan: Json, prior_state: Json
+) -> pb.PlanReply:
+    digest = await in_thread(changes_digest, plan, prior_state)
+    old_values = await in_thread(only_in_state, plan, request.hide_old_values)
+    if request.readable_as_json:
+        readable = await in_thread(readable_plan.as_json, plan, tofu.redactor, old_values)
     else:
-        shown = await tofu.plan_as_text()
+        shown = await in_thread(hide_in_text, await tofu.plan_as_text(), old_values)
         readable = await in_thread(readable_plan.as_text, shown, plan, tofu.redactor)
     return pb.PlanReply(
         changes_digest=digest, readable=readable.text, readable_shortened=readable.shortened

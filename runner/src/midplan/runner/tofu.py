@@ -6,7 +6,7 @@ import json
 import re
 import shlex
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -52,11 +52,12 @@ class Tofu:
 
         The result is empty before tofu 1.11, or if the module has an error, which init will report.
         """
-        result = await self._run("show", "-json", "-module=.", capture=True)
-        if result.status != 0:
-            return {}
-        variables = json.loads(_json_in(result))["root_module"].get("variables", {})
+        variables = (await self._declarations()).get("variables", {})
         return {name: variable.get("type") for name, variable in variables.items()}
+
+    async def _declarations(self) -> Json:
+        result = await self._run("show", "-json", "-module=.", capture=True)
+        return json.loads(_json_in(result))["root_module"] if result.status == 0 else {}
 
     async def hcl_to_json(self, expression: str) -> str | None:
         """Evaluates a constant in a module of its own. Returns None if it is not one.
@@ -113,12 +114,16 @@ class Tofu:
         _check(result)
         return summarize({})
 
-    async def apply(self, parallelism: int, stopping: asyncio.Event) -> CommandOutput:
+    async def apply(
+        self, parallelism: int, stopping: asyncio.Event, old_values: Callable[[str], list[str]]
+    ) -> CommandOutput:
         flags = ["-json", _NO_WAIT]
         if parallelism:
             flags.append(f"-parallelism={parallelism}")
         interrupt = stopping, self.lease.must_interrupt
-        return await self._run("apply", *flags, str(self.files.plan), interrupt=interrupt)
+        return await self._run(
+            "apply", *flags, str(self.files.plan), interrupt=interrupt, old_values=old_values
+        )
 
     async def push_state(self, state: bytes) -> CommandOutput:
         """Sends the state through a pipe, so that decrypted state is never written to a disk."""
@@ -157,18 +162,21 @@ class Tofu:
 
     async def planned_state(self) -> Json:
         """Returns the state that the saved plan was made against."""
-        document = await in_thread(_state_in_plan, self.files.plan)
-        if document is None:
-            document = await self.pull_state()
-        state: Json = await in_thread(exact_json.loads, document.strip() or b"{}")
-        return state
+        return await in_thread(_state_in_plan, self.files.plan) or await self.state()
+
+    async def state(self) -> Json:
+        return await in_thread(_as_state, await self.pull_state())
 
     async def pull_state(self) -> bytes:
         return await self._read_json("state pull")
 
-    async def outputs(self) -> list[Output]:
+    async def outputs(self, wanted: Sequence[str]) -> list[Output]:
+        """tofu stores no output that is null, so the module is asked about any that is wanted."""
         outputs = exact_json.loads(await self._read_json("output", "-json"))
         values = {name: exact_json.dumps(output["value"]) for name, output in outputs.items()}
+        if missing := set(wanted) - values.keys():
+            declared = (await self._declarations()).get("outputs", {})
+            values |= dict.fromkeys(missing & declared.keys(), "null")
         return [
             Output(name=name, json_value=value, size=len(value.encode()))
             for name, value in values.items()
@@ -184,6 +192,7 @@ class Tofu:
         capture: bool = False,
         interrupt: Sequence[asyncio.Event] = (),
         stdin: bytes = b"",
+        old_values: Callable[[str], list[str]] = lambda address: [],
     ) -> CommandOutput:
         if writes_state := command in _WRITES_STATE:
             self.lease.require()
@@ -192,14 +201,15 @@ class Tofu:
         var_files = [f"-var-file={file}" for file in (self.files.variables, *self.var_files)]
         if command == "apply" and self.version.startswith(_REFUSES_VARIABLES_WITH_A_PLAN):
             var_files = []
-        result = CommandOutput(command, self.redactor, capture=capture)
+        result = CommandOutput(command, self.redactor, capture=capture, old_values=old_values)
+        guard = self.lease.pause_at_lapse if command == "apply" else self.lease.kill_at_lapse
         status = await run_process(
             [self.program, *command.split(), "-no-color", *var_files, *args],
             cwd=self.module,
             env=self.env,
             on_output=result.feed,
             interrupt=interrupt,
-            kill=self.lease.must_kill if writes_state else None,
+            guard=guard if writes_state else None,
             stdin=stdin,
         )
         result.finish(status)
@@ -220,10 +230,17 @@ def _json_in(result: CommandOutput) -> bytes:
     return bytes(match[0]) if match else b""
 
 
-def _state_in_plan(plan: Path) -> bytes | None:
+def _as_state(document: bytes) -> Json:
+    state: Json = exact_json.loads(document.strip() or b"{}")
+    return state
+
+
+def _state_in_plan(plan: Path) -> Json | None:
     """Returns None if the plan is encrypted, and so is not a zip file."""
     try:
         with zipfile.ZipFile(plan) as archive:
-            return archive.read("tfstate")
+            refreshed, stored = (_as_state(archive.read(n)) for n in ("tfstate", "tfstate-prev"))
     except (zipfile.BadZipFile, KeyError):
         return None
+    # Only the first has the lineage and the serial, and it lacks what the refresh found missing.
+    return refreshed | {"resources": stored["resources"]}

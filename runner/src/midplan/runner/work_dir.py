@@ -27,6 +27,7 @@ class WorkDir:
         self.plan = self._private / "saved.tfplan"
         self.variables = self._private / "variables.tfvars.json"
         self.cli_config = self._private / "cli.tfrc"
+        self.backend_override: Path | None = None
         self._scratch = self._private / "scratch"
         self._added_by_init: list[Path] = []
 
@@ -43,7 +44,7 @@ class WorkDir:
             raise bad_input(
                 f"the source has no folder {request.path!r}. Set the path to the root module's"
             )
-        _refuse_template(module, request)
+        _refuse_template(module)
         self.write_variables(request.variables)
         self.cli_config.write_text(request.cli_config, encoding="utf-8")
         # tofu would take its back end and workspace from this folder, even if it was uploaded.
@@ -51,8 +52,9 @@ class WorkDir:
         self._undo_init()
         for file in request.mapped_files:
             self._write_mapped_file(file, module)
+        self.backend_override = None
         if request.backend_hcl.strip():
-            override = module / _last_override_name(module)
+            override = self.backend_override = module / _last_override_name(module)
             override.write_text(f"terraform {{\n{request.backend_hcl}\n}}\n", encoding="utf-8")
             self._added_by_init.append(override)
         return module
@@ -128,13 +130,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _refuse_template(module: Path, request: InitRequest) -> None:
+def _refuse_template(module: Path) -> None:
     """tofu-controller renders main.tf.tpl. A plan without it would destroy what it declares."""
-    has_values = any(variable.name == "values" for variable in request.variables)
-    if has_values and (module / "main.tf.tpl").exists():
+    if (module / "main.tf.tpl").exists():
         raise bad_input(
             "the module has a main.tf.tpl, and midplan does not render Go templates. "
-            "Replace it with a main.tf that reads var.values"
+            "Replace it with a main.tf, which can read var.values"
         )
 
 

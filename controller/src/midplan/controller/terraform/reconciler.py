@@ -16,15 +16,18 @@ from midplan.link import WorkerLost
 from midplan.runtime import Informer, Result, RetryError, TerminalError
 from midplan.runtime.events import Recorder
 
-from .prerequisites.backend import KubernetesBackend
+from .deletion import Deletion
 from .prerequisites.certificates import Certificates
-from .prerequisites.dependencies import require_dependencies, require_no_dependants
+from .prerequisites.copies import as_last_applied
+from .prerequisites.dependencies import require_dependencies
 from .prerequisites.inputs import Inputs, read_inputs
+from .prerequisites.owners import Owners
 from .prerequisites.slots import Slots
 from .recovery.open_calls import Recovery
 from .resource.status import FINALIZER, TERRAFORMS, Goal, Status, Terraform
 from .resource.transitions import Failed, NotReady, Stalled, Waiting
 from .resource.writer import StatusWriter
+from .run.converge import converge
 from .run.health_checks import run_health_checks
 from .run.pods import RunnerPods
 from .run.publish import Publisher
@@ -41,6 +44,8 @@ class Reconciler:
     pods: RunnerPods
     publisher: Publisher
     recovery: Recovery
+    owners: Owners
+    deletion: Deletion
     clock: Callable[[], float] = time.time
 
     async def reconcile(self, key: Key) -> Result | None:
@@ -49,13 +54,16 @@ class Reconciler:
             raw = await self.kube.find(TERRAFORMS, key) if self.terraforms.get(key) else None
             if raw is None:
                 return None
-            writer = StatusWriter(self.kube, self.events, Terraform.model_validate(raw), self.clock)
+            tf = Terraform.model_validate(raw)
+            if tf.deleting and not tf.spec.destroy:
+                tf = await as_last_applied(self.kube, tf)
+            writer = StatusWriter(self.kube, self.events, tf, self.clock)
             try:
                 if inputs := await self._prepare(writer):
                     async with self._start_run(writer, inputs) as run:
-                        await run.init()
-                        if plan_id := await run.plan():
-                            await run.apply(plan_id)
+                        doubt = await converge(run, self.owners)
+                    if tf.deleting and not writer.status.plan.pending:
+                        await self.deletion.go_after_destroy(writer, doubt)
                 if writer.goal and writer.status.awaits_health_checks:
                     await run_health_checks(self.kube, writer)
                 return self._requeue_for_next_run(writer)
@@ -80,43 +88,27 @@ class Reconciler:
         await writer.set_finalizer(True)
         await self.recovery.close_open_calls(writer)
         if tf.deleting and not tf.spec.destroy_resources_on_deletion:
-            await self._finalize(writer, destroyed=False)
+            if lost := writer.status.lost_state:
+                writer.warn("StateLost", lost.message)
+            await self.deletion.finalize(writer)
             return None
         if tf.spec.suspend and not tf.deleting:
             ready = writer.status.condition("Ready")
             if ready and ready.status == "True" and writer.status.unedited:
                 return None
             raise Stalled("Suspended", "Suspended. Set spec.suspend to false to go on.")
-        if tf.deleting and writer.status.never_applied:
-            backend = KubernetesBackend.of(self.kube, tf)
-            if backend and await backend.is_unused():  # There is nothing for a runner to destroy.
-                await self._finalize(writer, destroyed=True)
+        if tf.deleting:
+            if writer.status.state is None:
+                await self.deletion.go_without_applying(writer)
                 return None
-        try:
-            inputs = await self._inputs_if_due(writer)
-        except NotReady as problem:
-            if not (tf.deleting and writer.status.never_applied):
-                raise
-            message = f"It never applied, so it goes without its destroy. {problem.message}"
-            writer.warn("DestroySkipped", message)
-            await self._finalize(writer, destroyed=False)
-            return None
-        return inputs if inputs and self._take_slot(writer) else None
-
-    async def _inputs_if_due(self, writer: StatusWriter) -> Inputs | None:
-        tf = writer.tf
+            await self.deletion.require_ready_to_destroy(writer)
         inputs = await read_inputs(self.kube, tf, await self.certificates.keys())
         writer.goal = inputs.goal
-        await inputs.references.save_copies(writer, applied=False)
         if not await self._is_due(writer, inputs.goal):
             return None
         if not tf.deleting:
             await require_dependencies(self.kube, self.terraforms, tf)
-        elif tf.spec.plan_only:
-            raise Stalled("PlanOnly", "To destroy its resources, set spec.planOnly to false.")
-        else:
-            await require_no_dependants(self.kube, tf)
-        return inputs
+        return inputs if self._take_slot(writer) else None
 
     async def _is_due(self, writer: StatusWriter, goal: Goal) -> bool:
         next_run = writer.status.next_run
@@ -147,7 +139,7 @@ class Reconciler:
         try:
             async with asyncio.timeout(writer.time_left) as timeout:
                 await writer.write(writer.next.starting(inputs.goal))
-                async with self.pods.start(writer, kept, inputs.secrets_in_environment) as runner:
+                async with self.pods.start(writer, kept, inputs.environment) as runner:
                     yield Run(self.kube, self.pods, self.publisher, writer, inputs, runner, timeout)
         except TimeoutError as error:
             if timeout.expired():
@@ -158,30 +150,12 @@ class Reconciler:
         if not spec.always_cleanup_runner_pod and not tf.deleting:
             writer.stage(kept_runner=runner.pod.metadata.name)
         await self._finish(writer, writer.status)
-        if tf.deleting and not writer.status.plan.pending:
-            await self._finalize(writer, destroyed=True)
-
-    async def _finalize(self, writer: StatusWriter, *, destroyed: bool) -> None:
-        backend = KubernetesBackend.of(self.kube, writer.tf)
-        # A destroy with targets leaves the other resources, so their state has to stay.
-        if backend and destroyed and not writer.tf.spec.targets:
-            await backend.delete()
-        elif writer.status.calls and (backend is None or await backend.lock()):
-            # The call records are deleted with the object, and then no lock can be shown as ours.
-            message = "A lost runner may have left the state locked: see tofu force-unlock."
-            writer.warn("StateLocked", message)
-        if lost := writer.status.lost_state:
-            writer.warn("StateLost", f"Resources may be left. {lost.message}")
-        what = "targets" if writer.tf.spec.targets else "resources"
-        message = f"Destroyed its {what}." if destroyed else "Left its resources and state alone."
-        writer.event("Finalized", message)
-        await writer.set_finalizer(False)
 
     async def _report(self, writer: StatusWriter, problem: NotReady) -> Result:
         if not isinstance(problem, Waiting):
             writer.warn(problem.reason, problem.message)
         await self._finish(writer, writer.next.not_ready(problem, writer.goal))
-        if isinstance(problem, Stalled):
+        if isinstance(problem, Stalled) and not problem.requeue_after:
             raise TerminalError(problem.message)
         if isinstance(problem, Failed):
             return Result(writer.tf.spec.retry_seconds_after(writer.status.reconciliation_failures))

@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 from midplan.kube import Json, Key, Pod, Resource, Selection
-from midplan.kube.resources import CONFIG_MAPS, CRDS, SECRETS
+from midplan.kube.resources import CONFIG_MAPS, CRDS
 from midplan.runtime import Change, Controller, Informer, Manager
 from midplan.runtime.index import Index
 
+from .leftovers import Listed
 from .prerequisites.inputs import referred_to
+from .prerequisites.owners import NOT_OWNED
 from .prerequisites.sources import FLUX_SOURCES, artifact_of
 from .resource.status import FINALIZER, RUNNER_LABEL, Terraform
 from .run.pod_status import why_gone
@@ -27,15 +29,16 @@ class Watches:
         self._cache = cache
         self._namespace = namespace
         self._referrers = Index(cache, _watched_objects)
+        self._sharing = Index(cache, _namespace_if_sharing)
 
-    def install(self, pod_cache: Informer[Pod], pods: RunnerPods) -> None:
+    def install(
+        self, pod_cache: Informer[Pod], pods: RunnerPods, references: list[Informer[Listed]]
+    ) -> None:
         manager, controller = self._manager, self._controller
         controller.watch(self._cache, self._terraform_changed)
         controller.watch(pod_cache, partial(self._pod_changed, pods))
-        # Only names and versions are cached, and never the contents of a Secret or a ConfigMap.
-        names = Selection(self._namespace, metadata_only=True)
-        for resource in CONFIG_MAPS, SECRETS:
-            self._watch_references(manager.informer(resource, _version, names))
+        for informer in references:
+            self._watch_references(informer)
         for resource in FLUX_SOURCES.values():
             crd = f"{resource.plural}.{resource.api_version.partition('/')[0]}"
             served = manager.informer(CRDS, _serves_v1, Selection(fields=f"metadata.name={crd}"))
@@ -70,6 +73,8 @@ class Watches:
         if _readiness(old) != _readiness(new) and not change.initial:
             dependants = self._referrers.get(("Terraform", change.key))
             yield from (dependant.key for dependant in dependants if not dependant.ready)
+        if old and new is None:
+            yield from (other.key for other in self._sharing.get(old.key.namespace))
         if old and (new is None or old.spec.depends_on != new.spec.depends_on):
             for ref in old.spec.depends_on:
                 dependency = self._cache.get(old.sibling(ref.name))
@@ -93,15 +98,17 @@ def _watched_objects(tf: Terraform) -> list[tuple[str, Key]]:
     return [(kind, tf.sibling(name)) for kind, name in named]
 
 
+def _namespace_if_sharing(tf: Terraform) -> list[str]:
+    """An object that shares its state with another one waits for that one to go."""
+    ready = tf.status.condition("Ready")
+    return [tf.key.namespace] if ready and ready.reason in (NOT_OWNED, "StateShared") else []
+
+
 def _tampered_with(old: Terraform, new: Terraform) -> bool:
     """Returns whether someone else has just edited the status, or removed our finalizer."""
     edited = old.status != new.status and not new.status.unedited
     unguarded = FINALIZER in old.metadata.finalizers and FINALIZER not in new.metadata.finalizers
     return edited or (unguarded and not new.deleting)
-
-
-def _version(raw: Json) -> str:
-    return str(raw["metadata"]["resourceVersion"])
 
 
 def _serves_v1(crd: Json) -> bool:

@@ -13,7 +13,8 @@ from midplan.kube import Client, Conflict, Json, Key
 from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, SECRETS
 
-from ..resource.status import Terraform
+from ..resource.status import OWNER_LABEL, Terraform
+from .owners import release
 
 _LOCK_INFO = "app.terraform.io/lock-info"
 _MAX_CONFLICTS = 5
@@ -72,11 +73,13 @@ class KubernetesBackend:
         return lock_in(await self.kube.find(LEASES, self.lease))
 
     async def is_unused(self) -> bool:
-        """Returns whether the state is missing or has no resources, and nobody has locked it."""
+        """Returns whether the state is missing or has no resources, no lock and no owner."""
         if await self.lock():
             return False
         if (secret := await self.kube.find(SECRETS, self.secret)) is None:
             return True
+        if secret["metadata"].get("labels", {}).get(OWNER_LABEL) not in (None, self.tf.key.name):
+            return False
         try:
             with gzip.open(io.BytesIO(base64.b64decode(secret["data"]["tfstate"]))) as state:
                 return bool(json.loads(state.read(_MAX_EMPTY_STATE))["resources"] == [])
@@ -102,6 +105,7 @@ class KubernetesBackend:
         raise Conflict(409, f"the Lease {key} keeps changing, so its lock could not be released")
 
     async def delete(self) -> None:
+        await release(self.kube, self.secret, self.tf.key.name)
         await self.kube.delete(SECRETS, self.secret)
         await self.kube.delete(LEASES, self.lease)
 

@@ -28,7 +28,8 @@ class Keys:
 
     def digest(self, *parts: object) -> str:
         """The digest is keyed, so a reader of status cannot use it to guess a secret variable."""
-        return hmac.new(self.authority.key, json.dumps(parts).encode(), hashlib.sha256).hexdigest()
+        message = json.dumps(parts, sort_keys=True).encode()
+        return hmac.new(self.authority.key, message, hashlib.sha256).hexdigest()
 
 
 class Certificates:

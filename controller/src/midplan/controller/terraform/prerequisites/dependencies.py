@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from midplan.kube import Client, Key, Selection
+from midplan.kube import Client, Key
 from midplan.runtime import Informer
 
 from ..resource.status import TERRAFORMS, Terraform
@@ -16,17 +16,19 @@ async def require_dependencies(kube: Client, cache: Informer[Terraform], tf: Ter
     for ref in tf.spec.depends_on:
         raw = await kube.find(TERRAFORMS, tf.sibling(ref.name))  # It may be in another shard.
         dependency = Terraform.model_validate(raw) if raw else None
-        if dependency is None or not dependency.ready:
+        if dependency is None:
             state = "does not exist"
-            if dependency:
-                state = "is suspended" if dependency.spec.suspend else "is not ready"
-            message = f"Waiting for the dependency {ref.name}: it {state}."
-            raise Waiting("DependencyNotReady", message)
+        elif not dependency.ready:
+            state = "is suspended" if dependency.spec.suspend else "is not ready"
+        elif dependency.spec.destroy and not tf.spec.destroy:
+            state = "has been destroyed by its spec.destroy"
+        else:
+            continue
+        raise Waiting("DependencyNotReady", f"Waiting for the dependency {ref.name}: it {state}.")
 
 
-async def require_no_dependants(kube: Client, tf: Terraform) -> None:
-    listing = await kube.list(TERRAFORMS, Selection(tf.metadata.namespace))  # All shards count.
-    others = {other.key: other for other in map(Terraform.model_validate, listing.items)}
+def require_no_dependants(tf: Terraform, in_namespace: list[Terraform]) -> None:
+    others = {other.key: other for other in in_namespace}
     dependants = [
         other.metadata.name
         for other in others.values()

@@ -1,31 +1,34 @@
 """Everything that a run depends on, read once: source, variables, files and back end."""
 
-import base64
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from midplan.kube import Client, Json
+from midplan.kube import Client
 from midplan.kube.resources import SECRETS
 from midplan.proto.v1.runner_pb2 import BackendSetting, InitRequest, MappedFile
 
 from ..resource.spec import Spec
-from ..resource.status import Goal, Terraform
+from ..resource.status import Basis, Goal, Terraform
 from ..resource.templates import check_syntax
-from ..resource.transitions import Stalled
+from ..resource.transitions import Stalled, Waiting
 from .backend import backend_hcl
 from .certificates import Keys
+from .copies import Contents
+from .environment import Environment, read_environment
 from .references import References
 from .sources import Artifact, Files, read_source
-from .variables import read_bytes, read_text, read_variables, variable_sources
+from .variables import as_text, read_bytes, read_text, read_variables, variable_sources
 
 
 @dataclass(frozen=True)
 class Inputs:
     source: Files | Artifact
     init: InitRequest = field(repr=False)
-    secrets_in_environment: list[str] = field(repr=False)
-    references: References
+    environment: Environment
+    used: Contents = field(repr=False)
     keys: Keys = field(repr=False)
+    basis: Basis
+    """Its digest of the module is empty, because only the runner can tell that."""
     goal: Goal
 
 
@@ -36,7 +39,7 @@ async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
         check_syntax(check.address or check.url or "")
     source = await read_source(kube, references, tf)
     variables, secrets_in_values = await read_variables(references, spec)
-    secrets_in_environment = await _secrets_in_environment(kube, tf)
+    environment = await read_environment(kube, tf, keys)
     init = InitRequest(
         path=spec.path,
         workspace=spec.workspace,
@@ -46,31 +49,34 @@ async def read_inputs(kube: Client, tf: Terraform, keys: Keys) -> Inputs:
         var_files=spec.tf_vars_files,
         mapped_files=await _mapped_files(references, spec),
         cli_config=await _cli_config(references, spec),
-        secrets=secrets_in_environment + secrets_in_values,
+        secrets=environment.secrets + secrets_in_values,
         upgrade=spec.upgrade_on_init is True,
         upgrade_if_required=spec.upgrade_on_init is None,
     )
-    goal = _goal(tf, source, init, keys)
-    return Inputs(source, init, secrets_in_environment, references, keys, goal)
-
-
-def _goal(tf: Terraform, source: Files | Artifact, init: InitRequest, keys: Keys) -> Goal:
-    destroy, generation = tf.spec.destroy or tf.deleting, tf.metadata.generation
-    values = [(variable.name, variable.json_value) for variable in init.variables]
-    facts = [source.digest, init.path, init.workspace, init.backend_hcl, values, destroy]
-    settings = [(setting.name, setting.value) for setting in init.backend_settings]
-    files = [(file.location, file.path, file.content.hex()) for file in init.mapped_files]
-    # These count only if one is set, so that plan IDs made by midplan 0.1.0 stay valid.
-    if any(optional := [tf.spec.targets, tf.spec.tf_vars_files, settings, files]):
-        facts += optional
-    inputs = keys.digest(*facts)
-    request = keys.digest(inputs, source.revision, generation, tf.requested_at, init.cli_config)
-    return Goal(
+    basis = _basis(spec, init, environment, keys)
+    destroy, generation = spec.destroy or tf.deleting, tf.metadata.generation
+    inputs = keys.digest(source.digest, basis.settings, basis.variables, destroy)
+    goal = Goal(
         generation=generation,
         revision=source.revision,
         inputs=inputs[:32],
-        request=request[:32],
+        request=keys.digest(inputs, source.revision, generation, tf.requested_at)[:32],
+        secrets=keys.digest(references.used[SECRETS], environment.secrets)[:32],
         destroy=destroy,
+    )
+    return Inputs(source, init, environment, references.used, keys, basis, goal)
+
+
+def _basis(spec: Spec, init: InitRequest, environment: Environment, keys: Keys) -> Basis:
+    values = [(variable.name, variable.json_value) for variable in init.variables]
+    backend = init.backend_hcl, [(each.name, each.value) for each in init.backend_settings]
+    files = [(file.location, file.path, file.content.hex()) for file in init.mapped_files]
+    options = spec.path, spec.workspace, spec.targets, spec.tf_vars_files
+    return Basis(
+        module="",
+        settings=keys.digest(backend, files, options)[:32],
+        variables=keys.digest(values, init.cli_config)[:32],
+        environment=environment.digest,
     )
 
 
@@ -105,31 +111,21 @@ async def _mapped_files(references: References, spec: Spec) -> list[MappedFile]:
     return files
 
 
-async def _secrets_in_environment(kube: Client, tf: Terraform) -> list[str]:
-    """The runner must redact these values, but cannot tell which variables came from Secrets."""
-    pod, found = tf.spec.runner_pod_template.spec, []
-    refs = [_part(_part(variable, "valueFrom"), "secretKeyRef") for variable in pod.env]
-    for ref in filter(None, refs + [_part(source, "secretRef") for source in pod.env_from or ()]):
-        raw = await kube.find(SECRETS, tf.sibling(str(ref.get("name")))) or {}
-        values = (text for key, text in raw.get("data", {}).items() if ref.get("key", key) == key)
-        found += [base64.b64decode(text).decode(errors="replace") for text in values]
-    return found
-
-
-def _part(whole: Json, name: str) -> Json:
-    """A malformed part is ignored here, because the API server names it when it refuses the pod."""
-    return part if isinstance(part := whole.get(name), dict) else {}
-
-
 async def _cli_config(references: References, spec: Spec) -> str:
     if not (ref := spec.cli_config_secret_ref):
         return ""
-    data = await read_text(references, "Secret", ref.name)
-    files = [text for name, text in data.items() if name.lower().endswith((".tfrc", ".tofurc"))]
-    if len(files) != 1:
+    data = await references.read("Secret", ref.name, _is_cli_config)
+    if data is None:
+        raise Waiting("VarsGenerationFailed", f"Waiting for Secret {ref.name}: create it.")
+    if len(data) != 1:
         message = f"The Secret {ref.name} must have exactly one key that ends in .tfrc."
         raise Stalled("InvalidCliConfig", message)
-    return files[0]
+    (text,) = as_text(data, "Secret", ref.name).values()
+    return text
+
+
+def _is_cli_config(key: str) -> bool:
+    return key.lower().endswith((".tfrc", ".tofurc"))
 
 
 def _refuse_other_namespaces(tf: Terraform) -> None:

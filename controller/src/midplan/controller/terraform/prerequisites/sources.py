@@ -1,6 +1,5 @@
 """A module's files: a ConfigMap's keys, or the artifact of one of Flux's sources."""
 
-import base64
 import hashlib
 import json
 from collections.abc import AsyncIterator
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 import aiohttp
 
 from midplan.kube import Client, Json, Resource
-from midplan.kube.resources import CONFIG_MAPS
 from midplan.proto.v1.runner_pb2 import File
 
 from ..resource.status import Terraform
@@ -37,16 +35,13 @@ Contents = tuple[list[File], AsyncIterator[bytes]]
 
 async def read_source(kube: Client, references: References, tf: Terraform) -> "Files | Artifact":
     kind, name = tf.spec.source_ref.kind, tf.spec.source_ref.name
+    missing = Waiting("ArtifactFailed", f"Waiting for the source {kind} {name}: create it.")
     if kind == "ConfigMap":
-        raw = await references.find(CONFIG_MAPS, name)
-    else:
-        raw = await kube.find(FLUX_SOURCES[kind], tf.sibling(name))
-    if raw is None:
-        raise Waiting("ArtifactFailed", f"Waiting for the source {kind} {name}: create it.")
-    if kind == "ConfigMap":
-        files = {name: text.encode() for name, text in raw.get("data", {}).items()}
-        files |= {name: base64.b64decode(b) for name, b in raw.get("binaryData", {}).items()}
+        if (files := await references.read_files(name)) is None:
+            raise missing
         return Files(dict(sorted(files.items())))
+    if (raw := await kube.find(FLUX_SOURCES[kind], tf.sibling(name))) is None:
+        raise missing
     artifact = artifact_of(raw)
     if not (artifact.url and artifact.digest):
         raise Waiting("ArtifactFailed", f"Waiting for {kind} {name} to have an artifact.")

@@ -7,7 +7,7 @@ from typing import Any
 from midplan.proto.v1.runner_pb2 import Variable
 
 from ..resource.spec import Spec, VarsFrom
-from ..resource.templates import MissingValue, render
+from ..resource.templates import MissingValue, references_in, render
 from ..resource.transitions import Stalled, Waiting
 from .references import References
 
@@ -28,10 +28,12 @@ def variable_sources(spec: Spec) -> Iterator[VarsFrom]:
 async def read_variables(references: References, spec: Spec) -> tuple[list[Variable], list[str]]:
     """Returns the variables, and the text from Secrets that may have been put into `values`."""
     values: dict[str, tuple[Any, bool]] = {}
-    inputs = {
-        secret.as_: await read_text(references, "Secret", secret.name)
-        for secret in spec.read_inputs_from_secrets
-    }
+    inputs, paths = {}, list(references_in(spec.values))
+    for secret in spec.read_inputs_from_secrets:
+        # A reference to the Secret itself has no key, and takes them all.
+        if named := [path[1:2] for path in paths if path[0] == secret.as_]:
+            keys = [key for (key,) in named] if all(named) else []
+            inputs[secret.as_] = await read_text(references, "Secret", secret.name, keys)
     used: list[str] = []
     if spec.values is not None:
         try:
@@ -58,7 +60,7 @@ async def read_bytes(
     references: References, kind: str, name: str, keys: Sequence[str] = (), optional: bool = False
 ) -> dict[str, bytes]:
     """Returns the given keys of a ConfigMap or Secret, or all of its keys if none is given."""
-    data = await references.read(kind, name)
+    data = await references.read(kind, name, lambda key: not keys or key in keys)
     if not optional:
         if data is None:
             raise Waiting(_REASON, f"Waiting for {kind} {name}: create it.")
@@ -66,13 +68,16 @@ async def read_bytes(
             raise Waiting(
                 _REASON, f"Waiting for {kind} {name} to have the key {missing[0]}: add it."
             )
-    return {key: value for key, value in (data or {}).items() if not keys or key in keys}
+    return data or {}
 
 
 async def read_text(
     references: References, kind: str, name: str, keys: Sequence[str] = (), optional: bool = False
 ) -> dict[str, str]:
-    data = await read_bytes(references, kind, name, keys, optional)
+    return as_text(await read_bytes(references, kind, name, keys, optional), kind, name)
+
+
+def as_text(data: dict[str, bytes], kind: str, name: str) -> dict[str, str]:
     try:
         return {key: value.decode() for key, value in data.items()}
     except UnicodeDecodeError:

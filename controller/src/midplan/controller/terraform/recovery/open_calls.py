@@ -19,6 +19,7 @@ from ..run.pod_status import why_exited, why_gone_or_deleting
 from ..run.pods import RunnerPods
 from ..run.publish import Publisher
 from .fencing import Fencing, Proof
+from .runner_log import read_created
 
 REATTACH_AFTER = 1.0
 
@@ -33,7 +34,6 @@ class Recovery:
     async def close_open_calls(self, writer: StatusWriter) -> None:
         """When this returns no Apply is open, and the pod of every other call is being deleted."""
         tf = writer.tf
-        _move_unsaved_cause_to_record(writer)
         for record in writer.status.calls:
             if record.stopped:
                 continue
@@ -42,7 +42,9 @@ class Recovery:
             if proof := await self.fencing.proof(tf.key.namespace, record, pod, force_unlock=asked):
                 writer.replace_record(record, record.proven_stopped(writer.clock(), proof.at))
                 if record.call == "Apply":
-                    _report_unanswered_apply(writer, record, proof)
+                    exited = proof.exit_code is not None
+                    created = await read_created(self.kube, pod) if pod and exited else ""
+                    _report_unanswered_apply(writer, record, proof, created)
             elif record.call == "Apply":
                 await self._reattach(writer, record, pod)
             else:
@@ -106,20 +108,14 @@ class Recovery:
             raise Waiting("RunnerLost", message, REATTACH_AFTER, in_run=True) from None
 
 
-def _report_unanswered_apply(writer: StatusWriter, record: CallRecord, proof: Proof) -> None:
+def _report_unanswered_apply(
+    writer: StatusWriter, record: CallRecord, proof: Proof, created: str
+) -> None:
+    why = f"{proof.why}.{created}"
     # A runner tries once more to save the state as it stops, and its exit code gives the result.
-    # A runner whose image predates Leases exits with 0 either way.
-    exit_code_tells = bool(record.lease_seconds or record.why_no_lease)
-    saved_at_last = exit_code_tells and proof.exit_code == EXIT_CODE_CLEAN
+    saved_at_last = proof.exit_code == EXIT_CODE_CLEAN
     if proof.exit_code == EXIT_CODE_STATE_LOST or (record.unsaved and not saved_at_last):
         cause = record.unsaved or "The back end did not take it"
-        report_state_lost(writer, record, f"{cause}. The only copy was in the pod, and {proof.why}")
+        report_state_lost(writer, record, f"{cause}. The only copy was in the pod, and {why}")
     else:
-        report_interrupted(writer, record, proof.why)
-
-
-def _move_unsaved_cause_to_record(writer: StatusWriter) -> None:
-    """midplan 0.1.0 noted unsaved state only in Ready, which the next wait would replace."""
-    record, ready = writer.status.open_apply, writer.status.condition("Ready")
-    if record and not record.unsaved and ready and ready.reason == "StateNotSaved":
-        writer.replace_record(record, record.replace(unsaved=ready.message))
+        report_interrupted(writer, record, why)

@@ -2,6 +2,7 @@
 
 from midplan.kube import Json, Model
 
+from .migration import OLD_FIELDS
 from .spec import UNSUPPORTED, Spec
 from .status import TERRAFORMS, Status
 
@@ -33,6 +34,7 @@ _INPUTS_RULE = {
 def crd() -> Json:
     group, version = TERRAFORMS.api_version.split("/")
     status = _schema_of(Status) | {"default": {"observedGeneration": -1}}
+    status["properties"] |= {name: {"type": "object"} | _ANYTHING for name in OLD_FIELDS}
     spec = _schema_of(Spec)
     spec["x-kubernetes-validations"] += [_FORCE_RULE, _INPUTS_RULE]
     schema = {

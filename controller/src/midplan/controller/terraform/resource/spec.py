@@ -179,6 +179,9 @@ class Spec(Model):
     timeout: Duration | None = Field(None, description="A run's deadline, queueing included.")
     approve_plan: str = Field("", description="auto, disable, or the ID of the plan to apply.")
     force: bool = Field(False, description="Plan at every interval, and apply without approval.")
+    safe_to_repeat: bool = Field(
+        False, description="Making its resources twice does no harm, so lost state stops nothing."
+    )
     plan_only: bool = Field(False, description="Never apply.")
     plan: PlanOptions = Field(default_factory=PlanOptions)
     targets: tuple[str, ...] = Field((), description="Plan only these resources and modules.")
@@ -211,6 +214,14 @@ class Spec(Model):
     destroy_resources_on_deletion: bool = False
     disable_drift_detection: bool = False
     tfstate: TfState = Field(default_factory=TfState)
+
+    @property
+    def applies_unasked(self) -> bool:
+        return self.approve_plan == "auto" or self.force
+
+    @property
+    def only_plans(self) -> bool:
+        return self.plan_only or self.approve_plan == "disable"
 
     @property
     def interval_seconds(self) -> float:

@@ -5,16 +5,18 @@ import json
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
 
 from midplan.kube import Key, Model, Object, Resource
 from midplan.kube.models import timestamp
 from midplan.runtime.conditions import REQUESTED_AT, Condition
 
+from .migration import VERSION, migrate
 from .spec import Spec
 
 TERRAFORMS = Resource("midplan.dev/v1alpha1", "Terraform", "terraforms")
 RUNNER_LABEL = "midplan.dev/terraform"
+OWNER_LABEL = "midplan.dev/owner"
 FINALIZER = "midplan.dev/finalizer"
 HEALTH_CHECK_REASONS = ("HealthChecksPending", "HealthChecksFailed")
 _SUMMARY = ("Ready", "Reconciling", "Stalled")
@@ -35,6 +37,11 @@ Time = Annotated[
 Call = Literal["Init", "Plan", "Apply"]
 
 
+class Replaceable(Model):
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
 class Goal(Model):
     """What a run sets out to do. The digests are keyed, because variables may be secret."""
 
@@ -42,12 +49,25 @@ class Goal(Model):
     revision: str
     inputs: str = Field(description="Digest of the source, variables and back end.")
     request: str = Field(description="Digest of the inputs, generation and requestedAt token.")
+    secrets: str = Field("", description="Digest of the inputs that came from Secrets.")
     destroy: bool = False
 
 
-class Replaceable(Model):
-    def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+class Basis(Replaceable):
+    """What an approval covers besides the changes themselves, as keyed digests."""
+
+    module: str = Field(description="The files of the source that the module uses.")
+    settings: str = Field(description="The mapped files, targets, workspace and back end.")
+    variables: str = Field(description="The variables and the CLI configuration.")
+    environment: str = Field(description="The runner's account and the template of its pod.")
+
+
+class Offer(Model):
+    """A plan that was put up for approval."""
+
+    id: str
+    revision: str
+    basis: Basis
 
 
 class CallRecord(Replaceable):
@@ -95,27 +115,58 @@ class PlanStatus(Replaceable):
 
 
 class LostState(Model):
-    """An Apply's state is known to be lost, so applying again needs a person's approval."""
+    """An Apply may have made resources that no state records."""
 
+    reason: str
     message: str
-    inputs: str = Field(description="A plan for these inputs with no changes shows it restored.")
+    inputs: str = Field("", description="A plan of these that creates nothing ends the doubt.")
+
+
+class StateMark(Replaceable):
+    """Enough of a state to tell it from another state, and from an older copy of itself."""
+
+    secret: str = Field("", description="NAMESPACE/NAME, if the back end is kubernetes.")
+    lineage: str = Field("", description="Empty if it is not known.")
+    serial: int = 0
+    has_resources: bool = False
+
+    def __str__(self) -> str:
+        if self.secret:
+            return f"in the Secret {self.secret}"
+        return f"of lineage {self.lineage}" if self.lineage else "in its back end"
+
+    def is_in_same_place(self, other: "StateMark | None") -> bool:
+        if other and self.secret and other.secret:
+            return self.secret == other.secret
+        return bool(other and self.lineage and self.lineage == other.lineage)
+
+    def has_moved_from(self, known: "StateMark") -> bool:
+        if known.lineage:
+            return not self.is_in_same_place(known)
+        return self.is_behind(known) or known.secret not in ("", self.secret)
+
+    def is_behind(self, known: "StateMark") -> bool:
+        """Returns whether this state may lack resources that the known one had."""
+        if not known.has_resources:
+            return False
+        if not known.lineage:
+            return not self.has_resources
+        return self.lineage != known.lineage or self.serial < known.serial
 
 
 class NextRun(Replaceable):
-    """No run is due for this request before `until`. If that is unset, none is due at all.
-
-    It is stored as `rest`, with its digest as `report`, because stored objects have those names.
-    """
+    """No run is due for this request before `until`. If that is unset, none is due at all."""
 
     request: str
     until: Time | None = None
-    status_digest: str | None = Field(None, alias="report", description="To notice later edits.")
+    status_digest: str = Field("", description="To notice later edits.")
 
     def is_due(self, goal: Goal, now: float) -> bool:
         return self.request != goal.request or (self.until is not None and now >= self.until)
 
 
 class Status(Replaceable):
+    version: int = VERSION
     observed_generation: int = -1
     conditions: tuple[Condition, ...] = ()
     last_handled_reconcile_at: str | None = None
@@ -130,9 +181,13 @@ class Status(Replaceable):
     applies: int = Field(0, description="Applies asked for so far. It is part of each plan ID.")
     converged_inputs: str | None = Field(None, description="A change under these is drift.")
     run_started_at: Time | None = None
-    next_run: NextRun | None = Field(None, alias="rest")
+    next_run: NextRun | None = None
     kept_runner: str | None = None
+    state: StateMark | None = Field(None, description="The state that this object owns.")
     lost_state: LostState | None = None
+    applied: Basis | None = Field(None, description="A destroy with this needs no approval.")
+    offers: tuple[Offer, ...] = Field((), description="The last few, to explain a late approval.")
+    secrets_digest: str | None = Field(None, description="Of the secrets that the state has had.")
     outputs_digest: str | None = Field(None, description="Of the outputs Secret, as written.")
     plan_digest: str | None = Field(None, description="Of the plan's ConfigMap, as written.")
     calls: tuple[CallRecord, ...] = ()
@@ -151,23 +206,15 @@ class Status(Replaceable):
     @property
     def unedited(self) -> bool:
         """False if the controller cannot have written this status, so someone else edited it."""
-        if self.next_run and self.next_run.status_digest:
+        if self.next_run:
             return self.next_run.status_digest == self.digest
         ready, *abnormal = map(self.condition, _SUMMARY)
-        if ready and ready.status == "True":
-            return self.next_run is not None and not any(abnormal)
-        running = ready is not None and ready.reason == "Progressing"
-        return ready is not None and any(abnormal) and not (running and self.next_run)
+        return ready is not None and ready.status != "True" and any(abnormal)
 
     @property
     def awaits_health_checks(self) -> bool:
         ready = self.condition("Ready")
         return bool(ready and self.next_run and ready.reason in HEALTH_CHECK_REASONS)
-
-    @property
-    def never_applied(self) -> bool:
-        """A Plan with no changes counts as applied, since the object may have adopted a state."""
-        return not self.applies and not self.last_applied_revision
 
     @property
     def open_apply(self) -> CallRecord | None:
@@ -178,6 +225,11 @@ class Status(Replaceable):
 class Terraform(Object):
     spec: Spec
     status: Status = Field(default_factory=Status)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, raw: Any) -> Any:
+        return migrate(raw, lambda status: Status.model_validate(status).digest)
 
     @property
     def requested_at(self) -> str | None:

@@ -5,7 +5,7 @@ tofu-controller treats these fields as Go templates. Only their references to va
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .transitions import Stalled
@@ -33,6 +33,17 @@ def render(template: Any, data: Mapping[str, Any], used: list[str]) -> Any:
     if isinstance(template, list):
         return [render(item, data, used) for item in template]
     return _ACTION.sub(replace, template) if isinstance(template, str) else template
+
+
+def references_in(template: Any) -> Iterator[list[str]]:
+    """Yields the names in each reference of a JSON value, such as ["network", "id"]."""
+    if isinstance(template, dict):
+        yield from references_in([*template, *template.values()])
+    elif isinstance(template, list):
+        for item in template:
+            yield from references_in(item)
+    elif isinstance(template, str):
+        yield from (_reference_in(action).split(".")[1:] for action in _ACTION.finditer(template))
 
 
 def check_syntax(template: str) -> None:

@@ -6,11 +6,14 @@ from typing import Any
 
 from midplan.runtime.conditions import Conditions, Truth
 
-from .status import CallRecord, Goal, LostState, NextRun, PlanStatus, Status, Terraform
+from .status import CallRecord, Goal, LostState, NextRun, Offer, PlanStatus, Status, Terraform
 
 MAX_RECORDS = 16
+MAX_OFFERS = 4
 PROMPT_RETRIES = 2
 """This many lost runners in a row are retried at once. A retry costs a pod, so later ones wait."""
+_OF_INPUTS = ("TFExec", "StateMoved", "ArtifactFailed", "VarsGenerationFailed", "RunnerNotStarted")
+"""An edit may cure a problem whose reason starts with one of these."""
 _WITH_CHANGES = "TerraformPlannedWithChanges"
 _NO_CHANGES = "TerraformPlannedNoChanges"
 
@@ -30,7 +33,7 @@ class Failed(NotReady):
 
 
 class Stalled(NotReady):
-    """Only a change to the object, or to something that it refers to, can help."""
+    """Only a change can help. With `requeue_after`, it may be one that no watch shows."""
 
 
 class Waiting(NotReady):
@@ -68,10 +71,11 @@ class Transitions:
 
     def applying(self, record: CallRecord) -> Status:
         status = self.calling(record, "Applying")
+        same_secrets = record.goal and record.goal.secrets == status.secrets_digest
         return status.replace(
             applies=status.applies + 1,  # It is part of each plan ID, so this uses up the approval.
             converged_inputs=None,
-            lost_state=None,
+            secrets_digest=status.secrets_digest if same_secrets else None,
             conditions=tuple(c for c in status.conditions if c.type != "HealthCheck"),
         )
 
@@ -94,20 +98,27 @@ class Transitions:
             ),
         )
 
-    def awaiting_approval(self, goal: Goal, plan_id: str, message: str) -> Status:
-        waiting = self._conditions.progressing(message).set(
-            "Ready", "Unknown", _WITH_CHANGES, message
-        )
-        return self._run_ended(waiting, goal, plan=self.status.plan.replace(pending=plan_id))
+    def awaiting_approval(
+        self, goal: Goal, offer: Offer, message: str, stalled_by: str = ""
+    ) -> Status:
+        """`stalled_by` is the reason if the approval is needed because state may be lost."""
+        offers = *(each for each in self.status.offers if each.id != offer.id), offer
+        changes = {
+            "plan": self.status.plan.replace(pending=offer.id),
+            "offers": offers[-MAX_OFFERS:],
+        }
+        if stalled_by:
+            stalled = self._conditions.stalled(stalled_by, message)
+            return self._run_ended(stalled, goal, observed_generation=goal.generation, **changes)
+        waiting = self._conditions.progressing(message)
+        waiting = waiting.set("Ready", "Unknown", _WITH_CHANGES, message)
+        return self._run_ended(waiting, goal, **changes)
 
-    def awaiting_approval_after_loss(self, goal: Goal, plan_id: str, message: str) -> Status:
-        stalled = self._conditions.stalled("StateLost", message)
-        plan = self.status.plan.replace(pending=plan_id)
-        return self._run_ended(stalled, goal, plan=plan, observed_generation=goal.generation)
-
-    def state_lost(self, record: CallRecord, message: str) -> Status:
-        lost = LostState(message=message, inputs=record.goal.inputs if record.goal else "")
-        return self.condition("Apply", "False", "StateLost", message).replace(lost_state=lost)
+    def state_lost(self, record: CallRecord, reason: str, message: str) -> Status:
+        """An earlier loss stands, since no Apply after it was allowed to create anything."""
+        inputs = record.goal.inputs if record.goal else ""
+        lost = self.status.lost_state or LostState(reason=reason, message=message, inputs=inputs)
+        return self.condition("Apply", "False", reason, message).replace(lost_state=lost)
 
     def state_restored(self) -> Status:
         return self.without_condition("Apply").replace(lost_state=None)
@@ -127,6 +138,7 @@ class Transitions:
         facts: dict[str, Any] = {
             "converged_inputs": goal.inputs,
             "last_applied_revision": goal.revision,
+            "secrets_digest": goal.secrets,
             "available_outputs": tuple(outputs),
         }
         if goal.generation != self.tf.metadata.generation or self.tf.deleting:
@@ -175,6 +187,8 @@ class Transitions:
     def not_ready(self, problem: NotReady, goal: Goal | None) -> Status:
         reason, message = problem.reason, problem.message
         if self.tf.deleting and self.tf.spec.destroy_resources_on_deletion:
+            if reason.startswith(_OF_INPUTS) and not self.tf.spec.destroy:
+                message += " To destroy with the present spec and inputs, set spec.destroy to true."
             message += " To delete without a destroy, set spec.destroyResourcesOnDeletion to false."
         conditions, next_run = self._conditions.retrying(reason, message), None
         changes: dict[str, Any] = {} if problem.in_run else {"run_started_at": None}

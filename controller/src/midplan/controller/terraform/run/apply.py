@@ -13,7 +13,7 @@ from ..resource.writer import StatusWriter
 from .connection import Connection, RunnerError
 from .pods import RunnerPods
 from .publish import Publisher
-from .requests import apply_request
+from .requests import apply_request, state_mark
 
 ANSWER_MARGIN = 5.0
 
@@ -32,8 +32,12 @@ async def apply_until_done(
             reply = await _call_apply(pods, writer, runner, record)
     except RunnerError as error:
         raise _record_failure(writer, record, error.failure) from None
+    known, left = writer.status.state, state_mark(reply.state)
+    if known and left.lineage and known.lineage in ("", left.lineage):
+        writer.stage(state=left)
     try:
-        outputs = await publisher.write_outputs(writer, reply.outputs)
+        destroyed = record.goal.destroy
+        outputs = await publisher.write_outputs(writer, reply.outputs, destroyed=destroyed)
     except Failed:  # An API error keeps the record, so that the outputs are asked for again.
         writer.status = writer.next.applied(record, reply.summary)
         raise
@@ -92,9 +96,8 @@ def _record_failure(writer: StatusWriter, record: CallRecord, failure: Failure) 
         return Failed("StateLost", f"Apply failed: {failure.message}")
     headline = failure.message.partition("\n")[0]
     if failure.kind == Failure.TOFU_KILLED:
-        why = headline if headline.startswith("tofu was killed") else "tofu was killed"
-        report_interrupted(writer, record, why)
-        return WorkerLost("Apply", "ABORTED", why)
+        report_interrupted(writer, record, headline)
+        return WorkerLost("Apply", "ABORTED", headline)
     writer.status = writer.next.condition("Apply", "False", "TFExecApplyFailed", failure.message)
     if failure.kind == Failure.LEASE_LAPSED:
         return WorkerLost("Apply", "ABORTED", headline)
@@ -104,18 +107,15 @@ def _record_failure(writer: StatusWriter, record: CallRecord, failure: Failure) 
 
 
 def report_state_lost(writer: StatusWriter, record: CallRecord, why: str) -> None:
-    message = (
-        f"The state of the Apply in {record.pod} is lost, so nothing more is applied without "
-        f"approval. {why}."
-    )
-    writer.status = writer.next.state_lost(record, message)
+    message = f"The state of the Apply in {record.pod} is lost. {why.rstrip('.')}."
+    writer.status = writer.next.state_lost(record, "StateLost", message)
     writer.warn("StateLost", message)
 
 
 def report_interrupted(writer: StatusWriter, record: CallRecord, why: str) -> None:
     message = (
-        f"The Apply in {record.pod} ended with no answer: {why}. Resources that it made may be "
-        "missing from state. A fresh plan follows: check it for duplicates."
+        f"The Apply in {record.pod} was cut short, so resources that it made may be missing from "
+        f"state: {why.rstrip('.')}."
     )
-    writer.status = writer.next.condition("Apply", "False", "ApplyInterrupted", message)
+    writer.status = writer.next.state_lost(record, "ApplyInterrupted", message)
     writer.warn("ApplyInterrupted", message)

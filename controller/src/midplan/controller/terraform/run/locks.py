@@ -69,7 +69,7 @@ def waiting_for_proof(record: CallRecord, poll: float) -> Waiting:
         )
     else:
         message += (
-            f"The runner held no Lease ({record.why_no_lease or 'its image predates them'}), so "
+            f"The runner held no Lease ({record.why_no_lease}), so "
             "only you can say that it stopped. If you are sure that it has, set "
             f'spec.tfstate.forceUnlock: "yes" and spec.tfstate.lockIdentifier: "{record.run_id}".'
         )

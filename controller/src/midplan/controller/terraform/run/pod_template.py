@@ -22,7 +22,10 @@ CONTAINER_SECURITY: Json = {
     "capabilities": {"drop": ["ALL"]},
 }
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
-"""Runners inherit these from the controller, unless their template sets them."""
+"""Runners inherit these from the controller, unless their template sets them.
+
+A proxy's URL may hold a password, so the values are in the pod's Secret and not in the pod.
+"""
 _CONTAINER_FIELDS = ("image", "imagePullPolicy", "envFrom", "resources")
 _MOUNTS = {"midplan-tls": "/midplan/tls", "midplan-work": "/midplan/work", "midplan-tmp": "/tmp"}
 
@@ -59,7 +62,7 @@ def runner_pod(tf: Terraform, token: str, options: RunnerOptions) -> Json:
         "image": options.image,
         "args": _arguments(options.policy),
         "ports": [{"name": "grpc", "containerPort": PORT}],
-        "env": _environment(spec.pop("env"), options),
+        "env": _environment(spec.pop("env"), options, name),
         "volumeMounts": mounts + spec.pop("volumeMounts"),
         "securityContext": CONTAINER_SECURITY | spec.pop("securityContext", {}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -100,7 +103,7 @@ def _arguments(policy: Policy) -> list[str]:
     return arguments
 
 
-def _environment(users: list[Json], options: RunnerOptions) -> list[Json]:
+def _environment(users: list[Json], options: RunnerOptions, secret: str) -> list[Json]:
     """Our variables replace the template's, so that only the installation can allow chaos."""
     ours = [
         field_variable("POD_IP", "status.podIP"),
@@ -109,8 +112,8 @@ def _environment(users: list[Json], options: RunnerOptions) -> list[Json]:
     taken = [variable["name"] for variable in ours]
     named = [str(variable.get("name")).lower() for variable in users]
     proxies = [
-        {"name": name, "value": value}
-        for name, value in options.proxy_variables.items()
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
+        for name in options.proxy_variables
         if name.lower() not in named
     ]
     return ours + proxies + [variable for variable in users if variable.get("name") not in taken]

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from midplan.base.durations import format_duration
@@ -10,10 +10,12 @@ from midplan.controller.janitor.rules import STUCK_REASONS
 from midplan.kube import ApiError, Client, Conflict, Json, Key, Pod, Unavailable
 from midplan.kube.resources import PODS, SECRETS
 from midplan.link import Endpoint, WorkerLost, dial
+from midplan.proto.v1.runner_pb2 import PROTOCOL_CURRENT
 from midplan.runtime import Change, Informer, doing
 from midplan.runtime.index import Index
 
 from ..prerequisites.certificates import Certificates, Keys, secret_data
+from ..prerequisites.environment import Environment
 from ..resource.status import CallRecord, Status, Terraform
 from ..resource.transitions import Failed, Stalled
 from ..resource.writer import StatusWriter
@@ -41,13 +43,14 @@ class RunnerPods:
 
     @asynccontextmanager
     async def start(
-        self, writer: StatusWriter, kept: str | None, secrets_in_environment: Sequence[str]
+        self, writer: StatusWriter, kept: str | None, environment: Environment
     ) -> AsyncIterator[Connection]:
         """Connects to the pod that the last run kept, if it can be reused, or else to a new one."""
         tf, keys = writer.tf, await self._certificates.keys()
         manifest = runner_pod(tf, secrets.token_hex(4), self.options)
         # A running pod keeps a Secret's old value, and would stop redacting it once it changed.
-        digest = keys.digest(runner_pod(tf, "", self.options), *secrets_in_environment)[:16]
+        facts = environment.digest, self.options.proxy_variables, PROTOCOL_CURRENT
+        digest = keys.digest(runner_pod(tf, "", self.options), facts)[:16]
         manifest["metadata"]["annotations"][TEMPLATE_DIGEST] = digest
         pod = self._cache.get(tf.sibling(kept)) if kept else None
         if pod and not _reusable(pod, digest, writer.clock()):
@@ -107,7 +110,9 @@ class RunnerPods:
             pod = Pod.model_validate(await self._kube.create(PODS, manifest))
             pair = keys.authority.issue("runner", server=True, hosts=[server_name(pod)])
             ca = keys.authority.certificate
-            data = secret_data({"ca.crt": ca, "tls.crt": pair.certificate, "tls.key": pair.key})
+            files = {"ca.crt": ca, "tls.crt": pair.certificate, "tls.key": pair.key}
+            proxies = {name: url.encode() for name, url in self.options.proxy_variables.items()}
+            data = secret_data(files | proxies)
             # The Secret is made second and owned by the pod, so a crash cannot leave it behind.
             metadata = pod.key._asdict() | {"ownerReferences": [pod.as_owner(PODS)]}
             await self._kube.create(SECRETS, {"metadata": metadata, "data": data})

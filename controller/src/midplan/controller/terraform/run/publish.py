@@ -23,7 +23,10 @@ def plan_name(tf: Terraform) -> str:
 
 
 def outputs_as_text(spec: Spec, outputs: Sequence[Output]) -> dict[str, str]:
-    """Returns the outputs Secret's keys. A string is stored as it is, and other values as JSON."""
+    """Returns the outputs Secret's keys. A string is stored as it is, and other values as JSON.
+
+    An output that is null has no key.
+    """
     if spec.write_outputs_to_secret is None:
         return {}
     by_name, data = {output.name: output for output in outputs}, {}
@@ -38,8 +41,8 @@ def outputs_as_text(spec: Spec, outputs: Sequence[Output]) -> dict[str, str]:
                 "List the other outputs in spec.writeOutputsToSecret.outputs."
             )
             raise Failed("OutputsWritingFailed", message)
-        value = json.loads(output.json_value)
-        data[key or name] = value if isinstance(value, str) else output.json_value
+        if (value := json.loads(output.json_value)) is not None:
+            data[key or name] = value if isinstance(value, str) else output.json_value
     return data
 
 
@@ -48,17 +51,22 @@ class Publisher:
     kube: Client
     certificates: Certificates
 
-    async def write_outputs(self, writer: StatusWriter, outputs: Sequence[Output]) -> list[str]:
+    async def write_outputs(
+        self, writer: StatusWriter, outputs: Sequence[Output], *, destroyed: bool
+    ) -> list[str]:
         """Returns the names of all the module's outputs, including those that are not stored."""
         tf, wanted = writer.tf, writer.tf.spec.write_outputs_to_secret
-        if wanted is None or tf.deleting or tf.spec.destroy:
+        names = sorted(output.name for output in outputs if output.json_value != "null")
+        if wanted is None or tf.deleting or (destroyed and not names):
+            if wanted and not tf.deleting:  # Whoever reads the outputs must wait for new ones.
+                await self._delete(tf, SECRETS, wanted.name)
             writer.stage(outputs_digest=None)
             return []
         data = {key: text.encode() for key, text in outputs_as_text(tf.spec, outputs).items()}
         metadata = {"name": wanted.name, "labels": wanted.labels, "annotations": wanted.annotations}
         secret = await self._put(tf, SECRETS, metadata, secret_data(data), "OutputsWritingFailed")
         writer.stage(outputs_digest=await self._digest(tf, secret))
-        return sorted(output.name for output in outputs)
+        return names
 
     async def write_plan(self, writer: StatusWriter, plan_id: str, readable: str) -> str:
         """Returns the ConfigMap's name."""
@@ -77,12 +85,9 @@ class Publisher:
             return plan is None or await self._digest(tf, plan) != status.plan_digest
         outputs = tf.spec.write_outputs_to_secret
         converged = tf.ready or status.awaits_health_checks
-        if outputs and converged and (status.outputs_digest or status.available_outputs):
+        if outputs and converged and status.outputs_digest:
             secret = await self.kube.find(SECRETS, tf.sibling(outputs.name))
-            if secret is None:
-                return True
-            # midplan 0.1.0 kept no digest, so its objects have none until their next run.
-            return status.outputs_digest not in (None, await self._digest(tf, secret))
+            return secret is None or await self._digest(tf, secret) != status.outputs_digest
         return False
 
     async def _digest(self, tf: Terraform, stored: Json) -> str:
@@ -96,6 +101,10 @@ class Publisher:
         keys = await self.certificates.keys()
         return keys.digest(tf.uid, sorted(stored.get("data", {}).items()), ours)[:32]
 
+    async def _delete(self, tf: Terraform, resource: Resource, name: str) -> None:
+        if (old := await self.kube.find(resource, tf.sibling(name))) and _belongs_to(tf, old):
+            await self.kube.delete(resource, tf.sibling(name), uid=old["metadata"]["uid"])
+
     async def _put(
         self, tf: Terraform, resource: Resource, metadata: Json, data: Json, reason: str
     ) -> Json:
@@ -105,8 +114,7 @@ class Publisher:
         try:
             if (old := await self.kube.find(resource, key)) is None:
                 return await self.kube.create(resource, {"metadata": metadata, "data": data})
-            owner = Object.model_validate(old).controller
-            if not owner or (owner.kind, owner.name) != (TERRAFORMS.kind, tf.metadata.name):
+            if not _belongs_to(tf, old):
                 message = f"The {what} is not this object's. Delete it, or use another name."
                 raise Failed(reason, message)
             for field in ("labels", "annotations"):  # Entries that others have added are kept.
@@ -117,3 +125,8 @@ class Publisher:
             raise
         except ApiError as error:
             raise Failed(reason, f"Could not write the {what}: {error}") from None
+
+
+def _belongs_to(tf: Terraform, raw: Json) -> bool:
+    owner = Object.model_validate(raw).controller
+    return owner is not None and (owner.kind, owner.name) == (TERRAFORMS.kind, tf.metadata.name)

@@ -1,4 +1,4 @@
-"""One run on one runner: Upload, Init, Plan, approval and Apply.
+"""One run on one runner: Upload, Init, Plan and Apply.
 
 The runner's stub comes from `Link.stub`, so a call raises WorkerLost if the runner dies. Nothing
 here catches that: `reconcile` does.
@@ -17,7 +17,7 @@ from midplan.proto.v1 import runner_pb2 as pb
 
 from ..prerequisites.backend import KubernetesBackend, Lock
 from ..prerequisites.inputs import Inputs
-from ..resource.status import Call, CallRecord
+from ..resource.status import Basis, Call, CallRecord
 from ..resource.transitions import Failed, NotReady, Stalled
 from ..resource.writer import StatusWriter
 from . import locks
@@ -25,7 +25,7 @@ from .apply import apply_until_done
 from .connection import Connection, RunnerError
 from .pods import RunnerPods
 from .publish import Publisher
-from .requests import plan_request, require_features
+from .requests import plan_request, require_protocol
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply", pb.InitReply, pb.PlanReply)
@@ -44,36 +44,32 @@ class Run:
     _identity: pb.Identity = field(init=False)
     _identity_read_at: float = field(init=False)
 
-    async def init(self) -> None:
+    async def init(self) -> Basis:
+        inputs = self.inputs
         await self._upload()
-        require_features(self.writer.tf.spec, self._identity)
-        await self._record_and_call("Init", "Initializing", self.runner.stub.Init, self.inputs.init)
+        require_protocol(self._identity)
+        reply = await self._record_and_call(
+            "Init", "Initializing", self.runner.stub.Init, inputs.init
+        )
+        return inputs.basis.replace(module=inputs.keys.digest(reply.module_digest)[:32])
 
-    async def plan(self) -> str | None:
-        """Returns the ID of a plan that is to be applied. Otherwise it stages the run's result."""
+    async def plan(self, *, describe: bool) -> pb.PlanReply:
+        """`describe` asks for what an approval needs, which takes longer."""
         writer, spec, goal = self.writer, self.writer.tf.spec, self.inputs.goal
-        request = plan_request(spec, writer.status, goal, self.run_id, self._auto_approved)
+        request = plan_request(spec, writer.status, self.inputs, self.run_id, describe)
         deadline = self.pods.options.policy.deadline_for("Plan")
         rpc = partial(
             self.runner.stub.Plan, timeout=deadline and deadline + request.lock_timeout_seconds
         )
-        checks_drift = writer.status.converged_inputs == goal.inputs
-        step = "Checking for drift" if checks_drift else "Planning"
+        step = "Checking for drift" if self.checks_drift else "Planning"
         plan = await self._record_and_call("Plan", step, rpc, request)
-        drift = checks_drift and plan.has_changes
+        drift = self.checks_drift and plan.has_changes
         writer.status = writer.next.planned(goal, plan.summary, plan.has_changes, drift)
-        if drift:
-            writer.warn("DriftDetected", plan.summary)
-        if plan.has_changes:
-            return await self._approve(plan)
-        if (lost := writer.status.lost_state) and lost.inputs == goal.inputs:
-            writer.status = writer.next.state_restored()
-        await self.inputs.references.save_copies(writer, applied=True)
-        outputs = await self.publisher.write_outputs(writer, plan.outputs)
-        reason = "NoDrift" if checks_drift else "TerraformPlannedNoChanges"
-        message = f"No changes at {goal.revision}"
-        writer.status = writer.next.converged(goal, reason, message, outputs)
-        return None
+        return plan
+
+    @property
+    def checks_drift(self) -> bool:
+        return self.writer.status.converged_inputs == self.inputs.goal.inputs
 
     async def apply(self, plan_id: str) -> None:
         writer = self.writer
@@ -84,7 +80,6 @@ class Run:
         deadline = min(filter(None, deadlines), default=None)
         record = self._record("Apply", plan_id=plan_id, goal=self.inputs.goal, deadline=deadline)
         await writer.write(writer.next.applying(record), same_spec=True)
-        await self.inputs.references.save_copies(writer, applied=True)
         await apply_until_done(self.pods, self.publisher, writer, self.runner, record)
 
     async def _record_and_call(
@@ -141,48 +136,6 @@ class Run:
                     raise source_errors[0] from None
                 raise _not_ready("ArtifactFailed", "Upload", error.failure) from None
         self._remember_identity(reply.identity)
-
-    @property
-    def _auto_approved(self) -> bool:
-        tf = self.writer.tf
-        if tf.spec.plan_only or self.writer.status.lost_state:
-            return False
-        return tf.spec.approve_plan == "auto" or tf.spec.force or tf.deleting
-
-    async def _approve(self, plan: pb.PlanReply) -> str | None:
-        """The saved plan never leaves its pod. After a manual approval a fresh runner plans again,
-        and gets the approved ID only if it would make the same changes to the same state."""
-        writer, spec, goal = self.writer, self.writer.tf.spec, self.inputs.goal
-        facts = writer.tf.uid, plan.changes_digest, goal.inputs, writer.status.applies
-        plan_id = f"plan-{self.inputs.keys.digest(*facts)[:16]}"
-        summary = f"{plan.summary}."
-        if plan.readable and spec.store_readable_plan != "none":
-            name = await self.publisher.write_plan(writer, plan_id, plan.readable)
-            summary += f" The plan is in the ConfigMap {name}."
-        if self._auto_approved or (spec.approve_plan == plan_id and not spec.plan_only):
-            return plan_id
-        if spec.plan_only and not writer.status.lost_state:
-            message = f"Planned: {summary} It is not applied, since planOnly is set."
-            writer.status = writer.next.awaiting_approval(goal, plan_id, message)
-        elif lost := writer.status.lost_state:
-            message = (
-                f"{lost.message} The next plan may make its resources a second time: "
-                f"{summary} Restore the state or import them, and then ask for a reconcile. Or, to "
-                f'apply this plan as it is, set approvePlan: "{plan_id}".'
-            )
-            writer.status = writer.next.awaiting_approval_after_loss(goal, plan_id, message)
-        elif spec.approve_plan == "disable":
-            message = f"Drift: {summary} It is left alone, since approvePlan is disable."
-            writer.status = writer.next.drift_reported(goal, message)
-        else:
-            message = f'Waiting for approval: {summary} Set approvePlan: "{plan_id}" to apply it.'
-            if spec.approve_plan:
-                message += (
-                    f" {spec.approve_plan[:64]!r} is not this plan's ID, nor auto or disable."
-                )
-            writer.status = writer.next.awaiting_approval(goal, plan_id, message)
-            writer.event("TerraformPlannedWithChanges", message)
-        return None
 
     async def _unlock(self, lock: Lock, during: Call) -> None:
         """Releases the lock by the ID that was judged, or raises the reason why it must stay."""
