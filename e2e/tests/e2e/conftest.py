@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 import pytest
 import pytest_asyncio
 from aiohttp import web
+from terraforms import open_cloud
 
 from midplan.cluster.interface import Unsupported
 from midplan.testbed.experiment.timers import Timers
@@ -30,6 +31,12 @@ async def sandbox(midplan_stage):
     setup = Setup(timers=Timers(deadline=120, lease_duration=60))
     async with open_reference(midplan_stage, "test", setup) as sandbox:
         yield sandbox
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def cloud(midplan_stage):
+    async with open_cloud(midplan_stage.cluster) as cloud:
+        yield cloud
 
 
 class StateServer:

@@ -125,6 +125,7 @@ async def test_no_sign_of_death_unlocks_under_a_runner_that_is_only_cut_off(midp
                 await stage("deleted", delete_node, "was deleted")
             await node.destroy()
         for name in runs:
+            await sandbox.approve(name)
             await sandbox.ready(name)
             assert sandbox.witness.effects(name) == ["hung-up", "answered"]
         assert overlaps == []
@@ -178,6 +179,7 @@ async def test_a_runner_that_may_hold_no_lease_is_unlocked_on_a_persons_word(san
 
         await sandbox.stage.eventually("the kubelet to kill the runner", gone)
         await sandbox.edit("bare", tfstate={"forceUnlock": "yes", "lockIdentifier": record.run_id})
+        await sandbox.approve("bare")
         await sandbox.ready("bare")
         assert (backend.lock, sandbox.witness.effects("bare")) == (None, ["hung-up", "answered"])
     assert await sandbox.leaks("bare") == []

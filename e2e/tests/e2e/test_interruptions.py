@@ -57,7 +57,7 @@ async def test_an_apply_outlives_its_controller_and_its_link(midplan_experiment)
         assert effects(outcome) == ["answered"]
 
 
-async def test_only_a_killed_apply_warns_that_state_may_be_missing(midplan_experiment):
+async def test_only_a_killed_apply_needs_approval_to_go_on(midplan_experiment):
     target = Reference("hardened", timers=Timers(grace_period=60))  # ample time to save state
     deleted, killed = await asyncio.gather(
         *(midplan_experiment(target, fault, "apply") for fault in ("delete", "kill"))
@@ -72,6 +72,7 @@ async def test_only_a_killed_apply_warns_that_state_may_be_missing(midplan_exper
     )  # it was in state
     assert {"ApplyInterrupted", "LockReleased"} <= set(events(killed))
     assert any("missing from state" in entry.text for entry in killed.entries("event"))
+    assert (len(deleted.entries("approved")), len(killed.entries("approved"))) == (0, 1)
     assert "1 added, 0 changed, 0 destroyed" in killed.entries("status")[-1].text
 
 
@@ -121,6 +122,7 @@ async def test_an_apply_on_a_silent_node_keeps_its_lock_until_the_node_is_fenced
         taint = {"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}
         add_taint = [{"op": "add", "path": "/spec/taints/-", "value": taint}]
         await sandbox.kube.patch(NODES, Key("", node.name), add_taint)
+        await sandbox.approve("silent")
         await sandbox.ready("silent")
     assert "out of service" in (await sandbox.event("silent", "ApplyInterrupted"))["message"]
     assert sandbox.witness.effects("silent") == ["hung-up", "answered"]

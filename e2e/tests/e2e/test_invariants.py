@@ -41,6 +41,7 @@ CASES = {
     ),
     "lock-thief": (KillAndLoseTheLock(), "plan", ["foreign_lock_is_left_alone"]),
     "secretive": ("kill", "apply", ["lost_state_is_reported"]),
+    "reckless": ("kill", "apply", ["repeats_are_approved"]),
     "untidy": ("kill", "plan", ["leaked the pod"]),
     "hoarder": ("kill", "plan", ["leaked a slot"]),
     "optimist": ("kill", "plan", ["killed_work_is_not_done", "leaked the lock"]),

@@ -7,6 +7,7 @@ import secrets
 
 import pytest
 import pytest_asyncio
+from terraforms import data_of, delete_state, gone, pending
 
 from midplan.chaos.witness import archive
 from midplan.cluster.binaries import ensure_providers, supported
@@ -47,23 +48,6 @@ output "pet" { value = module.inner.pet }
 """
 INNER = 'resource "random_pet" "it" {}\noutput "pet" { value = random_pet.it.id }\n'
 ECHO = {"main.tf": 'variable "x" {}\noutput "x" { value = var.x }\n'}
-
-
-async def data_of(sandbox, name):
-    secret = await sandbox.kube.find(SECRETS, sandbox.key(name))
-    return secret and {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}
-
-
-async def gone(sandbox, name):
-    async def probe():
-        return await sandbox.kube.find(TERRAFORMS, sandbox.key(name)) is None
-
-    await sandbox.stage.eventually(f"{name} to go", probe)
-
-
-async def pending(sandbox, name, other_than=None):
-    tf = await sandbox.until(name, lambda tf: tf.status.plan.pending not in (None, other_than))
-    return tf.status.plan.pending
 
 
 class SharedFolder:
@@ -196,9 +180,7 @@ async def test_an_approval_covers_one_plan_and_is_spent_by_it(sandbox):
 
     await sandbox.edit("manual", approvePlan=second)
     await sandbox.ready("manual")
-    await sandbox.kube.delete(
-        SECRETS, sandbox.key("tfstate-default-manual")
-    )  # the same changes again
+    await delete_state(sandbox, "tfstate-default-manual")  # the same changes again
     assert (await sandbox.handled("manual")).status.plan.pending not in (None, second)
     assert sandbox.witness.effects("manual") == ["answered"]
 
@@ -276,13 +258,13 @@ async def test_a_cycle_is_named_and_stalls_until_it_is_broken(sandbox):
 
 
 async def test_a_destroy_that_cannot_run_keeps_the_finalizer_and_the_state(sandbox):
-    await sandbox.create("doomed", destroyResourcesOnDeletion=True)
+    module = 'resource "terraform_data" "it" {\n lifecycle { prevent_destroy = true }\n}'
+    await sandbox.create("doomed", {"main.tf": module}, destroyResourcesOnDeletion=True)
     await sandbox.ready("doomed")
-    # A source that was deleted would not do, because the controller keeps a copy of it.
-    await sandbox.edit("doomed", suspend=True, sourceRef={"kind": "ConfigMap", "name": "never"})
+    await sandbox.edit("doomed", suspend=True)
     await sandbox.kube.delete(TERRAFORMS, sandbox.key("doomed"))
     await sandbox.until("doomed", lambda tf: tf.deleting and tf.status.condition("Reconciling"))
-    assert "destroyResourcesOnDeletion" in await sandbox.reason("doomed", "ArtifactFailed")
+    assert "destroyResourcesOnDeletion" in await sandbox.reason("doomed", "TFExecPlanFailed")
     await sandbox.edit("doomed", destroyResourcesOnDeletion=False)
     await gone(sandbox, "doomed")
     await sandbox.event("doomed", "Finalized")

@@ -1,11 +1,10 @@
 """Modules and manifests as tofu-controller's users have them, through real tofu."""
 
-import asyncio
-import base64
 import json
 
 import pytest
 from aiohttp import web
+from terraforms import data_of, gone, pending
 
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Selection
@@ -14,16 +13,6 @@ from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
-
-
-async def data_of(sandbox, name):
-    secret = await sandbox.kube.get(SECRETS, sandbox.key(name))
-    return {key: base64.b64decode(text).decode() for key, text in secret["data"].items()}
-
-
-async def gone(sandbox, name):
-    async with asyncio.timeout(90 * sandbox.stage.scale):
-        await sandbox.terraforms.until(sandbox.key(name), lambda tf: tf is None)
 
 
 async def test_one_objects_outputs_feed_its_dependants_typed_variables(sandbox):
@@ -166,3 +155,67 @@ async def test_work_that_needs_no_runner_passes_when_every_worker_is_applying(mi
         assert hold.holding
         hold.release()
         await sandbox.ready("new")
+
+
+async def test_outputs_that_turn_null_or_are_destroyed_are_withdrawn(sandbox):
+    module = """
+        variable "on" {}
+        resource "terraform_data" "it" {}
+        output "id" { value = terraform_data.it.id }
+        output "maybe" { value = var.on ? "yes" : null }
+    """
+    outputs = {"name": "giver-out", "outputs": ["id", "maybe"]}
+    on = [{"name": "on", "value": True}]
+    await sandbox.create("giver", {"main.tf": module}, vars=on, writeOutputsToSecret=outputs)
+    await sandbox.ready("giver")
+    assert (await data_of(sandbox, "giver-out"))["maybe"] == "yes"
+
+    async def edited(**spec):
+        generation = sandbox.terraforms.get(sandbox.key("giver")).metadata.generation
+        await sandbox.edit("giver", **spec)
+        return await sandbox.until(
+            "giver", lambda t: t.ready and t.metadata.generation > generation
+        )
+
+    assert (await edited(vars=[{"name": "on", "value": False}])).status.available_outputs == ("id",)
+    assert list(await data_of(sandbox, "giver-out")) == ["id"]
+
+    await edited(destroy=True)
+    assert await data_of(sandbox, "giver-out") is None
+    await sandbox.create("taker", dependsOn=[{"name": "giver"}], retryInterval="1h")
+    assert "destroyed" in await sandbox.reason("taker", "DependencyNotReady")
+
+
+async def test_a_target_that_matches_nothing_stalls(sandbox):
+    await sandbox.create("astray", targets=["terraform_data.efect"])
+    assert "matches nothing" in await sandbox.reason("astray", "TFExecPlanFailed")
+
+
+async def test_a_secret_in_a_mapped_file_or_only_in_the_state_is_shown_nowhere(sandbox):
+    module = """
+        variable "api_key" { default = "" }
+        resource "terraform_data" "it" {
+          input = var.api_key
+          provisioner "local-exec" { command = "echo ${var.api_key}" }
+        }
+    """
+    await sandbox.put(SECRETS, "tfvars", stringData={"file": 'api_key = "hunter2-mapped"'})
+    ref = {"name": "tfvars", "key": "file"}
+    mapping = {"secretRef": ref, "location": "workspace", "path": "secret.auto.tfvars"}
+    spec = {"approvePlan": "", "fileMappings": [mapping], "alwaysCleanupRunnerPod": False}
+    await sandbox.create("quiet", {"main.tf": module}, **spec)
+
+    async def shown():
+        plan = await sandbox.kube.get(CONFIG_MAPS, sandbox.key("tfplan-default-quiet"))
+        assert "[redacted]" in plan["data"]["tfplan"]
+        pods = await sandbox.runner("quiet"), await sandbox.leader()
+        logs = [await sandbox.cluster.logs(pod) for pod in pods]
+        return str([plan, logs, sandbox.terraforms.values(), sandbox.events.values()])
+
+    await sandbox.approve("quiet")
+    await sandbox.ready("quiet")
+    assert "hunter2" not in await shown()
+    # The secret is no longer read, and the plan updates the value that it was.
+    await sandbox.edit("quiet", fileMappings=None)
+    await pending(sandbox, "quiet")
+    assert "hunter2" not in await shown()

@@ -29,3 +29,10 @@ async def test_only_the_test_image_has_the_known_bad_controllers(midplan_stage):
 async def test_the_runners_image_has_the_tofu_that_the_setting_names(midplan_stage):
     answer = await run_in(midplan_stage.cluster, RUNNER_IMAGE, "tofu", "version")
     assert f"OpenTofu v{TestbedSettings.load().tofu_version}" in answer
+
+
+async def test_the_runners_user_has_the_home_that_files_are_mapped_to(midplan_stage):
+    """ssh asks the user database, and the runner's pod mounts its work folder at /midplan/work."""
+    show = "import os, pwd; print(pwd.getpwuid(os.getuid()).pw_dir, os.environ['HOME'])"
+    answer = await run_in(midplan_stage.cluster, RUNNER_IMAGE, "python3", "-c", show)
+    assert answer.split() == ["/midplan/work/home"] * 2

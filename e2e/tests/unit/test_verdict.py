@@ -261,6 +261,7 @@ def test_leftover_pods_are_counted_against_the_unharmed_run(unharmed, verdict):
     assert judged(entries, unharmed=unharmed).verdict == verdict
 
 
+UNRECORDED = [*effect(0, 1, 2, resource="a"), *effect(1, 10, 11, resource="b")]
 TWICE = [*effect(0, 1, 2), *effect(1, 10, 11)]
 APPLYING = [status(), lock(1, "a"), *effect(0, 2, 10)]
 
@@ -292,6 +293,14 @@ BREACHES = {
         (TWICE, [*effect(0, 1, 2), *effect(1, 10, 11, world="drifted")]),
         ([*TWICE, status(0, Apply="False")], [*TWICE, status(3, Apply="False")]),
         ([*TWICE, status(11.5, Apply="False")], [*TWICE, status(10.5, Apply="False")]),
+    ],
+    invariants.repeats_are_approved: [
+        (UNRECORDED, [*UNRECORDED, at(5, "approved")]),
+        ([*UNRECORDED, at(0, "approved")], [*UNRECORDED, at(10.5, "approved")]),
+        (
+            [*UNRECORDED, at(12, "saved", resources=["b"])],
+            [*UNRECORDED, at(3, "saved", resources=["a"])],
+        ),
     ],
     invariants.nothing_leaks: [
         ([at(1, "finished", leaks=["a lock"])], [at(1, "finished", leaks=[])]),

@@ -33,6 +33,8 @@ class Visit:
     held: bool
     world: str
     """For a side effect, this is the count of drifts that its plan had seen."""
+    resource: str = ""
+    """For a side effect, this is the ID under which the state would record it."""
     outcome: Literal["open", "answered", "hung-up"] = "open"
 
 
@@ -95,7 +97,7 @@ resource "terraform_data" "effect" {{
   provisioner "local-exec" {{
     interpreter = ["python3", "-S", "-c"]
     command     = {json.dumps(_EFFECT)}
-    environment = {{ URL = "{base}/apply?world=${{self.triggers_replace}}" }}
+    environment = {{ URL = "{base}/apply?world=${{self.triggers_replace}}&id=${{self.id}}" }}
   }}
 }}
 """
@@ -106,9 +108,8 @@ resource "terraform_data" "effect" {{
     async def handle(self, request: web.Request) -> web.Response:
         name, gate = request.match_info["name"], request.match_info["gate"]
         hold = self._holds.pop((name, gate), None)
-        visit = Visit(
-            len(self.visits), name, gate, hold is not None, request.query.get("world", "")
-        )
+        world, resource = request.query.get("world", ""), request.query.get("id", "")
+        visit = Visit(len(self.visits), name, gate, hold is not None, world, resource)
         self.visits.append(visit)
         self.on_visit(visit)
         try:

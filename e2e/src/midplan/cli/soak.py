@@ -85,7 +85,8 @@ def _describe(result: SoakResult) -> str:
     return "\n".join(
         [
             f"{sum(result.landed.values())} faults landed and {result.missed} missed: {kinds}",
-            f"{result.objects} objects began {result.applies} side effects. The controller:",
+            f"{result.objects} objects began {result.applies} side effects, and "
+            f"{result.approvals} plans needed approval. The controller:",
             *(
                 f"{when}: {f.memory_mib} MiB, {f.tasks} tasks, {f.descriptors} descriptors"
                 for when, f in moments.items()

@@ -109,6 +109,7 @@ BUGS: dict[str, dict[str, object]] = {
     "impatient": {"wiring.RunnerPods": NeverDeletes, "wiring.Fencing": SilenceIsProof},
     "lock-thief": {"terraform.run.locks.may_release": lambda *_: True},
     "secretive": {"terraform.reconciler.StatusWriter": HidesFailedApplies},
+    "reckless": {"terraform.run.approval.doubt_about": lambda *_: None},
     "untidy": {"wiring.RunnerPods": NeverDeletes},
     "hoarder": {"wiring.Slots": NeverReleases},
     "optimist": {"wiring.Reconciler": CallsLossSuccess},

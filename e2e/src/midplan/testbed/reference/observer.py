@@ -21,6 +21,7 @@ from midplan.testbed.verdict.entries import (
     Kind,
     LockChanged,
     MetricsSampled,
+    StateSaved,
     StatusChanged,
     WitnessVisited,
 )
@@ -48,6 +49,7 @@ class Observer:
         sandbox.terraforms.on_change(self._terraform)
         sandbox.pods.on_change(self._pod)
         sandbox.leases.on_change(self._lease)
+        sandbox.states.on_change(self._state)
         sandbox.events.on_change(self._event)
 
     def visit(self, visit: Visit) -> None:
@@ -60,6 +62,7 @@ class Observer:
                 gate=visit.gate,
                 outcome=visit.outcome,
                 world=visit.world,
+                resource=visit.resource,
             )
         )
 
@@ -95,7 +98,12 @@ class Observer:
 
     def _terraform(self, change: Change[Terraform]) -> None:
         old, tf = change.old, change.new
-        if tf is None or change.key.name != self._name or (old and old.status == tf.status):
+        if tf is None or change.key.name != self._name:
+            return
+        approval = tf.spec.approve_plan
+        if old and approval != old.spec.approve_plan and approval.startswith("plan-"):
+            self._timeline.note("fault", "approved", f"approved {approval}")
+        if old and old.status == tf.status:
             return
         ready, status = tf.status.condition("Ready"), tf.status
         text = (
@@ -141,6 +149,10 @@ class Observer:
             if new and new != old:
                 self._timeline.add(CallFailed(text="a new leader took over", reason="NewLeader"))
                 self._timeline.note("queue", "requeued", "the new leader queued every object")
+
+    def _state(self, change: Change[list[str]]) -> None:
+        if change.new and change.key.name == f"tfstate-default-{self._name}":
+            self._add_if_new(StateSaved(text="the state was saved", resources=change.new))
 
     def _event(self, change: Change[Json]) -> None:
         if (event := change.new) and event["involvedObject"].get("name") == self._name:

@@ -1,13 +1,17 @@
 """A sandbox with its own namespace, controller and witness, and methods to observe them."""
 
 import asyncio
+import base64
+import gzip
 import hashlib
 import math
+import operator
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from json import loads
 from typing import Any
 
@@ -60,6 +64,7 @@ class ReferenceSandbox(Sandbox):
         self.runner_lease = max(setup.runner_lease * stage.scale, 5.0)
         self.terraforms = Informer(self.kube, TERRAFORMS, Terraform.model_validate, self.here)
         self.leases = Informer(self.kube, LEASES, dict, self.here)
+        self.states = Informer(self.kube, SECRETS, _resource_ids, Selection(namespace, "tfstate"))
         self.events = Informer(self.kube, EVENTS, dict, self.here)
 
     async def put(self, resource: Resource, name: str, **body: Any) -> Json:
@@ -104,6 +109,20 @@ class ReferenceSandbox(Sandbox):
 
     async def edit(self, name: str, **spec: Any) -> None:
         await self.kube.patch(TERRAFORMS, self.key(name), {"spec": spec})
+
+    async def approve(self, name: str) -> Terraform:
+        """Waits for a plan that needs approval, and approves it. Returns the object as it asked."""
+        tf = await self.until(name, _asks_for_approval)
+        await self.edit(name, approvePlan=tf.status.plan.pending)
+        return tf
+
+    async def keep_approving(self, name: str) -> None:
+        """Plays the person who approves each plan that waits, for as long as it is left to run."""
+        while True:
+            tf = await self.terraforms.until(self.key(name), _asks_for_approval)
+            assert tf
+            await self.edit(name, approvePlan=tf.status.plan.pending)
+            await self.terraforms.until(self.key(name), partial(operator.is_not, tf))
 
     async def nudge(self, name: str, token: str = "") -> str:
         token = token or secrets.token_hex(4)
@@ -233,6 +252,19 @@ class ReferenceSandbox(Sandbox):
         return leaks
 
 
+def _asks_for_approval(tf: Terraform | None) -> bool:
+    return tf is not None and tf.status.plan.pending not in (None, tf.spec.approve_plan)
+
+
+def _resource_ids(secret: Json) -> list[str]:
+    """Keeps only the IDs in a state, since the rest of it may be secret."""
+    with suppress(KeyError, OSError, TypeError, ValueError):
+        state = loads(gzip.decompress(base64.b64decode(secret["data"]["tfstate"])))
+        effects = (each for each in state["resources"] if each["type"] == "terraform_data")
+        return [one["attributes"]["id"] for each in effects for one in each["instances"]]
+    return []
+
+
 @asynccontextmanager
 async def open_reference(
     stage: Stage, prefix: str, setup: Setup | None = None
@@ -250,6 +282,7 @@ async def open_reference(
             sandbox.terraforms,
             sandbox.pods,
             sandbox.leases,
+            sandbox.states,
             sandbox.events,
         ]
         await stack.enter_async_context(running(*(informer.run() for informer in informers)))
@@ -306,11 +339,13 @@ async def _tear_down(sandbox: ReferenceSandbox) -> None:
 
     The controller is deleted with the namespace, so nothing else would remove them.
     """
-    kube = sandbox.kube
+    kube, states = sandbox.kube, Selection(sandbox.namespace, "tfstate")
     with suppress(MidplanError):  # An error here must not hide the one that ended the block.
         await kube.delete(DEPLOYMENTS, sandbox.key(NAME))
         # The objects are deleted first, because a finalizer cannot be added back during a deletion.
         await kube.delete_collection(TERRAFORMS, sandbox.here)
-        for raw in (await kube.list(TERRAFORMS, sandbox.here)).items:
-            with suppress(MidplanError):
-                await kube.patch(TERRAFORMS, Key.of(raw), {"metadata": {"finalizers": None}})
+        await kube.delete_collection(SECRETS, states)
+        for resource, selection in (TERRAFORMS, sandbox.here), (SECRETS, states):
+            for raw in (await kube.list(resource, selection)).items:
+                with suppress(MidplanError):
+                    await kube.patch(resource, Key.of(raw), {"metadata": {"finalizers": None}})

@@ -175,6 +175,9 @@ class _ReferenceOperator(Operator):
     async def controller(self) -> Pod:
         return self._controller
 
+    async def follow(self) -> None:
+        await self._sandbox.keep_approving(NAME)
+
     async def nudge(self) -> None:
         """Nudges the object, and waits until the metrics show that the controller queued it.
 

@@ -134,6 +134,7 @@ def _fault(entries: Entries) -> Iterator[Row]:
     yield _marks(entries, "missed", "the fault missed", "bad")
     yield _marks(entries, "triggered", "triggered")
     yield _marks(entries, "nudged", "nudged")
+    yield _marks(entries, "approved", "plan approved")
     yield _marks(entries, "ended", "fault ended")
 
 

@@ -64,7 +64,7 @@ async def held_on(
     try:
         try:
             sandbox.witness.drift(name)
-            await sandbox.edit(name, runnerPodTemplate={"spec": there})
+            await sandbox.edit(name, approvePlan="auto", runnerPodTemplate={"spec": there})
             await sandbox.reached(hold)
         finally:
             await sandbox.edit(name, runnerPodTemplate=None)

@@ -22,6 +22,8 @@ class SoakResult:
     landed: dict[str, int]
     missed: int
     applies: int
+    approvals: int
+    """The plans that waited for a person, because an Apply may have lost state."""
     wedged: list[str]
     not_ready: list[str]
     violations: list[str]

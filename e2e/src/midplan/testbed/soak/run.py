@@ -58,12 +58,14 @@ async def soak(
             run = _Soak(sandbox, proxy, seed, objects, rate)
             await run.create_objects()
             before = await run.footprint()
-            try:
-                midway = await run.inject_faults(schedule(seed, duration, rate), duration, on_step)
-            except ExceptionGroup as errors:
-                # The first error is unwrapped, because a group would be shown with a traceback.
-                raise errors.exceptions[0] from None
-            return await run.check_recovery(before, midway)
+            steps = schedule(seed, duration, rate)
+            async with running(*map(sandbox.keep_approving, run.names)):
+                try:
+                    midway = await run.inject_faults(steps, duration, on_step)
+                except ExceptionGroup as errors:
+                    # The first error is unwrapped, because a group would be shown with a traceback.
+                    raise errors.exceptions[0] from None
+                return await run.check_recovery(before, midway)
 
 
 class _Soak:
@@ -76,7 +78,8 @@ class _Soak:
         rate: float,
     ) -> None:
         self._sandbox, self._proxy, self._seed = sandbox, proxy, seed
-        self._timelines = {f"object-{number}": Timeline() for number in range(objects)}
+        self.names = [f"object-{number}" for number in range(objects)]
+        self._timelines = {name: Timeline() for name in self.names}
         self._landed: Counter[str] = Counter()
         self._missed = self._controller_kills = 0
         self._victims: set[str] = set()
@@ -89,7 +92,7 @@ class _Soak:
         sandbox.witness.delay = 0.5 * sandbox.stage.scale
 
     async def create_objects(self) -> None:
-        names = list(self._timelines)
+        names = self.names
         for index, name in enumerate(names):
             await self._sandbox.create(name)
             if index >= BUSY_RUNNERS:
@@ -121,7 +124,7 @@ class _Soak:
         return midway.result() if midway else await self.footprint()
 
     async def check_recovery(self, before: Footprint, midway: Footprint) -> SoakResult:
-        sandbox, names = self._sandbox, list(self._timelines)
+        sandbox, names = self._sandbox, self.names
 
         async def recovered() -> bool:
             return not self._not_ready() and not await sandbox.workers(await sandbox.leader())
@@ -144,6 +147,7 @@ class _Soak:
             for w in workers
             if w["age_seconds"] > RECOVERY_TIMEOUT * sandbox.stage.scale / 2
         ]
+        everything = (entry for line in self._timelines.values() for entry in line.entries)
         applies = sum(len(sandbox.witness.effects(name)) for name in names)
 
         async def pool_has_shrunk() -> bool:
@@ -159,6 +163,7 @@ class _Soak:
             landed=dict(self._landed),
             missed=self._missed,
             applies=applies,
+            approvals=sum(entry.kind == "approved" for entry in everything),
             wedged=wedged,
             not_ready=not_ready,
             violations=broken,
@@ -187,6 +192,7 @@ class _Soak:
             if idle and len(self._live_runners()) < math.ceil(BUSY_RUNNERS * self._pace):
                 name = rng.choice(idle)
                 sandbox.witness.drift(name)
+                await sandbox.edit(name, approvePlan="auto")  # An approval leaves its ID there.
                 await sandbox.nudge(name)
             await asyncio.sleep(0.4 * sandbox.stage.scale / self._pace)
 

@@ -47,6 +47,8 @@ Kind = Literal[
     "call",
     "metrics",
     "visit",
+    "saved",
+    "approved",  # A person, whom the testbed plays, approved a plan by its ID.
 ]
 
 
@@ -197,6 +199,13 @@ class WitnessVisited(Entry, frozen=True):
     gate: str
     outcome: str
     world: str | None = None
+    resource: str | None = None
+
+
+class StateSaved(Entry, frozen=True):
+    lane: Lane = "lock"
+    kind: Kind = "saved"
+    resources: list[str] = Field(description="The IDs that the state records.")
 
 
 _CLASSES = {each.model_fields["kind"].default: each for each in Entry.__subclasses__()}

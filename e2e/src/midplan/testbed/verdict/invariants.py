@@ -10,6 +10,7 @@ from midplan.testbed.verdict.entries import (
     Finished,
     LockChanged,
     MetricsSampled,
+    StateSaved,
     StatusChanged,
     WitnessVisited,
     select,
@@ -56,6 +57,20 @@ def lost_state_is_reported(entries: Entries) -> Iterator[str]:
             yield f"at {again.t:.1f}s a side effect was repeated, with no word of the earlier Apply"
 
 
+def repeats_are_approved(entries: Entries) -> Iterator[str]:
+    """After a side effect that no state recorded, the next one needs a person's approval.
+
+    One that was recorded, even as tainted, is replaced and so is not made twice.
+    """
+    approvals = [entry.t for entry in entries if entry.kind == "approved"]
+    saved = {resource for state in select(entries, StateSaved) for resource in state.resources}
+    visits = (visit for visit in select(entries, WitnessVisited) if visit.outcome == "open")
+    for first, again in pairwise(visit for visit in visits if visit.gate == "apply"):
+        unrecorded = first.resource and first.resource not in saved
+        if unrecorded and not any(first.t < t < again.t + _SKEW for t in approvals):
+            yield f"at {again.t:.1f}s a side effect was made a second time, and nobody approved it"
+
+
 def nothing_leaks(entries: Entries) -> Iterator[str]:
     for finished in select(entries, Finished):
         yield from (f"leaked {leak}" for leak in finished.leaks)
@@ -90,6 +105,7 @@ INVARIANTS = (
     live_apply_keeps_its_lock,
     foreign_lock_is_left_alone,
     lost_state_is_reported,
+    repeats_are_approved,
     nothing_leaks,
     conditions_follow_flux,
 )

@@ -15,7 +15,7 @@ from midplan.testbed.verdict.timeline import Recording, since_fault
 _ONCE: tuple[Kind, ...] = ("landed", "failed", "requeued", "overdue", "nudged", "nudge-handled")
 _ALWAYS: tuple[Kind, ...] = (
     *("injected", "missed", "aborted", "ended", "ready", "not-ready", "lock", "exited", "unworked"),
-    *("triggered", "resumed", "gave-up", "tried-again", "probed", "sibling"),
+    *("triggered", "resumed", "gave-up", "tried-again", "probed", "sibling", "approved"),
 )
 _MAX_ENTRIES = 20
 
