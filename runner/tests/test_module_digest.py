@@ -2,8 +2,8 @@
 
 import pytest
 
+from midplan.proto.v1.runner_pb2 import InitRequest
 from midplan.runner.module_digest import module_digest
-from midplan.runner.work_dir import WorkDir
 
 SOURCE = {
     "app/main.tf": """module "m" { source = "../modules/m" }
@@ -21,12 +21,11 @@ SOURCE = {
 
 
 def digest(folder, changes):
-    files = WorkDir(folder, folder)
     for name, text in (SOURCE | changes).items():
-        (files.source / name).parent.mkdir(parents=True, exist_ok=True)
-        (files.source / name).write_text(text)
-    (files.source / "app/link").symlink_to("../linked.txt")
-    return module_digest(files, files.source / "app", [files.source / "prod.tfvars"])
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    (folder / "app/link").symlink_to("../linked.txt")
+    return module_digest(folder, InitRequest(path="app", var_files=["/prod.tfvars"]))
 
 
 @pytest.mark.parametrize(
@@ -42,6 +41,7 @@ def digest(folder, changes):
         ("app/.terraform.lock.hcl", SOURCE["app/.terraform.lock.hcl"].replace("1.0", "2.0"), True),
         ("app/object.yaml", "spec:\n  interval: 2m\n", True),
         ("app/new.sh", "", True),
+        pytest.param("app/long.tf", f"# ../{'a' * 300}", True, id="a path that is too long"),
         ("app/.terraform/modules/remote/main.tf", "# moved", True),
         ("modules/m/variables.tf", "", True),
         ("scripts/run.sh", "rm -r", True),

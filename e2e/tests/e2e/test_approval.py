@@ -100,3 +100,18 @@ async def test_an_approval_can_be_stored_in_the_source_that_it_approves(sandbox,
     await sandbox.edit("gitops", approvePlan=second)
     assert (await sandbox.ready("gitops")).status.plan.last_applied == second
     assert cloud.log == ["a"]
+
+
+async def test_a_commit_elsewhere_in_the_source_does_not_stop_an_apply(sandbox):
+    """Or in a busy repository no Plan would ever end before the next commit."""
+    files = {"app/main.tf": sandbox.witness.module("busy")["main.tf"]}
+    planning, applying = (sandbox.witness.hold("busy", gate) for gate in ("plan", "apply"))
+    await sandbox.create("busy", sourceRef=await sandbox.publish("busy", files), path="app")
+    await sandbox.reached(planning)
+    await sandbox.publish("busy", files | {"other/main.tf": "# someone else's"})
+    planning.release()
+    await sandbox.reached(applying)
+    gates = [visit.gate for visit in sandbox.witness.visits if visit.name == "busy"]
+    assert gates == ["upload", "plan", "upload", "apply"]
+    applying.release()
+    await sandbox.ready("busy")

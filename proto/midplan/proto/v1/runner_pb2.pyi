@@ -91,6 +91,9 @@ class Manifest(_message.Message):
 
     FILES_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    COMPARE_ONLY_FIELD_NUMBER: _builtins.int
+    compare_only: _builtins.bool
+    """Replace nothing, and keep the saved plan. Only fill in `UploadReply.same_module`."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -100,10 +103,11 @@ class Manifest(_message.Message):
         *,
         files: _abc.Iterable[Global___File] | None = ...,
         lease: Global___LeaseTerms | None = ...,
+        compare_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "lease", b"lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compare_only", b"compare_only", "files", b"files", "lease", b"lease"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,16 +182,20 @@ class UploadReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IDENTITY_FIELD_NUMBER: _builtins.int
+    SAME_MODULE_FIELD_NUMBER: _builtins.int
+    same_module: _builtins.bool
+    """With `compare_only`: these files agree with those of the last Init in all that the module uses."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
         self,
         *,
         identity: Global___Identity | None = ...,
+        same_module: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "same_module", b"same_module"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

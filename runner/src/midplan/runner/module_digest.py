@@ -8,40 +8,42 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from midplan.runner.work_dir import WorkDir
+from midplan.proto.v1.runner_pb2 import InitRequest
+from midplan.runner.source_tree import relative_path
 
 _CONFIGURATION = (".tf", ".tofu", ".tf.json", ".tofu.json")
 _UPWARD_PATH = re.compile(r"(?<![\w.])\.\.(?![\w.])(?:/[\w.@+-]+)*")
 _APPROVAL = re.compile(
     rb"""^[ \t]*approvePlan:[ \t]*(["']?)(plan-\w+|auto|disable|)\1[ \t]*(#.*)?\r?(\n|\Z)""", re.M
 )
-_LOCKED_VERSION = re.compile(rb"^provider .*|^\s*version .*", re.M)
+_LOCKED_VERSION = re.compile(rb"^provider .*|^[ \t]*version .*", re.M)
 
 
-def module_digest(files: WorkDir, module: Path, var_files: Sequence[Path]) -> str:
-    """Call it after `tofu init`, which fetches remote modules and chooses providers' versions."""
-    source, module = files.source.resolve(), module.resolve()
-    waiting = [module, *(file.resolve() for file in var_files)]
-    seen = {files.backend_override.resolve()} if files.backend_override else set()
+def module_digest(source: Path, init: InitRequest, skip: Path | None = None) -> str:
+    """After `tofu init`, this covers remote modules and the versions of providers too."""
+    source, names = source.resolve(), (init.path, *(name.lstrip("/") for name in init.var_files))
+    module, *files = (Path(os.path.realpath(source / relative_path(name))) for name in names)
+    waiting, seen = [module, *files], {skip.resolve()} if skip else set()
     digests: dict[str, str] = {}
     while waiting:
-        path = waiting.pop()
-        if path in seen or not path.is_relative_to(source):
+        each = waiting.pop()
+        # Unlike Path's own methods, lexists does not raise on a name that is too long.
+        if each in seen or not each.is_relative_to(source) or not os.path.lexists(each):
             continue
-        seen.add(path)
-        name = str(path.relative_to(source))
-        if path.is_symlink():
-            digests[name] = str(path.readlink())
-            waiting.append(Path(os.path.realpath(path)))
-        elif path.is_dir():
-            waiting += _children(path)
-        elif path.is_file():
-            digests[name] = _digest(path)
-            if path.name.endswith(_CONFIGURATION):
-                waiting += _reached_from(path, module)
+        seen.add(each)
+        name = str(each.relative_to(source))
+        if each.is_symlink():
+            digests[name] = str(each.readlink())
+            waiting.append(Path(os.path.realpath(each)))
+        elif each.is_dir():
+            waiting += _children(each)
+        elif each.is_file():
+            digests[name] = _digest(each)
+            if each.name.endswith(_CONFIGURATION):
+                waiting += _reached_from(each, module)
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 

@@ -20,9 +20,9 @@ from midplan.runner.redaction import redactor_for, secrets_in_variables
 from midplan.runner.source_tree import Limits
 from midplan.runner.targets import check_targets
 from midplan.runner.tofu import Tofu
-from midplan.runner.upload import receive
+from midplan.runner.upload import read_manifest, receive
 from midplan.runner.variables import convert_text
-from midplan.runner.work_dir import WorkDir
+from midplan.runner.work_dir import WorkDir, remove
 
 T = TypeVar("T")
 
@@ -40,6 +40,8 @@ class Runner(RunnerServicer):
         self._lease = lease
         self._uploaded = False
         self._tofu: Tofu | None = None
+        self._init = pb.InitRequest()
+        self._digest_as_uploaded = ""
         self._saved_plan: SavedPlan | None = None
         self._applies: dict[str, ApplyRun] = {}
 
@@ -47,11 +49,17 @@ class Runner(RunnerServicer):
         self, request_iterator: AsyncIterator[pb.UploadRequest], context: object
     ) -> pb.UploadReply:
         async def job() -> pb.UploadReply:
+            requests, files = aiter(request_iterator), self._files
+            manifest = await read_manifest(requests, Limits())
+            if manifest.compare_only:
+                same = await self._is_same_module(manifest, requests)
+                return pb.UploadReply(identity=self._identity(), same_module=same)
             self._uploaded = False
             self._forget_init()
-            await in_thread(self._files.clear)
-            requests, files = aiter(request_iterator), self._files
-            await receive(requests, files.source, files.spool, Limits(), self._lease.request)
+            await in_thread(files.clear)
+            if manifest.HasField("lease"):
+                self._lease.request(manifest.lease)
+            await receive(manifest, requests, files.source, files.spool, Limits())
             await self._lease.wait_for_first_attempt()
             self._uploaded = True
             return pb.UploadReply(identity=self._identity())
@@ -65,9 +73,12 @@ class Runner(RunnerServicer):
             if not self._uploaded:
                 raise out_of_order("there is no source. Call Upload first")
             self._forget_init()
+            files = self._files
+            self._init = request
+            self._digest_as_uploaded = await in_thread(module_digest, files.source, request)
             tofu = await self._configure(request)
             self._tofu = await tofu.init(request)
-            digest = await in_thread(module_digest, self._files, tofu.module, tofu.var_files)
+            digest = await in_thread(module_digest, files.source, request, files.backend_override)
             return pb.InitReply(identity=self._identity(), module_digest=digest)
 
         return await self._between_applies(job)
@@ -144,6 +155,18 @@ class Runner(RunnerServicer):
             if apply.unsaved:
                 apply.resume()
         await self._jobs.stop()
+
+    async def _is_same_module(
+        self, manifest: pb.Manifest, requests: AsyncIterator[pb.UploadRequest]
+    ) -> bool:
+        self._initialised()
+        folder = self._files.candidate
+        try:
+            await in_thread(folder.mkdir)
+            await receive(manifest, requests, folder, self._files.spool, Limits())
+            return await in_thread(module_digest, folder, self._init) == self._digest_as_uploaded
+        finally:
+            await in_thread(remove, folder)
 
     async def _configure(self, request: pb.InitRequest) -> Tofu:
         """Writes the files that the request describes, and returns a tofu that will read them."""

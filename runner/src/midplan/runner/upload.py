@@ -2,11 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from midplan.proto.v1.runner_pb2 import Failure, File, LeaseTerms, Manifest, UploadRequest
+from midplan.proto.v1.runner_pb2 import Failure, File, Manifest, UploadRequest
 from midplan.runner.failures import FailureError, bad_input
 from midplan.runner.jobs import in_thread
 from midplan.runner.source_tree import MIB, Limits, SourceTree, relative_path
@@ -17,24 +17,26 @@ _DIGEST = re.compile(
 )
 
 
-async def receive(
-    requests: AsyncIterator[UploadRequest],
-    source: Path,
-    spool: Path,
-    limits: Limits,
-    on_lease: Callable[[LeaseTerms], None],
-) -> None:
+async def read_manifest(requests: AsyncIterator[UploadRequest], limits: Limits) -> Manifest:
     first = await anext(requests, None)
     if first is None:
         raise _corrupt("it ended before its manifest")
     if not first.HasField("manifest"):
         raise bad_input("an upload must start with its manifest")
     _check(first.manifest, limits)
-    if first.manifest.HasField("lease"):
-        on_lease(first.manifest.lease)
+    return first.manifest
+
+
+async def receive(
+    manifest: Manifest,
+    requests: AsyncIterator[UploadRequest],
+    source: Path,
+    spool: Path,
+    limits: Limits,
+) -> None:
     body, tree = _Body(requests), SourceTree(source, limits)
     try:
-        for file in first.manifest.files:
+        for file in manifest.files:
             await _spool(file, body, spool)
             await in_thread(tree.unpack if file.archive else tree.move_in, file.name, spool)
         if await body.read(1):

@@ -24,6 +24,7 @@ class WorkDir:
         self.source = work_dir / "source"
         self._private = work_dir / "private"
         self.spool = self._private / "upload"
+        self.candidate = self._private / "candidate"
         self.plan = self._private / "saved.tfplan"
         self.variables = self._private / "variables.tfvars.json"
         self.cli_config = self._private / "cli.tfrc"

@@ -16,13 +16,13 @@ from .certificates import Keys
 from .copies import Contents
 from .environment import Environment, read_environment
 from .references import References
-from .sources import Artifact, Files, read_source
+from .sources import Source, read_source
 from .variables import as_text, read_bytes, read_text, read_variables, variable_sources
 
 
 @dataclass(frozen=True)
 class Inputs:
-    source: Files | Artifact
+    source: Source
     init: InitRequest = field(repr=False)
     environment: Environment
     used: Contents = field(repr=False)

@@ -33,7 +33,7 @@ _NETWORK_POLICY = (
 Contents = tuple[list[File], AsyncIterator[bytes]]
 
 
-async def read_source(kube: Client, references: References, tf: Terraform) -> "Files | Artifact":
+async def read_source(kube: Client, references: References, tf: Terraform) -> "Source":
     kind, name = tf.spec.source_ref.kind, tf.spec.source_ref.name
     missing = Waiting("ArtifactFailed", f"Waiting for the source {kind} {name}: create it.")
     if kind == "ConfigMap":
@@ -102,6 +102,9 @@ class Artifact:
     def _failed(self, cause: str, advice: str = "Check Flux's source-controller.") -> Failed:
         message = f"Could not download the artifact of {self.revision} ({cause}). {advice}"
         return Failed("ArtifactFailed", message)
+
+
+Source = Files | Artifact
 
 
 def artifact_of(raw: Json) -> Artifact:

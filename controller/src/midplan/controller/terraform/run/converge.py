@@ -132,8 +132,10 @@ class _Result:
         run, inputs = self.run, self.run.inputs
         await run.writer.write(same_spec=True)
         now = await read_inputs(run.kube, run.writer.tf, inputs.keys)
-        moved = environment_too and now.environment.digest != inputs.environment.digest
-        if moved or now.goal.inputs != inputs.goal.inputs:
+        expected = inputs.basis
+        if not environment_too:  # Credentials may be rotated more often than a Plan can finish.
+            expected = expected.replace(environment=now.basis.environment)
+        if now.basis != expected or not await run.has_same_module(now.source):
             message = "The source or another input changed during the Plan, so it plans again."
             run.writer.event("InputsChanged", message)
             raise Waiting("InputsChanged", message, _AT_ONCE, in_run=True)

@@ -17,6 +17,7 @@ from midplan.proto.v1 import runner_pb2 as pb
 
 from ..prerequisites.backend import KubernetesBackend, Lock
 from ..prerequisites.inputs import Inputs
+from ..prerequisites.sources import Source
 from ..resource.status import Basis, Call, CallRecord
 from ..resource.transitions import Failed, NotReady, Stalled
 from ..resource.writer import StatusWriter
@@ -46,7 +47,7 @@ class Run:
 
     async def init(self) -> Basis:
         inputs = self.inputs
-        await self._upload()
+        await self._upload(inputs.source)
         require_protocol(self._identity)
         reply = await self._record_and_call(
             "Init", "Initializing", self.runner.stub.Init, inputs.init
@@ -66,6 +67,12 @@ class Run:
         drift = self.checks_drift and plan.has_changes
         writer.status = writer.next.planned(goal, plan.summary, plan.has_changes, drift)
         return plan
+
+    async def has_same_module(self, source: Source) -> bool:
+        """Whether another revision differs only in files that the module does not use."""
+        if source.digest == self.inputs.source.digest:
+            return True
+        return (await self._upload(source, compare_only=True)).same_module
 
     @property
     def checks_drift(self) -> bool:
@@ -113,15 +120,16 @@ class Run:
             await self._unlock(Lock(held.id, held.owner, held.operation, held.created), call)
             unlocked = True
 
-    async def _upload(self) -> None:
+    async def _upload(self, source: Source, *, compare_only: bool = False) -> pb.UploadReply:
         pod, seconds = self.runner.pod, self.pods.options.lease_duration
         namespace, name = pod.key
         lease = pb.LeaseTerms(namespace=namespace, pod_name=name, pod_uid=pod.uid, seconds=seconds)
         source_errors: list[Exception] = []
-        async with self.inputs.source.open() as (files, chunks):
+        async with source.open() as (files, chunks):
 
             async def requests() -> AsyncIterator[pb.UploadRequest]:
-                yield pb.UploadRequest(manifest=pb.Manifest(files=files, lease=lease))
+                manifest = pb.Manifest(files=files, lease=lease, compare_only=compare_only)
+                yield pb.UploadRequest(manifest=manifest)
                 try:
                     async for chunk in chunks:
                         yield pb.UploadRequest(chunk=chunk)
@@ -136,6 +144,7 @@ class Run:
                     raise source_errors[0] from None
                 raise _not_ready("ArtifactFailed", "Upload", error.failure) from None
         self._remember_identity(reply.identity)
+        return reply
 
     async def _unlock(self, lock: Lock, during: Call) -> None:
         """Releases the lock by the ID that was judged, or raises the reason why it must stay."""
