@@ -3,7 +3,7 @@
 import pytest
 from terraforms import delete, gone, pending
 
-from midplan.controller.terraform.resource.status import TERRAFORMS
+from midplan.controller.terraform.resource.status import FINALIZER, TERRAFORMS
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
 from midplan.kube.transport import Request
 
@@ -52,9 +52,15 @@ async def test_a_destroy_that_cannot_run_as_applied_takes_an_edit_once_approved(
 
 async def test_a_deletion_in_the_foreground_still_has_its_copies(sandbox, cloud):
     tf = await applied_by_hand(sandbox, "foreground", cloud.resource("a"))
+    # A dependant holds the destroy back until the garbage collector has done its work.
+    await sandbox.create("dependant", dependsOn=[{"name": "foreground"}], suspend=True)
     await sandbox.kube.delete(CONFIG_MAPS, tf.key)
     options = {"propagationPolicy": "Foreground"}
     await sandbox.kube.request(Request("DELETE", TERRAFORMS.path(*tf.key), body=options))
+    await sandbox.until(
+        "foreground", lambda t: t.deleting and t.metadata.finalizers == (FINALIZER,)
+    )
+    await delete(sandbox, "dependant")
     await gone(sandbox, "foreground")
     assert cloud.log == ["a", "-a"]
 
