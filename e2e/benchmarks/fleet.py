@@ -76,7 +76,7 @@ def _steps(seen: dict[str, float], log: dict[str, list[float]]) -> dict[str, flo
         "The node mounts its volumes and starts the process": seen["running"] - seen["bound"],
         "The runner starts, until it listens": listening - seen["running"],
         "mTLS, the health check, Upload, the Lease and a status": started[0] - listening,
-        "`tofu init`, `plan` and `apply`": in_tofu,
+        "`tofu init`, `plan` and `apply`, and reading the state back": in_tofu,
         "The calls and statuses between them": ended[-1] - started[0] - in_tofu,
         "The last status": seen["ready"] - ended[-1],
     }
