@@ -1,4 +1,4 @@
-"""Converts a status that midplan 0.1.0 stored. Nothing else in the controller knows of versions."""
+"""Converts a status that midplan 0.1.0 stored, once, as its object loads."""
 
 from collections.abc import Callable
 
