@@ -24,6 +24,11 @@ FOREIGN = {
 }
 
 
+def mirror():
+    """Returns a CLI configuration that installs providers from the cache."""
+    return f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
+
+
 @pytest.fixture
 async def planning(runner, backend):
     """A Plan call that tofu is in the middle of, with the lock held."""
@@ -196,8 +201,7 @@ terraform {
 
 async def test_a_state_whose_resources_have_all_vanished_is_not_taken_for_empty(runner, tmp_path):
     module = f'resource "local_file" "it" {{\n filename = "{tmp_path}/it"\n content = "a"\n}}'
-    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
-    await runner.prepare(module, cli_config=mirror)
+    await runner.prepare(module, cli_config=mirror())
     await runner.plan()
     await runner.apply()
     (tmp_path / "it").unlink()
@@ -211,8 +215,7 @@ async def test_a_provider_that_is_killed_may_have_lost_what_it_was_creating(runn
       filename = "{pipe}"
       content  = format("%0200000d", 0)
     }}"""
-    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
-    await runner.prepare(module, cli_config=mirror)
+    await runner.prepare(module, cli_config=mirror())
     await runner.plan()
     call = runner.apply()
     with await asyncio.to_thread(pipe.open):
@@ -225,8 +228,7 @@ async def test_a_provider_that_is_killed_may_have_lost_what_it_was_creating(runn
 
 async def test_encrypted_state_is_pushed_and_stays_encrypted(runner, backend):
     files = {"main.tf": backend.held_apply, "secret.tf": ENCRYPTED, "inner/main.tf": PET}
-    mirror = f'provider_installation {{\n filesystem_mirror {{ path = "{ensure_providers()}" }}\n}}'
-    await runner.prepare(files, backend_hcl=backend.hcl, cli_config=mirror)
+    await runner.prepare(files, backend_hcl=backend.hcl, cli_config=mirror())
     await runner.plan()
     call = runner.apply()
     await backend.arrival()

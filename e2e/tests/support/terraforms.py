@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from midplan.chaos.witness import EFFECT
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube.resources import SECRETS
-
-_POST = "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open(os.environ['URL'])"
 
 
 async def data_of(sandbox, name):
@@ -54,7 +53,7 @@ class Cloud:
             f"""provisioner "local-exec" {{
               when        = {when}
               interpreter = ["python3", "-S", "-c"]
-              command     = {json.dumps(_POST)}
+              command     = {json.dumps(EFFECT)}
               environment = {{ URL = "{self.url}/{word}" }}
             }}\n"""
             for when, word in words.items()

@@ -18,9 +18,10 @@ from aiohttp import web
 
 Gate = Literal["upload", "init", "plan", "apply"]
 
-_EFFECT = (
+EFFECT = (
     "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open(os.environ['URL'])"
 )
+"""The Python program that a provisioner runs to call its URL, past any proxy."""
 
 
 @dataclass
@@ -96,7 +97,7 @@ resource "terraform_data" "effect" {{
   triggers_replace = data.terraform_remote_state.world.outputs.drifts
   provisioner "local-exec" {{
     interpreter = ["python3", "-S", "-c"]
-    command     = {json.dumps(_EFFECT)}
+    command     = {json.dumps(EFFECT)}
     environment = {{ URL = "{base}/apply?world=${{self.triggers_replace}}&id=${{self.id}}" }}
   }}
 }}

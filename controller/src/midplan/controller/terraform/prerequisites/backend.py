@@ -13,8 +13,8 @@ from midplan.kube import Client, Conflict, Json, Key
 from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, SECRETS
 
-from ..resource.status import OWNER_LABEL, Terraform
-from .owners import release
+from ..resource.status import Terraform
+from .owners import owner_of, release
 
 _LOCK_INFO = "app.terraform.io/lock-info"
 _MAX_CONFLICTS = 5
@@ -78,7 +78,7 @@ class KubernetesBackend:
             return False
         if (secret := await self.kube.find(SECRETS, self.secret)) is None:
             return True
-        if secret["metadata"].get("labels", {}).get(OWNER_LABEL) not in (None, self.tf.key.name):
+        if owner_of(secret) not in (None, self.tf.key.name):
             return False
         try:
             with gzip.open(io.BytesIO(base64.b64decode(secret["data"]["tfstate"]))) as state:

@@ -29,7 +29,7 @@ class Owners:
         """Raises Stalled if another object owns the state. `claim` makes a free one this one's."""
         key = secret_key(tf, state)
         secret = await self._kube.find(SECRETS, key) if key else None
-        named = secret and secret["metadata"].get("labels", {}).get(OWNER_LABEL)
+        named = secret and owner_of(secret)
         if named and named != tf.metadata.name:
             if await self._kube.find(TERRAFORMS, tf.sibling(named)):
                 raise _not_owned(tf, tf.sibling(named), state)
@@ -54,8 +54,13 @@ class Owners:
 async def release(kube: Client, key: Key, owner: str) -> None:
     """Takes the label and the finalizer off a state's Secret, unless it has a new owner."""
     secret = await kube.find(SECRETS, key)
-    if secret and secret["metadata"].get("labels", {}).get(OWNER_LABEL) == owner:
+    if secret and owner_of(secret) == owner:
         await kube.update(SECRETS, _owned_by(secret, None))
+
+
+def owner_of(secret: Json) -> str | None:
+    """Returns the name of the object that a state's Secret is labelled with."""
+    return Object.model_validate(secret).metadata.labels.get(OWNER_LABEL)
 
 
 def secret_key(tf: Terraform, state: StateMark | None) -> Key | None:
