@@ -11,7 +11,7 @@ CLUSTERED := e2e/tests/cluster e2e/tests/e2e examples
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto -I$(MINIMAL) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(2)
 
-.PHONY: help demo test check lint unit go clustered e2e e2e-all matrix soak bench proto clean
+.PHONY: help demo test check lint unit go clustered e2e e2e-all zoo matrix soak bench proto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -39,6 +39,9 @@ e2e: $(READY) ## Run the core e2e tests, on kind if it works. MIDPLAN_* names on
 
 e2e-all: $(READY) ## Run every e2e test, the zoo and the real operators, on kind
 	@MIDPLAN_CLUSTER=kind $(BIN)/python e2e/run.py --all $(ARGS)
+
+zoo: $(READY) ## Run the zoo on kind, and record afresh the histories that `make check` judges
+	@MIDPLAN_CLUSTER=kind $(BIN)/python e2e/run.py e2e/tests/kind/test_zoo.py --record-zoo
 
 matrix: $(READY) ## Run every policy against every fault, into artifacts/matrix.html
 	@mkdir -p artifacts

@@ -59,7 +59,7 @@ def photograph(browser: WebDriver, selector: str) -> bytes:
 
 def make_pictures(browser: WebDriver, matrix: Path, out: Path) -> None:
     outcomes = load(matrix)
-    cells = [(o.recording.policy, o.recording.fault) for o in outcomes]
+    cells = [(o.history.policy, o.history.fault) for o in outcomes]
     if len(cells) < 2 or ("incident", "kill") not in cells:
         raise UsageError(f"{matrix} is not a matrix with incident + kill. Run `midplan matrix`")
     incident = outcomes[cells.index(("incident", "kill"))]

@@ -20,10 +20,10 @@ from midplan.controller.terraform.prerequisites.backend import backend_hcl
 from midplan.kube import Pod
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.runtime import Change
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.pods import is_running
+from midplan.testbed.trial.timers import Timers
 
 TEN_RESOURCES = 'resource "terraform_data" "it" {\n  count = 10\n  input = count.index\n}\n'
 COMMANDS = ["init", "plan -json -out=saved", "apply -json saved"]

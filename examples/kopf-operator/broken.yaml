@@ -1,8 +1,8 @@
-version: 1
+version: 2
 command: [python, -m, kopf, run, --standalone, --namespace, $(NAMESPACE), broken.py]
 manifests: [crd.yaml]
 images:
-  report-worker: [python, worker.py]
+  report-worker: {command: [python, worker.py]}
 resource:
   apiVersion: example.midplan.dev/v1
   kind: Report
@@ -10,6 +10,6 @@ resource:
   spec: {seconds: 5}
 workers: app=report-worker
 busy: {log: rendering}
-done: {field: status.render}
+done: jsonpath={.status.render}
 bound: 15s
 concurrent: true

@@ -1,9 +1,9 @@
 # fixed.py, started by its manifests. Unlike a `command`, that works on kind too.
-version: 1
+version: 2
 manifests: [crd.yaml, operator.yaml]
 images: # for the local cluster; kind needs the Dockerfile's images
-  report-operator: [python, -m, kopf, run, --standalone]
-  report-worker: [python, worker.py]
+  report-operator: {command: [python, -m, kopf, run, --standalone]}
+  report-worker: {command: [python, worker.py]}
 resource:
   apiVersion: example.midplan.dev/v1
   kind: Report
@@ -11,6 +11,6 @@ resource:
   spec: {seconds: 8}
 workers: app=report-worker
 busy: {log: rendering}
-done: {field: status.render}
+done: jsonpath={.status.render}
 bound: 20s
 concurrent: true

@@ -1,10 +1,10 @@
 """The API server is frozen for longer than a runner's Lease, so this has a cluster of its own."""
 
 from midplan.cluster.local.start import local_cluster
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.opening import local_images
+from midplan.testbed.trial.timers import Timers
 
 
 async def test_an_apply_is_stopped_in_time_but_keeps_its_state_and_nothing_is_made_twice():

@@ -37,7 +37,7 @@ def copy_without(guards, gate, folder):
 
 
 def first_loss(outcome):
-    found = re.search(r"Work ended with (\w+)", "\n".join(outcome.recording.logs.values()))
+    found = re.search(r"Work ended with (\w+)", "\n".join(outcome.history.logs.values()))
     return found[1] if found else ""
 
 

@@ -34,7 +34,7 @@ def run(stage):
 
 
 def target(folder, gate, name, **keys):
-    """The resource is a pod of the image `shared`, which prints the target's name."""
+    """A file of version 1, whose resource is a pod of the image `shared` that prints its name."""
     path = folder / f"{name}.yaml"
     metadata = {"name": "demo", "labels": {"app": "worker"}}
     *command, url = gate.command(name)
@@ -71,5 +71,5 @@ async def test_only_the_namespace_and_the_address_are_replaced_in_a_command(run,
     dies = ["python", "-c", "import sys; sys.exit(sys.argv[1:])", words]
     outcome = await run(target(tmp_path, gate, "dies", command=dies, busy={"log": "never"}))
     assert outcome.verdict == "inconclusive"
-    printed = r"log ends:\n\['\$\$ \$\(HOME\) midplan-delete-\w+ 127\.[\d.]+'\]"
+    printed = r"log ends:\n\['\$\$ \$\(HOME\) midplan-none-\w+ 127\.[\d.]+'\]"
     assert re.search(printed, outcome.why[0]), outcome

@@ -15,9 +15,9 @@ from midplan.kube.resources import CONFIG_MAPS, NAMESPACES, PODS
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
-from midplan.testbed.external.file.kubectl_wait import parse_wait
 from midplan.testbed.external.install import Installation
 from midplan.testbed.stage import Stage
+from midplan.testbed.workload.signs import parse_sign
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -38,7 +38,7 @@ SIGNS = {
     "jsonpath='{.status.containerStatuses[*].name}'=main": True,
     "jsonpath='{.status.conditions[?(@.type==\"Ready\")].status}'=True": True,
     "jsonpath='{.status.conditions[?(@.type==\"Ready\")].status}'=False": False,
-    "jsonpath='{.status.conditions[*].status}'=True": False,
+    "jsonpath='{.status.phase}'=' Running'": True,
     "jsonpath='{.metadata.annotations.a\\.b/c}'='d e'": True,
 }
 
@@ -69,9 +69,14 @@ async def test_a_sign_holds_exactly_when_kubectl_wait_succeeds(bench):
         words = shlex.split(f"pod/{pod.key.name} --for={sign} --timeout={30 if holds else 1}s")
         return ((await bench.kubectl("wait", *words)).returncode == 0) == holds
 
-    assert {sign: parse_wait(sign).holds([raw]) for sign in SIGNS} == SIGNS
+    assert {sign: parse_sign(sign).holds([raw]) for sign in SIGNS} == SIGNS
     agreed = await asyncio.gather(*map(kubectl_agrees, SIGNS, SIGNS.values()))
     assert dict(zip(SIGNS, agreed, strict=True)) == dict.fromkeys(SIGNS, True)
+    several = "jsonpath={.status.conditions[*].status}"
+    refused = await bench.kubectl("wait", f"pod/{pod.key.name}", f"--for={several}")
+    assert "more than one" in str(refused.stderr)
+    with pytest.raises(ValueError, match="values"):
+        parse_sign(several).holds([raw])
 
 
 @asynccontextmanager
@@ -131,7 +136,7 @@ async def test_a_worker_in_another_namespace_is_sent_to_the_node_that_is_lost(
     outcome = await Experiment(load_target(path), "node-loss").run(Stage(bench.cluster))
     assert outcome.verdict == "recovered", outcome
     assert "not Ready" in outcome.why[0]
-    assert outcome.recording.unharmed.answers_nudge is False
+    assert outcome.unharmed.answers_nudge is False
 
 
 async def test_a_hang_can_come_from_a_patch(bench, held_work, tmp_path):

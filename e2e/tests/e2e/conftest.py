@@ -7,9 +7,9 @@ from aiohttp import web
 from terraforms import open_cloud
 
 from midplan.cluster.interface import Unsupported
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.pytest_plugin import skip_or_fail
 from midplan.testbed.reference.sandbox import Setup, open_reference
+from midplan.testbed.trial.timers import Timers
 
 
 @pytest.hookimpl(wrapper=True)

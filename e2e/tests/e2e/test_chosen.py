@@ -1,5 +1,7 @@
 """The one experiment that MIDPLAN_POLICY, MIDPLAN_FAULT, MIDPLAN_AT and MIDPLAN_SEED name."""
 
+from dataclasses import replace
+
 import pytest
 from rich.console import Console
 
@@ -8,7 +10,6 @@ from midplan.testbed.experiment.matrix import documented
 from midplan.testbed.reference import Reference
 from midplan.testbed.report import run_details
 from midplan.testbed.settings import TestbedSettings
-from midplan.testbed.verdict.judge import judge
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.core]
 
@@ -20,5 +21,5 @@ async def test_the_chosen_experiment_ends_as_documented_or_else_well(midplan_exp
     chosen = subject, settings.fault, settings.at, settings.seed
     outcome = await midplan_experiment(*chosen)
     Console().print(run_details(outcome))
-    expected = outcome.recording.model_copy(update={"expected": documented(Experiment(*chosen))})
-    assert judge(expected).passed, outcome
+    expected = outcome.history.model_copy(update={"expected": documented(Experiment(*chosen))})
+    assert replace(outcome, history=expected).passed, outcome

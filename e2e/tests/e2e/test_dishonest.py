@@ -9,7 +9,7 @@ import pytest_asyncio
 import yaml
 from target_files import named, operator_rbac, pod, write_target
 
-from midplan.chaos.faults import Kill
+from midplan.chaos.faults.deaths import Kill
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import cells, run_all
 from midplan.testbed.external import load_target
@@ -55,9 +55,8 @@ time.sleep(600)
 """
 
 
-def target(folder, gate, flaw, seconds=0, **keys):
-    work = gate.command(seconds=seconds)
-    worker = pod(work, "worker", restartPolicy="Never", terminationGracePeriodSeconds=30)
+def target(folder, gate, flaw, **keys):
+    worker = pod(gate.command(), "worker", restartPolicy="Never", terminationGracePeriodSeconds=30)
     worker["metadata"]["generateName"] = "worker-"
     command = ["python3", "-c", OPERATOR, flaw, json.dumps(worker)]
     spec = pod(command, "op", serviceAccountName="op")["spec"]
@@ -67,7 +66,7 @@ def target(folder, gate, flaw, seconds=0, **keys):
         folder / f"{flaw}.yaml",
         manifests=f"{flaw}-install.yaml",
         resource=named("v1", "ConfigMap", "demo"),
-        done={"field": "data.done"},
+        done="jsonpath={.data.done}",
         **keys,
     )
     return load_target(path)
@@ -87,8 +86,7 @@ async def operators(midplan_stage, gate, tmp_path_factory):
     """Starts all the experiments at once, because they spend most of their time waiting."""
     stage, folder = midplan_stage, tmp_path_factory.mktemp("targets")
     targets = {flaw: target(folder, gate, flaw) for flaw in ("honest", "leaks", "crashes")}
-    # Work counts as skipped only if it was cut far short of what it takes unharmed.
-    targets["pretends"] = target(folder, gate, "pretends", 15, allow="leftover-pods")
+    targets["pretends"] = target(folder, gate, "pretends", allow="leftover-pods")
     jobs = {flaw: Experiment(one, "kill").run(stage) for flaw, one in targets.items()}
     row = cells([target(folder, gate, "cannot-start")], ["none", "kill", "evict", "hang"], ["busy"])
     jobs["cannot-start"] = run_all(stage, row, 2)
@@ -100,10 +98,9 @@ async def operators(midplan_stage, gate, tmp_path_factory):
 
 
 @pytest.mark.heavy
-async def test_an_operator_that_does_the_work_again_recovers_with_no_second_run(operators):
+async def test_an_operator_that_does_the_work_again_recovers(operators):
     outcome = await operators["honest"]
     assert outcome.verdict == "recovered", outcome
-    assert outcome.recording.unharmed is None
 
 
 @pytest.mark.heavy
@@ -119,7 +116,8 @@ async def test_each_flawed_operator_is_unsafe_for_its_own_reason(operators, flaw
     outcome = await operators[flaw]
     assert outcome.verdict == "unsafe", outcome
     assert outcome.entries("ready"), outcome
-    assert [why.split(":")[0] for why in outcome.why[1:]] == [f"Broke {invariant}"]
+    broken = [why.split(":")[0] for why in outcome.why if why.startswith("Broke")]
+    assert broken == [f"Broke {invariant}"]
 
 
 @pytest.mark.heavy
@@ -129,7 +127,7 @@ async def test_an_operator_that_cannot_start_stops_its_row_and_shows_its_log(ope
     for outcome in stopped:
         assert "restart count" in str(outcome)
         assert "no licence key" in str(outcome)
-    assert [outcome.recording.timeline for outcome in stopped[1:]] == [(), ()]
+    assert [outcome.history.timeline for outcome in stopped[1:]] == [(), ()]
     assert hang.verdict == "skipped"
 
 
@@ -152,7 +150,7 @@ async def test_a_policy_is_held_to_its_own_timers(midplan_experiment, tmp_path):
         midplan_experiment(policy("brisk.yaml", "2s", as_written=True), "freeze"),
     )
     assert (slow.verdict, slow.passed) == ("recovered", False), slow
-    assert slow.detect_seconds < 7200 < slow.recording.notice_seconds
+    assert slow.detect_seconds < 7200 < slow.history.notice_seconds
     assert (brisk.verdict, brisk.passed) == ("recovered", True), brisk
-    assert brisk.recording.timers["keepalive timeout"] == 5
-    assert brisk.recording.notice_seconds == brisk.detect_seconds > 4.5
+    assert brisk.history.timers["keepalive timeout"] == 5
+    assert brisk.history.notice_seconds == brisk.detect_seconds > 4.5

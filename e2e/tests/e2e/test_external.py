@@ -77,7 +77,7 @@ def job_target(folder, name, script="sleep 600", restart="Never", operator=None,
         keys["manifests"] = [f"{name}-operator.yaml"]
     usual = {
         "resource": named("batch/v1", "Job", "demo", spec={"template": template}),
-        "done": {"condition": "Complete"},
+        "done": "condition=Complete",
     }
     return write_target(folder / f"{name}.yaml", **usual | keys)
 
@@ -155,7 +155,7 @@ async def test_the_example_is_wedged_when_broken_and_recovers_when_fixed(
     assert broken.verdict == "wedged", broken
     assert fixed.verdict == "recovered", fixed
     assert len({entry.data["uid"] for entry in fixed.entries("pod")}) == 2
-    assert any("witness" in check for check in fixed.recording.not_checked)
+    assert any("witness" in check for check in fixed.history.not_checked)
 
 
 async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, gate, tmp_path):
@@ -163,15 +163,15 @@ async def test_each_sign_that_the_fault_was_noticed(midplan_experiment, gate, tm
         return script_target(tmp_path, gate, name, metrics={"port": 9090, "errors": name})
 
     cases = [
-        ("a new worker", job_target(tmp_path, "job", gate.command())),
-        ("took up the work", job_target(tmp_path, "restarts", gate.command(), "OnFailure")),
-        ("counted an error", counting("errors_total")),
-        ("a new worker", counting("other_total")),  # This counter does not rise with the fault.
+        ("recovered", " pending", job_target(tmp_path, "job", gate.command())),
+        ("survived", "in place", job_target(tmp_path, "restarts", gate.command(), "OnFailure")),
+        ("recovered", "1 errors counted", counting("errors_total")),
+        ("recovered", " pending", counting("other_total")),  # It does not rise with the fault.
     ]
-    outcomes = await asyncio.gather(*(midplan_experiment(target) for _, target in cases))
-    for (sign, _), outcome in zip(cases, outcomes, strict=True):
-        assert outcome.verdict == "recovered", outcome
-        assert sign in outcome.entries("failed")[0].text
+    outcomes = await asyncio.gather(*(midplan_experiment(target, "kill") for *_, target in cases))
+    for (verdict, sign, _), outcome in zip(cases, outcomes, strict=True):
+        assert outcome.verdict == verdict, outcome
+        assert sign in outcome.why[1]
 
 
 async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(midplan_experiment, tmp_path):
@@ -195,19 +195,6 @@ async def test_with_nothing_to_strike_it_is_inconclusive_and_says_why(midplan_ex
         assert not outcome.entries("injected")
 
 
-async def test_a_worker_that_finishes_before_it_dies_has_not_survived(midplan_experiment, tmp_path):
-    """The worker is a bare pod that succeeds on SIGTERM. A finalizer keeps its status visible."""
-    script = "trap 'exit 0' TERM; echo working; sleep 600 & wait"
-    body = {"apiVersion": "v1", "kind": "Pod"} | pod(script, "worker", restartPolicy="Never")
-    body["metadata"] |= {"name": "demo", "finalizers": ["example.dev/keep"]}
-    done = {"field": "status.phase", "equals": "Succeeded"}
-    target = job_target(tmp_path, "draining", resource=body, done=done, bound="10s")
-    outcome = await midplan_experiment(target, "delete")
-    assert outcome.entries("ready"), outcome
-    assert outcome.verdict == "inconclusive"
-    assert "before the fault took effect" in str(outcome)
-
-
 async def test_on_a_context_only_the_apis_faults_run(on_context):
     cells, _, _ = on_context
     ran = {cell["fault"]: cell["verdict"] for cell in cells if cell["verdict"] != "skipped"}
@@ -224,7 +211,7 @@ async def test_on_a_context_nothing_is_written_outside_its_namespaces(on_context
     _, writes, bystander = on_context
     makes = [call for call in writes if call.path == NAMESPACES.path()]
     made = {json.loads(call.body)["metadata"]["name"] for call in makes}
-    assert len(made) == 4
+    assert len(made) == 5  # Three faults, and two unharmed runs.
     assert {call.method for call in makes} == {"POST"}
     others = [call.path for call in writes if call not in makes]
     assert all(path.partition("/namespaces/")[2].split("/")[0] in made for path in others)

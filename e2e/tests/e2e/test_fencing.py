@@ -14,9 +14,9 @@ from midplan.cluster.interface import SPARE
 from midplan.kube import Key, Node
 from midplan.kube.models import OUT_OF_SERVICE, timestamp
 from midplan.kube.resources import CONFIG_MAPS, LEASES, NODES, PODS, SERVICE_ACCOUNTS
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
 from midplan.testbed.stage import running, together
+from midplan.testbed.trial.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -196,7 +196,7 @@ async def test_a_new_leader_reattaches_to_an_apply_whose_pod_is_terminating(sand
 
     async def reattached():
         leader = await sandbox.leader()
-        return leader.uid != old.uid and [w["call"] for w in await sandbox.workers(leader)] == [
+        return leader.uid != old.uid and [w["call"] for w in await sandbox.reconciles(leader)] == [
             "Apply"
         ]
 

@@ -10,9 +10,9 @@ from quotas import enforce_quota
 
 from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, NODES, PODS, SECRETS, Key
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference import Reference
 from midplan.testbed.reference.sandbox import Setup, open_reference
+from midplan.testbed.trial.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -85,7 +85,7 @@ async def test_a_controller_rollout_mid_apply_reattaches(sandbox):
 
     async def reattached():
         leader = await sandbox.leader()
-        return leader.uid != old.uid and [w["call"] for w in await sandbox.workers(leader)] == [
+        return leader.uid != old.uid and [w["call"] for w in await sandbox.reconciles(leader)] == [
             "Apply"
         ]
 

@@ -5,12 +5,13 @@ import json
 
 import pytest
 
-from midplan.chaos.faults import Kill, Partition
+from midplan.chaos.faults.deaths import Kill
+from midplan.chaos.faults.silences import Partition
 from midplan.kube import Key
 from midplan.kube.resources import LEASES
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference import Reference
+from midplan.testbed.trial.timers import Timers
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.heavy]
 

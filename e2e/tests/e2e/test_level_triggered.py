@@ -9,8 +9,8 @@ import pytest
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.controller.terraform.resource.status import FINALIZER, TERRAFORMS
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
+from midplan.testbed.trial.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

@@ -51,5 +51,5 @@ async def test_every_fault_lands_and_the_default_policy_comes_through(midplan_st
     experiments = cells([Reference("hardened")], list(FAULTS), ["plan"])
     outcomes = await run_all(midplan_stage, experiments, jobs=3)
     print(*outcomes, sep="\n\n")
-    landed = {each.recording.fault: each.verdict for each in outcomes if each.entries("landed")}
+    landed = {each.history.fault: each.verdict for each in outcomes if each.entries("landed")}
     assert landed == {fault: row.split()[-1] for fault, row in VERDICTS.items()}

@@ -19,9 +19,9 @@ async def test_it_recovers_from_every_fault_that_applies(midplan_stage, gate, tm
     # Its Dockerfile copies these too.
     shutil.copy(ROOT / "constraints.txt", tmp_path)
     shutil.copytree(ROOT / "controller/src", tmp_path / "controller/src")
-    faults = [name for name, fault in FAULTS.items() if not fault.needs_runner]
+    faults = [name for name, fault in FAULTS.items() if "runner" not in fault.needs]
     experiments = cells([load_target(target)], faults, ["busy"])
     outcomes = await run_all(midplan_stage, experiments, jobs=5)
     print(*outcomes, sep="\n\n")
-    verdicts = {outcome.recording.fault: outcome.verdict for outcome in outcomes}
+    verdicts = {outcome.history.fault: outcome.verdict for outcome in outcomes}
     assert verdicts == dict.fromkeys(faults, "recovered")

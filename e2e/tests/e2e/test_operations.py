@@ -11,9 +11,9 @@ from midplan.controller.manifests import NAME
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Resource, Selection
 from midplan.kube.resources import LEASES, PODS, SECRETS
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
 from midplan.testbed.scenarios import load_scenario
+from midplan.testbed.trial.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

@@ -9,8 +9,8 @@ from terraforms import data_of, gone, pending
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Selection
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import Setup, open_reference
+from midplan.testbed.trial.timers import Timers
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

@@ -6,7 +6,9 @@ import signal
 
 import pytest
 
+from midplan.chaos.api_proxy import ApiFault
 from midplan.chaos.faults import Fault
+from midplan.chaos.faults.api import ApiFailure
 from midplan.chaos.victim import Missed
 from midplan.controller import policies
 from midplan.kube.resources import PODS
@@ -28,7 +30,7 @@ async def test_a_runner_killed_mid_plan_fails_fast_and_is_requeued(
     assert outcome.verdict == "recovered", outcome
 
     (injected,) = outcome.entries("injected")
-    before = {e.kind: e for e in outcome.recording.timeline if e.t <= injected.t}
+    before = {e.kind: e for e in outcome.history.timeline if e.t <= injected.t}
     assert (before["visit"].data["gate"], before["visit"].data["outcome"]) == ("plan", "open")
     assert before["lock"].data["operation"] == "OperationTypePlan"
     assert before["call"].data["call"] == "Plan"
@@ -78,7 +80,7 @@ async def test_each_missing_guard_wedges(midplan_experiment, monkeypatch):
     assert [call["channel"] == "READY" for call in calls] == [False, False, False, True]
     for outcome in wedges:
         last = outcome.entries("metrics")[-1].data
-        assert last["longest"] > outcome.recording.bound
+        assert last["longest"] > outcome.history.bound
         assert last["depth"] == 1
     assert cured.verdict == "recovered"
 
@@ -98,6 +100,12 @@ async def test_a_fault_that_misses_is_inconclusive(midplan_experiment):
     assert "the runner lives" in outcome.why[0]
 
 
+async def test_an_api_fault_is_injected_as_any_other_is(midplan_experiment):
+    outcome = await midplan_experiment(Reference("hardened"), ApiFailure(ApiFault.ETCD_TIMEOUT))
+    assert outcome.passed, outcome
+    assert "a call met etcd-timeout" in outcome.why[0]
+
+
 async def test_deleting_the_leader_pod_cures_a_wedge(midplan_stage):
     async with open_reference(
         midplan_stage, "cure", Setup(policies.resolve("incident"), replicas=2)
@@ -115,7 +123,7 @@ async def test_deleting_the_leader_pod_cures_a_wedge(midplan_stage):
         await midplan_stage.eventually("the call to be parked", parked)
         await sandbox.create("sibling")
         await sandbox.ready("sibling")
-        assert "Plan" in [worker["call"] for worker in await sandbox.workers(leader)]
+        assert "Plan" in [worker["call"] for worker in await sandbox.reconciles(leader)]
 
         await sandbox.kube.delete(PODS, leader.key)
         await sandbox.ready("wedged")

@@ -36,7 +36,9 @@ async def image(midplan_stage):
 async def test_every_fault_but_node_loss_is_injected(midplan_stage, midplan, tmp_path):
     gate, result = Gate(midplan_stage.cluster), tmp_path / "out.json"
     # The call's deadline leaves time for a helper pod to start.
-    target = zoo_file(tmp_path, gate, "on-context", "correct", deadline=40, concurrent=True)
+    target = zoo_file(
+        tmp_path, gate, "on-context", "correct", work={"deadline": 40}, concurrent=True
+    )
     words = "--target", target, *WITH_HELPERS, "--json", result
     with gate.socket:
         async with midplan("matrix", *words, gate=gate) as run:
@@ -53,13 +55,20 @@ async def test_every_fault_but_node_loss_is_injected(midplan_stage, midplan, tmp
 
 async def test_a_freeze_is_undone_when_midplan_is_killed(midplan_stage, midplan, tmp_path):
     stage, cluster = midplan_stage, midplan_stage.cluster
+    gate = Gate(cluster)
+    # The gate goes with midplan, so the thawed worker needs work of its own to be seen running.
+    held = {"containers": [CONTAINER | {"command": gate.command(seconds=10)}]}
+    held["restartPolicy"] = "Never"
+    metadata = {"name": "demo", "labels": {"app": "to-be-frozen"}}
     keys = {
-        "version": 1,
-        "resource": WORKER | {"metadata": {"name": "demo", "labels": {"app": "to-be-frozen"}}},
+        "version": 2,
+        "resource": WORKER | {"metadata": metadata, "spec": SPEC | held},
         "workers": "app=to-be-frozen",
         "busy": {"log": "working"},
-        "done": {"field": "status.phase", "equals": "Succeeded"},
+        "done": "jsonpath={.status.phase}=Succeeded",
         "bound": "1h",
+        "sibling": False,
+        "concurrent": True,
     }
     (target := tmp_path / "target.yaml").write_text(json.dumps(keys))
 
@@ -70,11 +79,13 @@ async def test_a_freeze_is_undone_when_midplan_is_killed(midplan_stage, midplan,
                 return pod
         return None
 
-    async with midplan("run", "--target", target, "--fault", "freeze", *WITH_HELPERS) as run:
-        frozen = await stage.eventually("the freeze", lambda: worker_that_is("stopped"), 120)
-        run.send_signal(signal.SIGKILL)
-        assert await run.wait() == -signal.SIGKILL
-    thawed = await stage.eventually("it to be undone", lambda: worker_that_is("running"), 120)
+    with gate.socket:
+        words = "--target", target, "--fault", "freeze", *WITH_HELPERS
+        async with midplan("run", *words, gate=gate) as run:
+            frozen = await stage.eventually("the freeze", lambda: worker_that_is("stopped"), 240)
+            run.send_signal(signal.SIGKILL)
+            assert await run.wait() == -signal.SIGKILL
+        thawed = await stage.eventually("it to be undone", lambda: worker_that_is("running"), 120)
     assert thawed.status.container_statuses == frozen.status.container_statuses
 
 

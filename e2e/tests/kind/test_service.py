@@ -16,5 +16,6 @@ async def test_the_name_leads_to_the_new_worker_when_the_old_one_vanishes(
     (outcome,) = await run_and_uninstall(midplan_stage, [Experiment(target, "vanish")], jobs=1)
     assert outcome.verdict == "recovered", outcome
     victim, successor = dict.fromkeys(entry.data["name"] for entry in outcome.entries("pod"))
-    assert [entry.text for entry in outcome.entries("busy")] == [f"{successor} was seen busy"]
+    busy = [entry.text for entry in outcome.entries("busy")]
+    assert busy == [f"{victim} is busy", f"{successor} is busy"]
     assert victim in outcome.entries("aimed")[0].text

@@ -1,7 +1,7 @@
 """Work that lasts until the testbed has seen it. Work that sleeps can end before it is seen.
 
-A worker asks the gate whether it may finish. A trial's first worker may once a fault that spares it
-has landed, and a later one once the testbed has seen it busy.
+A worker asks the gate whether it may finish. A trial's victim may once a fault that spares it has
+landed, and any other worker once the testbed has seen it busy.
 
 As a script, this runs the `midplan` command with a gate: `held_work.py SOCKET_FD WORDS...`.
 """
@@ -10,14 +10,15 @@ import shutil
 import socket
 import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import patch
+from urllib.parse import parse_qsl
 
-from midplan.chaos.faults import Hang
-from midplan.chaos.points import IDLE
-from midplan.testbed.external.operator import ExternalOperator
+from midplan.chaos.faults import Harm
+from midplan.testbed.trial.run import TrialRun
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 # The gate sends its headers when it knows of the worker, and ends its answer to let the worker go.
@@ -91,22 +92,24 @@ def open_gate(cluster):
 @contextmanager
 def serve(listener):
     """Answers workers from a thread, so that one gate can outlive a test's event loop."""
-    trials, closed, start = {}, threading.Event(), ExternalOperator.__init__
+    trials, asked, closed, start = {}, Counter(), threading.Event(), TrialRun.__init__
+    counting = threading.Lock()
 
-    def note_trial(operator, sandbox, trial, timers):
-        trials[sandbox.namespace] = trial
-        start(operator, sandbox, trial, timers)
+    def note_trial(run, trial, operator):
+        trials[operator.sandbox.namespace] = trial
+        start(run, trial, operator)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            namespace, _, long_lived = self.path.removeprefix("/").partition("?")
-            trial = trials[namespace]
-            ends = _release(trial, long_lived), "finished", "missed", "aborted"
+            namespace, _, query = self.path.removeprefix("/").partition("?")
+            with counting:
+                asked[namespace] += 1
+                may_finish = _release(trials[namespace], asked[namespace], dict(parse_qsl(query)))
             with suppress(ConnectionError):
                 self.send_response(200)
                 self.end_headers()
-            # At idle, the fault is not injected until the first work is done.
-            while trial.point != IDLE and not trial.timeline.last(*ends) and not closed.wait(0.1):
+            over = "finished", "missed", "aborted"
+            while not (may_finish() or trials[namespace].timeline.last(*over) or closed.wait(0.1)):
                 pass
 
         def log_message(self, *arguments):
@@ -118,7 +121,7 @@ def serve(listener):
     thread = threading.Thread(target=server.serve_forever)
     thread.start()
     try:
-        with patch.object(ExternalOperator, "__init__", note_trial):
+        with patch.object(TrialRun, "__init__", note_trial):
             yield
     finally:
         closed.set()
@@ -126,12 +129,31 @@ def serve(listener):
         thread.join()
 
 
-def _release(trial, long_lived):
-    """Returns the kind of entry that lets go of a worker which asks now."""
-    if trial.timeline.last("injected"):
-        return "injected" if long_lived else "busy"  # A long-lived worker's log stays to be read.
+def _release(trial, number, query):
+    """Returns the condition on which the trial's worker of that number, which asks now, may finish.
+
+    The query may give its `pod`, and the kind of entry `until` which a victim is held.
+    """
+    timeline, point = trial.timeline, trial.point
+
+    def seen_busy():
+        return sum(entry.kind == "busy" for entry in timeline.entries) >= number
+
+    step = timeline.last("step")
+    aimed_here = trial.blank.harmed and not point.before and step.name == point.step
+    if not aimed_here or timeline.last("injected"):
+        return seen_busy
     # A deleted worker lives on for a while after its fault has landed, and must not finish then.
-    return "landed" if trial.fault.run_can_finish or isinstance(trial.fault, Hang) else "finished"
+    spared = trial.fault.run_can_finish or trial.fault.harm is Harm.HANG
+    until = query.get("until") or ("landed" if spared else "settled")
+
+    def may_finish():
+        aimed = timeline.last("aimed")
+        if aimed and not aimed.text.startswith(query.get("pod", "")):
+            return seen_busy()
+        return timeline.last(until)
+
+    return may_finish
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ _measured = Counter()
 
 def pytest_addoption(parser):
     parser.addoption("--store-durations", action="store_true", help=f"Update {DURATIONS.name}.")
+    parser.addoption("--record-zoo", action="store_true", help="Save the zoo's histories.")
 
 
 def piece_of(item, cluster):

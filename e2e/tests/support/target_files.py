@@ -49,7 +49,8 @@ def operator_rbac(**subject):
 def write_target(path, **keys):
     """Writes a target file whose workers have the label app=worker and log `working`."""
     usual = {
-        "version": 1,
+        "version": 2,
+        "sibling": False,
         "workers": "app=worker",
         "busy": {"log": "working"},
         "bound": "60s",

@@ -11,9 +11,12 @@ ZOO = Path(__file__).parents[1] / "kind/zoo"
 DONE = "jsonpath={.status.phase}=Done"
 
 
-def task(operator, gate, name="demo", seconds=0, deadline=20):
-    """Its work lasts for `seconds` once the gate has let it go, and its call for `deadline`."""
-    url = f"{gate.url}?long-lived" if operator.startswith("service") else gate.url
+def task(operator, gate, name="demo", seconds=0, deadline=20, until=""):
+    """Its work lasts for `seconds` once the gate has let it go, and its call for `deadline`.
+
+    `until` is the kind of entry that lets a victim go, if that is not the gate's usual one.
+    """
+    url = f"{gate.url}?until={until}"
     return {
         "apiVersion": f"{operator}.zoo.midplan.dev/v1",
         "kind": "Task",
@@ -22,25 +25,24 @@ def task(operator, gate, name="demo", seconds=0, deadline=20):
     }
 
 
-def zoo_file(
-    folder, gate, name, habits=None, seconds=0, deadline=20, declares_metrics=False, **keys
-):
+def zoo_file(folder, gate, name, habits=None, work=None, declares_metrics=False, **keys):
+    resource = task(name, gate, **work or {})
     values = {"name": name, "habits": habits or name, "declaresMetrics": declares_metrics}
     install = [{"helm": str(ZOO / "chart"), "namespace": f"zoo-{name}", "values": values}]
     usual = {
         "version": 2,
         "images": {"midplan-zoo:dev": {"build": str(ZOO)}},
         "install": install,
-        "resource": task(name, gate, seconds=seconds, deadline=deadline),
+        "resource": resource,
         "workers": "app=worker",
-        "busy": {"log": "working"},
+        "busy": {"log": "working", "until": "finished"},
         "done": DONE,
         "failed": "jsonpath={.status.phase}=Failed",
         "hang": {"exec": ["sh", "-c", "kill -USR1 1"]},
-        "bound": f"{1.5 * deadline:g}s",
+        "bound": f"{1.5 * resource['spec']['deadline']:g}s",
     }
     if name.startswith("service"):
-        worker = ZOO / ("service" if name == "service" else "stateful")
+        worker = ZOO / ("stateful" if name == "service-no-deadline" else "service")
         install.append({"kustomize": str(worker), "namespace": f"zoo-{name}-workers"})
         usual["workers"] = {"selector": "app=worker", "namespace": f"zoo-{name}-workers"}
     (path := folder / f"{name}.yaml").write_text(json.dumps(usual | keys))

@@ -51,8 +51,8 @@ def test_a_silent_worker_elsewhere_and_a_result_that_may_differ(tmp_path):
     keys = written(observed([(0, {}), (9, {"a.b": "42 pages"})], worker), tmp_path)
     assert keys.workers.namespace == "$(NAMESPACE)-workers"
     assert keys.busy.wait == "pod -l app=w -n $(NAMESPACE)-workers --for=condition=Ready"
-    assert keys.done.holds([{"status": {"a.b": "7 pages"}}])
-    assert not keys.done.holds([{"status": {}}])
+    assert keys.done.sign().holds([{"status": {"a.b": "7 pages"}}])
+    assert not keys.done.sign().holds([{"status": {}}])
     assert keys.failed is None
 
 

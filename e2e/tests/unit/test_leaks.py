@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup
 from midplan.testbed.stage import Stage
+from midplan.testbed.trial.timers import Timers
 
 CLEANUP = 0.05
 

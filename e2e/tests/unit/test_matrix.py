@@ -4,110 +4,94 @@ import asyncio
 import json
 import re
 import signal
-import time
 from contextlib import asynccontextmanager, nullcontext
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+from histories import DELETION, at, timeline
 from typer.testing import CliRunner
 
 from midplan.base.errors import UsageError
 from midplan.chaos.faults import CHOICES, FAULTS
 from midplan.chaos.victim import Missed
 from midplan.cli.main import app
-from midplan.cluster.interface import Unsupported
 from midplan.controller.policies import PRESETS
-from midplan.kube import Pod
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import cells, documented, run_all
-from midplan.testbed.experiment.target import Operator, Snapshot
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.reference import Reference
 from midplan.testbed.stage import Stage, WaitTimeout
-from midplan.testbed.verdict.advice import ADVICE
-from midplan.testbed.verdict.entries import PodChanged
 
-STAGE = Stage(
-    SimpleNamespace(
-        name="made-up", stand_ins="all", spare_nodes=1, reach=lambda *_, **__: nullcontext()
-    )
-)
-QUICK = Timers(
-    keepalive_time=0.001, bound=0.2, deadline=0.2, nudge=0.01, recovery=0.2, stay_ready=0
-)
+END = f"ready settled {DELETION}"
+STORIES = {
+    None: f"running:a hit:a 0.1 failed running:b {END}",
+    "hangs": "running:a hit:a 12 overdue nudged longest:99",
+    "crashes": f"running:a hit:a failed exited running:b {END}",
+    "crash-loops": "running:a hit:a failed exited overdue",
+    "dawdles": f"running:a hit:a 12 overdue nudged failed running:b {END}",
+}
 
 
-class Scripted(Operator):
-    def __init__(self, trial, act):
-        self.add = trial.timeline.add
-        self.note, self.act, self.unharmed = trial.timeline.note, act, trial.fault.name == "none"
+class MadeUpCluster:
+    name, stand_ins, spare_nodes = "made-up", "all", 1
 
-    async def victim(self):
-        if isinstance(self.act, Exception):
-            raise self.act
-        if self.act == "ctrl-c":
-            signal.raise_signal(signal.SIGINT)
-            await asyncio.Event().wait()
-        self.add(PodChanged(text="", uid="first", name="first", state="running"))
-        return Pod.model_validate({"metadata": {"name": "first"}})
+    def spare_node(self):
+        return nullcontext()
 
-    def start_call(self):
-        if self.act != "hangs":
-            time.sleep(0.002)  # entries are ordered by the millisecond
-            self.react()
 
-    def react(self):
-        if not self.unharmed:
-            self.note("call", "failed", "(UNAVAILABLE)")
-            self.note("queue", "requeued", "")
-            self.add(PodChanged(text="", uid="second", name="second", state="running"))
-        if self.act in ("crashes", "crash-loops"):
-            self.note("queue", "exited", "it is gone")
-        if self.act != "crash-loops":
-            self.note("conditions", "ready", "")
+async def scripted(trial, act):
+    """Stands in for a trial. `act` is an error, or the name of a story."""
+    if isinstance(act, Exception):
+        raise act
+    if act == "ctrl-c":
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.Event().wait()
+    await asyncio.sleep(0)
+    story = STORIES[act]
+    if not trial.blank.harmed:
+        story = story.replace("hit:a", "") if act else f"running:a {END}"
+    status, error = '{"phase": "Planning"}', "Traceback\nValueError: the very end"
+    pods = "op is Running. Its log ends:\nforbidden"
+    last = at(99, "finished", status=status, error=error, pods=pods)
+    seen = {"resource": {"status": {"phase": "Planning"}}, "pods": ({"kind": "Pod"},)}
+    entries = (*timeline(f"step:create {story}"), last)
+    return trial.blank.model_copy(update={"timeline": entries, **seen})
 
-    async def describe_pods(self):
-        return "op is Running. Its log ends:\nforbidden"
 
-    async def snapshot(self):
-        resource = {"status": {"phase": "Planning"}}
-        return Snapshot(resource, ({"kind": "Pod"},), "Traceback\nValueError: the very end")
-
-    async def controller(self): ...
-
-    async def nudge(self): ...
+async def no_logs():
+    return {}
 
 
 @pytest.fixture
-def script(monkeypatch, tmp_path):
+def stage():
+    return Stage(MadeUpCluster())
+
+
+@pytest.fixture
+def script(monkeypatch, tmp_path, stage):
     """Says what every Reference does under a fault, and gives the faults that were deployed."""
     deployed = []
 
-    async def inject(victim):
-        yield "it landed"
-
     @asynccontextmanager
     async def stage_for(settings, context, our_images):
-        yield STAGE
+        yield stage
 
     def script(**acts):
-        @asynccontextmanager
-        async def deploy(self, trial):
+        def deploy(self, trial):
             deployed.append(trial.fault.name)
-            yield Scripted(trial, acts.get(trial.fault.name))
+            return nullcontext(SimpleNamespace(sandbox=SimpleNamespace(logs=no_logs)))
 
-        def check_supported(self, fault, cluster):
-            self.timers = QUICK
-            if acts.get(fault.name) == "skip":
-                raise Unsupported("it cannot be aimed")
+        def trial_run(trial, operator):
+            act = acts.get(trial.fault.name)
+            act = act.pop(0) if isinstance(act, list) else act
+            return SimpleNamespace(run=lambda node: scripted(trial, act))
 
+        lacks = {"hang": "cannot be aimed"} if acts.get("hang") == "skip" else {}
         monkeypatch.setattr(Reference, "deploy", deploy)
-        monkeypatch.setattr(Reference, "check_supported", check_supported)
+        monkeypatch.setattr(Reference, "lacks", lambda self, cluster: lacks)
+        monkeypatch.setattr("midplan.testbed.experiment.run.TrialRun", trial_run)
         return deployed
 
-    for fault in FAULTS.values():
-        monkeypatch.setattr(fault, "inject", inject)
     monkeypatch.setattr("midplan.cli.live.stage_for", stage_for)
     monkeypatch.setattr("midplan.base.logs.configure_logs", lambda level: None)
     monkeypatch.chdir(tmp_path)
@@ -135,9 +119,9 @@ def midplan(tmp_path):
     return midplan
 
 
-async def verdicts(*faults):
+async def verdicts(stage, *faults):
     row = cells([Reference("mine.yaml")], faults, ["plan"])
-    return [outcome.verdict for outcome in await run_all(STAGE, row, 2)]
+    return [outcome.verdict for outcome in await run_all(stage, row, 2)]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +165,7 @@ def test_a_wedge_passes_only_where_it_is_expected(script, midplan, words, code):
     deployed = script(kill="hangs")
     done = midplan(words)
     assert (done.code, done.failures) == (code, code)
-    assert deployed == ["kill"]
+    assert deployed == ["none", "none", "kill"]
 
 
 def test_every_output_gives_the_time_under_the_policys_own_timers(script, midplan):
@@ -198,7 +182,7 @@ def test_every_output_says_what_was_not_tested_and_what_could_hide_there(script,
     done = midplan("matrix --policy mine.yaml --fault kill --fault hang")
     assert done.code == 0
     for text in (done.console, done.html, done.xml):
-        assert "Not tested (mine): it cannot be aimed" in text
+        assert "Not tested (mine): hang cannot be aimed" in text
         assert "a call with no deadline" in text
         assert "Not asked for (mine): vanish, delete, force-delete" in text
     assert midplan("matrix --policy mine.yaml --fault hang").code == 3
@@ -214,17 +198,17 @@ def test_every_output_of_a_failure_says_what_to_fix(script, midplan, command, ac
             assert (part in text) == bool(act)
 
 
-async def test_an_outcome_holds_what_was_last_seen_and_prints_as_its_report(script):
+async def test_an_outcome_holds_what_was_last_seen_and_prints_as_its_report(script, stage):
     script(kill="hangs")
-    outcome = await Experiment(Reference("mine.yaml")).run(STAGE)
+    outcome = await Experiment(Reference("mine.yaml")).run(stage)
     assert (outcome.resource["status"], outcome.pods) == ({"phase": "Planning"}, ({"kind": "Pod"},))
     assert not outcome.to_json().keys() & {"resource", "pods"}
     assert str(outcome) == repr(outcome)
-    for part in ("wedged", "the bound has passed", "What to fix", "the very end", "Replay"):
+    for part in ("wedged", "overdue", "What to fix", "the very end", "Replay"):
         assert part in str(outcome)
 
 
-async def test_a_cell_that_would_only_queue_is_passed_over(script, monkeypatch):
+async def test_a_cell_that_would_only_queue_is_passed_over(script, stage, monkeypatch):
     script()
     one, other, started = Reference("mine.yaml"), Reference("slow.yaml"), []
     one.one_at_a_time = True
@@ -236,24 +220,28 @@ async def test_a_cell_that_would_only_queue_is_passed_over(script, monkeypatch):
 
     monkeypatch.setattr(Experiment, "run", noting)
     row = [Experiment(other, "kill"), Experiment(one, "kill"), Experiment(one, "evict")]
-    await run_all(STAGE, row, 2)
-    assert started == [one, one, other, one]
+    await run_all(stage, row, 2)
+    assert started == [one, other, one]
 
 
 def test_every_fault_names_the_bug_that_it_looks_for():
-    assert list(ADVICE) == list(FAULTS)
+    assert all(fault.bug and fault.guard for fault in FAULTS.values())
 
 
 @pytest.mark.parametrize("error", [WaitTimeout("waited in vain"), TimeoutError()])
-async def test_a_cell_that_the_testbed_gives_up_on_spoils_no_other(script, error):
+async def test_a_cell_that_the_testbed_gives_up_on_spoils_no_other(script, stage, error):
     script(evict=error)
-    assert await verdicts("kill", "evict", "delete") == ["recovered", "inconclusive", "recovered"]
+    assert await verdicts(stage, "kill", "evict", "delete") == [
+        "recovered",
+        "inconclusive",
+        "recovered",
+    ]
 
 
-async def test_a_mistake_of_the_users_still_ends_the_matrix(script):
+async def test_a_mistake_of_the_users_still_ends_the_matrix(script, stage):
     script(evict=UsageError("no such kind"))
     with pytest.raises(UsageError):
-        await verdicts("kill", "evict")
+        await verdicts(stage, "kill", "evict")
 
 
 def test_ctrl_c_keeps_what_had_finished_and_passes_off_nothing_else(script, midplan):
@@ -267,18 +255,18 @@ def test_ctrl_c_keeps_what_had_finished_and_passes_off_nothing_else(script, midp
     assert "was stopped" in done.console
 
 
-async def test_a_row_has_one_unharmed_run_whether_or_not_it_was_asked_for(script):
+async def test_a_row_has_two_unharmed_runs_which_a_later_row_shares(script, stage):
     deployed = script(evict="hangs")
-    assert await verdicts("kill", "evict") == ["recovered", "wedged"]
-    assert await verdicts("kill", "none") == ["recovered", "survived"]
-    assert deployed == ["none", "evict", "kill", "none", "kill"]
+    assert await verdicts(stage, "kill", "evict") == ["recovered", "wedged"]
+    assert await verdicts(stage, "kill", "none") == ["recovered", "survived"]
+    assert deployed == ["none", "none", "evict", "kill", "kill"]
 
 
 @pytest.mark.parametrize("act", ["hangs", "crash-loops"])
 def test_a_subject_that_cannot_finish_unharmed_stops_its_row(script, midplan, act):
     deployed = script(none=act, hang="skip")
     done = midplan("matrix --policy mine.yaml")
-    assert deployed == ["none"]
+    assert deployed == ["none", "none"]
     assert [cell["fault"] for cell in done.cells] == list(CHOICES)
     assert {cell["verdict"] for cell in done.cells if cell["fault"] != "hang"} == {"inconclusive"}
     assert done.code == 3
@@ -288,19 +276,21 @@ def test_a_subject_that_cannot_finish_unharmed_stops_its_row(script, midplan, ac
 @pytest.mark.parametrize(
     ("acts", "verdict", "runs"),
     [
-        ({}, "recovered", ["kill"]),
-        ({"kill": "hangs"}, "wedged", ["kill", "none"]),
-        ({"kill": "hangs", "none": "hangs"}, "inconclusive", ["kill", "none"]),
-        ({"kill": "crash-loops"}, "unsafe", ["kill", "none"]),
-        ({"kill": "crash-loops", "none": "crash-loops"}, "inconclusive", ["kill", "none"]),
+        ({}, "recovered", 1),
+        ({"kill": "hangs"}, "wedged", 1),
+        ({"kill": "hangs", "none": "hangs"}, "inconclusive", 0),
+        ({"kill": "crash-loops"}, "unsafe", 1),
+        ({"kill": "crash-loops", "none": "crash-loops"}, "inconclusive", 0),
+        ({"kill": "dawdles"}, "late", 2),
+        ({"kill": ["dawdles", None]}, "inconclusive", 2),
     ],
 )
-async def test_one_experiment_runs_unharmed_only_if_its_verdict_depends_on_it(
-    script, acts, verdict, runs
+async def test_an_experiment_runs_unharmed_first_and_again_if_its_failure_rests_on_time(
+    script, stage, acts, verdict, runs
 ):
     deployed = script(**acts)
-    assert (await Experiment(Reference("mine.yaml")).run(STAGE)).verdict == verdict
-    assert deployed == runs
+    assert (await Experiment(Reference("mine.yaml")).run(stage)).verdict == verdict
+    assert deployed == ["none", "none"] + ["kill"] * runs
 
 
 def test_the_presets_have_52_cells_and_14_documented_wedges():

@@ -4,8 +4,8 @@ import pytest
 
 from midplan.chaos.faults import FAULTS
 from midplan.chaos.points import POINTS
+from midplan.testbed.history.entries import Entry
 from midplan.testbed.reference import Reference
-from midplan.testbed.verdict.entries import Entry
 
 PINGS = "keepalive: {time: 2h, timeout: 20s}\nconnectTimeout: 2s\n"
 DEADLINE = "deadlines: {Plan: 10m, Apply: 2h}\n"
@@ -49,5 +49,5 @@ def test_what_was_cut_from_the_timer_that_fired_is_added_back(
 def test_timers_as_written_are_in_force_and_are_waited_for(policy, as_written, time, extra):
     subject = policy(PINGS, as_written=as_written)
     assert subject.timers_in_force(FAULTS["freeze"], 1)["keepalive time"] == time
-    assert subject.extra_bound(POINTS["plan"]) == extra
+    assert subject.bound(FAULTS["freeze"], POINTS["plan"], 1, None) == 12 + extra
     assert ("--timers-as-written" in subject.command) == as_written

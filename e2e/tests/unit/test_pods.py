@@ -1,4 +1,4 @@
-"""What is read from pods' statuses: a controller's exits, and the workers that were left."""
+"""What is read from pods' statuses: a controller's exits, and why a pod is not ready."""
 
 from itertools import pairwise
 from types import SimpleNamespace
@@ -7,9 +7,8 @@ import pytest
 
 from midplan.kube import Key, Pod
 from midplan.runtime import Change
-from midplan.testbed.external.workers import left_behind
+from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.stage.pods import Exits, describe, describe_crash_loops
-from midplan.testbed.verdict.timeline import Timeline
 
 STATES = {
     "up": {"running": {}},
@@ -72,29 +71,6 @@ async def test_a_crash_whose_container_was_removed_shows_the_next_ones_log():
 
     cluster = SimpleNamespace(logs=logs, kube=SimpleNamespace(read_text=read_text))
     assert (await describe(cluster, [controller("down/1")])).endswith("ends:\nno licence key")
-
-
-def worker(word):
-    phase, _, job = word.partition("/")
-    owners = [{"kind": "Job", "name": job, "uid": job, "controller": True}] if job else []
-    metadata = {"name": word, "ownerReferences": owners}
-    if phase == "Terminating":
-        phase, metadata["deletionTimestamp"] = "Running", "2024-01-01T00:00:00Z"
-    return Pod.model_validate({"metadata": metadata, "status": {"phase": phase}})
-
-
-@pytest.mark.parametrize(
-    ("pods", "left"),
-    [
-        ("Failed Succeeded Running Terminating", "Failed Succeeded Running"),
-        ("Failed/a Succeeded/a", ""),
-        ("Failed/a Succeeded/b", "Failed/a"),
-        ("Running/a Succeeded/a", "Running/a"),
-    ],
-)
-def test_what_counts_as_left_behind(pods, left):
-    found = left_behind([worker(word) for word in pods.split()])
-    assert [pod.metadata.name for pod in found] == left.split()
 
 
 @pytest.mark.parametrize("after", ["", "\nINFO later" * 30])

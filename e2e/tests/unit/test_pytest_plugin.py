@@ -8,7 +8,7 @@ import pytest
 
 STRICT = {"CI": "true", "MIDPLAN_CLUSTER": "local"}
 SUITE = """
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,7 +26,8 @@ def midplan_stage():
     async def kubelet_logs(since):
         return {"node": "its log"}
 
-    cluster = SimpleNamespace(name="none", stand_ins="all", kube=None, kubelet_logs=kubelet_logs)
+    cluster = Mock(stand_ins="all", kube=None, kubelet_logs=kubelet_logs)
+    cluster.name = "none"
     return Stage(cluster, diagnostics=Diagnostics(cluster))
 
 

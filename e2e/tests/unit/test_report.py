@@ -13,9 +13,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from histories import DELETION, judged
 from rich.console import Console
 
 from midplan.base.errors import UsageError
+from midplan.testbed.check.finding import VERDICTS
+from midplan.testbed.history.entries import FaultMissed
 from midplan.testbed.report import (
     load,
     run_details,
@@ -28,25 +31,25 @@ from midplan.testbed.report import (
 )
 from midplan.testbed.report.common import STYLES
 from midplan.testbed.report.lanes import lanes
-from midplan.testbed.verdict.entries import FaultMissed
 from midplan.testbed.verdict.judge import judge
-from midplan.testbed.verdict.outcome import VERDICTS
 
 DATA = Path(__file__).parent / "data"
 INCIDENT = DATA / "incident-kill-plan.json"
 (WEDGED,) = load(INCIDENT)
 (RECOVERED,) = load(DATA / "hardened-kill-apply.json")
 (SURVIVED,) = load(DATA / "hardened-blip-plan.json")
+END = f"ready settled {DELETION}"
+NEW = judged("kill", f"running:a busy:a hit:a running:b busy:b {END}", f"running:a busy:a {END}")
 AWKWARD = "[/bold][red]<a>&\"']]>\x00\x1b[2J\ud800\uffff é"
 
 
 def edited(outcome, **changes):
-    return judge(outcome.recording.model_copy(update=changes))
+    return replace(outcome, history=outcome.history.model_copy(update=changes))
 
 
 def missed(text="no such node", unsupported=True):
     entry = FaultMissed(text=text, unsupported=unsupported)
-    return edited(WEDGED, timeline=(entry,))
+    return judge(edited(WEDGED, timeline=(entry,)).history)
 
 
 def shown(renderable, width=80):
@@ -73,9 +76,9 @@ def write(tmp_path):
     return write
 
 
-def test_the_report_needs_neither_kubernetes_nor_grpc():
-    code = "import sys, midplan.testbed.report; print({'kubernetes', 'grpc'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+def test_the_report_does_not_need_grpc():
+    code = "import sys, midplan.testbed.report; print('grpc' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_every_verdict_has_a_sign_of_its_own():
@@ -88,12 +91,15 @@ def test_version_1_recordings_keep_their_verdicts():
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("*.json")), ids=lambda path: path.name)
-def test_what_the_first_release_saved_opens_whole_and_renders(path):
+def test_what_an_earlier_release_saved_opens_whole_and_renders(path, write):
     document = json.loads(path.read_text())
     outcomes = load(path)
     for stored, outcome in zip(document.get("cells", [document]), outcomes, strict=True):
-        del stored["why"]  # `why` is for people to read, and its wording may change.
-        assert stored.items() <= outcome.to_json().items()
+        now = outcome.to_json()
+        assert (stored.pop("version"), now["version"]) == (1, 2)
+        assert set(stored.pop("why")) <= set(now["why"])
+        assert stored.items() <= now.items()
+    assert load(write(to_json(outcomes).encode())) == outcomes
     render_everything(outcomes)
 
 
@@ -103,22 +109,17 @@ def test_an_old_matrix_now_says_what_could_hide_in_its_skipped_cell():
         assert "a call with no deadline" in text
 
 
-def test_an_old_run_is_unsafe_if_its_operator_restarted_under_another_fault():
-    restarted = load(DATA / "kopf-matrix.json")[-1]
-    assert (restarted.recording.fault, restarted.verdict) == ("controller-kill", "recovered")
-    assert edited(restarted, fault="kill").verdict == "unsafe"
-
-
-def test_a_matrix_loads_back_equal(write):
-    outcomes = [WEDGED, RECOVERED, missed(), edited(SURVIVED, policy="é\x00")]
+def test_a_matrix_loads_back_equal_and_holds_each_unharmed_run_once(write):
+    again = judge(NEW.history, NEW.compared_with)
+    outcomes = [WEDGED, NEW, again, missed(), edited(SURVIVED, policy="é\x00")]
     text = to_json(outcomes)
-    assert json.loads(text) == {"version": 1, "cells": [o.to_json() for o in outcomes]}
+    assert len(json.loads(text)["unharmed_runs"]) == 1
     assert load(write(text.encode())) == outcomes
 
 
 def test_the_stored_verdict_is_ignored(write):
-    forged = WEDGED.to_json() | {"verdict": "recovered", "why": [], "recover_seconds": 1}
-    assert load(write(forged)) == [WEDGED]
+    forged = {"verdict": "stuck", "why": [], "recover_seconds": 1}
+    assert load(write(json.loads(to_json([NEW], alone=True)) | forged)) == [NEW]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -141,15 +142,16 @@ REFUSED = {
     "a service config": ({"methodConfig": []}, "not a midplan recording"),
     "a notebook": ({"cells": [{"cell_type": "code"}]}, "cells[0]: not a midplan recording"),
     "no cells": ({"version": 1, "cells": []}, "no runs"),
-    "a later matrix": ({"version": 2, "cells": []}, "version 2, and this midplan reads version 1"),
+    "a later matrix": ({"version": 3, "cells": []}, "version 3, and this midplan reads 1 and 2"),
     "a later format": ({"version": 2, "runs": []}, "not a midplan recording"),
-    "a later cell": ({"cells": [WEDGED.to_json() | {"version": 2}]}, "cells[0]: its format is"),
+    "a later cell": ({"cells": [WEDGED.to_json() | {"version": 3}]}, "cells[0]: its format is"),
     "no policy": ({"timeline": [], "target": ""}, "policy: is missing"),
     "an endless bound": (WEDGED.to_json() | {"bound": float("inf")}, "bound: inf"),
     "an unknown kind": (with_entry("exploded"), "timeline[0].kind: must be"),
     "a negative time": (with_entry("ready", t=-1), "timeline[0].t: -1 is out of"),
     "a bare pod": ({"cells": [with_entry("pod")]}, "cells[0].timeline[0].data.uid: is missing"),
-    "leaks as a number": (with_entry("finished", leaks=3), "data.leaks: must be a valid list"),
+    "leaks as a number": (with_entry("settled", leaks=3), "data.leaks: must be a valid list"),
+    "an unharmed run that is not there": (NEW.to_json() | {"compared_with": [0]}, "lacks"),
 }
 
 
@@ -213,7 +215,7 @@ def test_junit_has_passes_failures_and_skips():
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["4", "2", "1"]
     assert [case[0].tag for case in suite] == ["system-out", "failure", "skipped", "failure"]
     assert suite[1].get("name") == "incident + kill at plan"
-    assert WEDGED.recording.replay in suite[1].find("failure").text
+    assert WEDGED.history.replay in suite[1].find("failure").text
 
 
 def to_terminal(outcomes):
@@ -244,7 +246,7 @@ def test_junit_is_valid_whatever_the_text():
 def test_the_table_fits_80_columns_with_four_policies():
     slow = replace(RECOVERED, verdict="inconclusive", detect_seconds=99.94, recover_seconds=119.7)
     outcomes = [
-        replace(slow, recording=edited(slow, policy=policy, fault="controller-kill").recording)
+        replace(slow, history=edited(slow, policy=policy, fault="controller-kill").history)
         for policy in ("incident", "fail-fast", "keepalive", "hardened")
     ]
     head, _, verdicts, times, *_ = shown(table(outcomes)).splitlines()
@@ -286,13 +288,13 @@ def test_the_story_of_a_wedge():
 
 def test_the_story_of_a_recovery_is_short():
     text = shown(run_details(RECOVERED), 200)
-    assert len(text.splitlines()) < 25 < len(RECOVERED.recording.timeline)
+    assert len(text.splitlines()) < 25 < len(RECOVERED.history.timeline)
     assert all(phrase in text for phrase in ("Lost the runner", "requeued", "free", "Ready in"))
 
 
 def test_a_call_bar_ends_when_the_call_fails_and_otherwise_never():
     def last_call_before_the_fault(outcome):
-        bars = lanes(outcome.recording)["Channel and calls"][0].bars
+        bars = lanes(outcome.history)["Channel and calls"][0].bars
         return [bar for bar in bars if bar.start <= outcome.entries("injected")[0].t][-1]
 
     assert last_call_before_the_fault(WEDGED).end is None
@@ -301,4 +303,4 @@ def test_a_call_bar_ends_when_the_call_fails_and_otherwise_never():
 
 def test_lanes_that_a_target_does_not_report_are_left_out():
     outside = tuple(WEDGED.entries("pod", "injected", "landed", "nudged", "finished"))
-    assert list(lanes(edited(WEDGED, timeline=outside).recording)) == ["Fault", "Pod"]
+    assert list(lanes(edited(WEDGED, timeline=outside).history)) == ["Fault", "Pod"]

@@ -12,9 +12,9 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
 from midplan.base.errors import UsageError
+from midplan.testbed.check.finding import VERDICTS
 from midplan.testbed.report import load, to_html, to_json
 from midplan.testbed.verdict.judge import judge
-from midplan.testbed.verdict.outcome import VERDICTS
 
 HERE = Path(__file__).parent
 PICTURES = runpy.run_path(str(HERE.parents[1] / "pictures.py"))
@@ -43,7 +43,7 @@ return [...document.body.querySelectorAll("*")]
 
 
 def edited(outcome, **changes):
-    return replace(outcome, recording=outcome.recording.model_copy(update=changes))
+    return replace(outcome, recording=outcome.history.model_copy(update=changes))
 
 
 def full_matrix():
@@ -67,11 +67,11 @@ def hostile():
             | dict.fromkeys(keys & entry.data.keys(), text)
             | ({"stack": text} if entry.kind == "finished" else {})
         )
-        for entry in WEDGED.recording.timeline
+        for entry in WEDGED.history.timeline
     )
     names = ["target", "policy", "fault", "at", "cluster", "stand_ins", "replay"]
     changes = dict.fromkeys(names, text) | {"timers": {text: 1}, "logs": {text: text}}
-    return judge(edited(WEDGED, **changes, not_checked=(text,), timeline=timeline).recording)
+    return judge(edited(WEDGED, **changes, not_checked=(text,), timeline=timeline).history)
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,7 @@ def test_the_keyboard_opens_a_cell_and_comes_back(browser, show):
 def test_one_run_is_open_at_once_and_has_every_part(browser, show):
     show([edited(WEDGED, not_checked=("the lock",), logs={"controller": "dialling"})])
     unfold(browser)
-    text, run = find(browser, "main")[0].text, WEDGED.recording
+    text, run = find(browser, "main")[0].text, WEDGED.history
     parts = [*WEDGED.why, run.stand_ins, run.replay, *run.timers, "the lock", "dialling"]
     assert [part for part in [*parts, "in Runner.plan"] if part not in text] == []
     assert len(find(browser, "details tbody tr")) == len(run.timeline)

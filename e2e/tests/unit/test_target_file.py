@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from midplan.base.errors import UsageError
-from midplan.chaos.faults import CHOICES, FAULTS
+from midplan.chaos.faults import CHOICES
 from midplan.cli.main import app
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.local.cluster import LocalCluster
@@ -18,13 +18,13 @@ from midplan.kube import Pod
 from midplan.testbed.external import load_target
 from midplan.testbed.external.commands import in_folder
 from midplan.testbed.external.file import read_target_file
-from midplan.testbed.external.file.objects import moved
-from midplan.testbed.external.file.signs import Sign, selects
+from midplan.testbed.external.file.signs import SignKeys, selects
 from midplan.testbed.external.shared import Claim, hold_claim
+from midplan.testbed.workload.objects import moved
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
 GOOD = """\
-version: 1
+version: 2
 command: [python, main.py]
 resource: {apiVersion: v1, kind: ConfigMap, metadata: {name: demo}}
 workers: app=worker
@@ -50,7 +50,7 @@ def write(tmp_path):
     [
         ("workers:", "wrokers:", r"line 4: wrokers: unknown key. Did you mean workers\?"),
         ("{log:", "{logs:", r"line 5: busy.logs: unknown key. Did you mean log\?"),
-        ("version: 1", "version: 3", "line 1: version: must be 1 or 2"),
+        ("version: 2", "version: 3", "line 1: version: must be 1 or 2"),
         ("[python, main.py]", "python main.py", "line 2: command: must be a list of words"),
         ("app=worker", "app!=operator", "line 4: workers: must be labels"),
         ("app=worker", "''", "line 4: workers: must be labels"),
@@ -124,8 +124,8 @@ def test_the_examples_differ_in_one_line_and_import_nothing_of_ours():
     ],
 )
 def test_signs(keys, holds, fails):
-    assert Sign(**keys).holds([{"status": holds}])
-    assert not Sign(**keys).holds([{"status": fails}])
+    assert SignKeys(**keys).sign().holds([{"status": holds}])
+    assert not SignKeys(**keys).sign().holds([{"status": fails}])
 
 
 def test_a_selector_needs_every_term():
@@ -138,7 +138,7 @@ def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
     def skipped(target):
         for name, fault in CHOICES.items():
             try:
-                target.check_supported(fault, LocalCluster.__new__(LocalCluster))
+                fault.check_available(target.lacks(LocalCluster.__new__(LocalCluster)))
             except Unsupported as error:
                 yield name in str(error) and name
 
@@ -146,8 +146,23 @@ def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
     assert set(skipped(load_target(write()))) == always
     installed = load_target(write("command: [python, main.py]\n", ""))
     assert set(skipped(installed)) == always | {"partition", "controller-kill"}
+    no_workers = load_target(write("workers: app=worker\nbusy: {log: working}\n", ""))
+    assert set(CHOICES) - set(skipped(no_workers)) == {"none", "controller-kill"}
+
+
+async def test_a_command_is_refused_on_any_cluster_but_the_local_one(write):
+    trial = SimpleNamespace(stage=SimpleNamespace(cluster=None))
     with pytest.raises(UsageError, match="line 2: command: runs only on the local cluster"):
-        load_target(write()).check_supported(FAULTS["delete"], SimpleNamespace())
+        await load_target(write()).deploy(trial).__aenter__()
+
+
+def test_a_condition_by_either_spelling_does_not_accept_an_older_generation():
+    def ready(seen):
+        condition = {"type": "Ready", "status": "True", "observedGeneration": seen}
+        return [{"metadata": {"generation": 2}, "status": {"conditions": [condition]}}]
+
+    sign = SignKeys(condition="Ready").sign()
+    assert (sign.holds(ready(2)), sign.holds(ready(1))) == (True, False)
 
 
 @pytest.mark.parametrize("command", ["run", "matrix"])

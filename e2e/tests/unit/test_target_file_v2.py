@@ -15,8 +15,8 @@ from midplan.testbed.experiment.matrix import cells
 from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.file.keys import Keys, json_schema
-from midplan.testbed.external.file.kubectl_wait import Objects, parse_wait
-from midplan.testbed.external.file.objects import patched, reverse_patch
+from midplan.testbed.workload.objects import patched, reverse_patch
+from midplan.testbed.workload.signs import Objects, parse_sign
 
 ROOT = Path(__file__).parents[3]
 REAL = sorted(ROOT.glob("examples/targets/*/target.yaml"))
@@ -44,7 +44,6 @@ def write(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version: 2", "version: 1", "line 2: install: this came with version 2"),
         ("helm: chart,", "helms: chart,", r"install.helms: unknown key. Did you mean helm\?"),
         ("helm: chart,", "kustomize: a,", "line 2: .*values go with helm"),
         ("helm: chart,", "helm: a, manifests: b,", "give exactly one of"),
@@ -85,7 +84,7 @@ def test_values_and_patches_keep_their_types_and_text_stays_text(write):
 
 def test_the_points_are_those_that_the_file_describes(write):
     busy, both = load_target(write()), load_target(write("", TRIGGER))
-    both.policy = "both"
+    both.label = "both"
     found = cells([busy, both], ["kill"], ["busy", "idle"])
     assert [(e.target, e.point.name) for e in found] == [
         (busy, "busy"),
@@ -114,12 +113,12 @@ def test_its_default_fault_is_the_incident_and_giving_up_passes_only_if_allowed(
     ],
 )
 def test_a_sign_names_its_objects_as_kubectl_does(text, objects):
-    assert parse_wait(text).objects == objects
+    assert parse_sign(text).objects == objects
 
 
 def test_a_condition_of_an_older_generation_does_not_hold():
     def holds(**status):
-        return parse_wait("condition=ready").holds(
+        return parse_sign("condition=ready").holds(
             [{"metadata": {"generation": 2}, "status": status}]
         )
 
@@ -135,10 +134,24 @@ def test_a_condition_of_an_older_generation_does_not_hold():
 @given(st.text("{}[]().?@=!*'\"\\ a1-", max_size=16))
 def test_any_sign_is_refused_or_can_be_tried(text):
     try:
-        sign = parse_wait(f"jsonpath={text}")
+        holds = parse_sign(f"jsonpath={text}").holds([{"a": [{"a": 1}, None], "1": {}}])
     except ValueError:
         return
-    assert sign.holds([{"a": [{"a": 1}, None], "1": {}}]) in (True, False)
+    assert holds in (True, False)
+
+
+def test_every_for_must_hold_and_values_are_trimmed():
+    found = [{"a": " 1\n", "b": 2}]
+    assert parse_sign("--for=jsonpath={.a}=1 --for jsonpath={.b}=' 2'").holds(found)
+    assert not parse_sign("--for=jsonpath={.a}=0 --for=jsonpath={.b}=2").holds(found)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"), [("{.a[*]}=1", "2 values"), ("{.a[*]}", "2 values"), ("{.a}=1", "a list")]
+)
+def test_a_path_that_kubectl_cannot_compare_is_an_error(text, error):
+    with pytest.raises(ValueError, match=error):
+        parse_sign(f"jsonpath={text}").holds([{"a": [1, 1]}])
 
 
 VALUES = st.recursive(

@@ -1,4 +1,4 @@
-"""The points in a reconcile at which a fault can be injected."""
+"""A point is the moment in a workload at which a fault is injected."""
 
 from dataclasses import dataclass
 
@@ -6,22 +6,23 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Point:
     name: str
-    call: str
     summary: str
+    step: str = "create"
+    before: bool = False
+    """True if the fault lands before the step's action, and False if it lands in its work."""
+    call: str = ""
+    """The call to midplan's own runner that is then in flight."""
 
 
 POINTS = {
     point.name: point
     for point in [
-        Point("upload", "Upload", "after the dial, before the first byte of the source"),
-        Point("init", "Init", "while tofu init fetches a module"),
-        Point("plan", "Plan", "while tofu plan holds the state lock"),
-        Point("drift", "Plan", "in the drift check of an object that was Ready"),
-        Point("apply", "Apply", "while tofu apply makes its side effect"),
-        Point("after-apply", "Apply", "after the Apply's effect, before its reply"),
+        Point("upload", "after the dial, before the first byte of the source", call="Upload"),
+        Point("init", "while tofu init fetches a module", call="Init"),
+        Point("plan", "while tofu plan holds the state lock", call="Plan"),
+        Point("drift", "in the drift check of an object that was Ready", "drift", call="Plan"),
+        Point("apply", "while tofu apply makes its side effect", call="Apply"),
+        Point("after-apply", "after the Apply's effect, before its reply", call="Apply"),
     ]
 }
-
-# Only these two points can be observed in another operator.
-BUSY = Point("busy", "", "while the worker is busy, by the target file's sign")
-IDLE = Point("idle", "", "while the worker is idle, before the target file's trigger")
+"""These are the reference's points. Those of a target file follow from its steps."""

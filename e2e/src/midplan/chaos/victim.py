@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from midplan.base.errors import MidplanError
+from midplan.chaos.api_proxy import ApiProxy
 from midplan.chaos.points import Point
 from midplan.cluster.interface import Cluster, SpareNode
 from midplan.cluster.waiting import poll
@@ -22,16 +23,17 @@ class Victim:
     cluster: Cluster
     point: Point
     pod: Pod
-    """The worker pod, which has reached the point."""
+    """The worker that has reached the point, or the operator's pod if there are no workers."""
     controller: Callable[[], Awaitable[Pod]]
-    start_call: Callable[[], None]
-    """Lets the call begin at the point `upload`, where it is held. Elsewhere it does nothing."""
-    node: SpareNode | None
     keepalive_time: float
     scale: float
     seed: int
-    hang: Callable[[], Awaitable[str]] | None = None
-    """Makes another operator's work hang, and returns a sentence that says how."""
+    node: SpareNode | None = None
+    proxy: ApiProxy | None = None
+    hang: Callable[["Victim"], Awaitable[str]] | None = None
+    """Makes the work hang, and returns a sentence that says how."""
+    start_call: Callable[[], None] = lambda: None
+    """Lets the call begin at the point `upload`, where it is held."""
 
     async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
         """Polls `check` until it is true, and returns `claim`.

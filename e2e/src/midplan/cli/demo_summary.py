@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from midplan.testbed.verdict.entries import (
+from midplan.testbed.history.entries import (
     Aimed,
     CallSampled,
     Entry,
@@ -29,7 +29,7 @@ keepalive, deadlines and a pod watch. Next: midplan matrix --html report.html"""
 
 def demo_summary(outcomes: Sequence[Outcome]) -> RenderableType:
     """Compares the outcomes, and shows the details of the first, which must be a wedge."""
-    wedge = outcomes[0].recording
+    wedge = outcomes[0].history
     return Group(
         Text("\nThe runner dies in the middle of tofu plan. Seconds after the fault:", "bold"),
         _comparison(outcomes),
@@ -45,7 +45,7 @@ def _comparison(outcomes: Sequence[Outcome]) -> Table:
     for heading in ("call fails", "new pod", "lock freed", "Ready"):
         table.add_column(heading, justify="right")
     for outcome in outcomes:
-        (aimed,) = select(outcome.recording.timeline, Aimed)
+        (aimed,) = select(outcome.history.timeline, Aimed)
         steps: list[Sequence[Entry]] = [
             _after(outcome, "failed"),
             [pod for pod in select(_after(outcome, "pod"), PodChanged) if pod.uid != aimed.uid],
@@ -56,17 +56,17 @@ def _comparison(outcomes: Sequence[Outcome]) -> Table:
         if not steps[0]:
             times[0] = f"not by {_offset(outcome, outcome.entries('finished')[0]):.0f}"
         verdict = Text(outcome.verdict, "bold red" if outcome.verdict == "wedged" else "green")
-        table.add_row(outcome.recording.policy, outcome.recording.fault, verdict, *times)
+        table.add_row(outcome.history.policy, outcome.history.fault, verdict, *times)
     return table
 
 
 def _wedge_details(outcome: Outcome) -> Table:
-    entries = outcome.recording.timeline
+    entries = outcome.history.timeline
     status, call = select(entries, StatusChanged)[-1], select(entries, CallSampled)[-1]
     conditions = ", ".join(f"{each.type}={each.status}" for each in status.conditions)
     message = status.conditions[0].message
     samples = select(_after(outcome, "metrics"), MetricsSampled)
-    ages = sorted({round(sample.longest) for sample in samples})
+    ages = sorted({round(sample.longest or 0) for sample in samples})
     stride = max(len(ages) // 4, 1)  # About four ages are shown, ending with the highest.
     climb = " > ".join(map(str, reversed(ages[::-stride])))
     (nudged,) = outcome.entries("nudged")

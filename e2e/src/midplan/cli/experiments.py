@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -86,13 +85,14 @@ def run(
     from rich.console import Console
 
     from midplan.cli.live import run_scenario, run_with_progress
+    from midplan.testbed.check.finding import VERDICTS
     from midplan.testbed.experiment import Experiment
     from midplan.testbed.external import load_target
     from midplan.testbed.reference import Reference
-    from midplan.testbed.report import run_details
+    from midplan.testbed.report import run_details, to_json
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.verdict.outcome import VERDICTS, exit_code
+    from midplan.testbed.verdict.outcome import exit_code
 
     settings = TestbedSettings.load(
         fault=fault,
@@ -123,7 +123,7 @@ def run(
     (outcome,) = run_with_progress(settings, [experiment], 1, where)
     Console().print(run_details(outcome))
     if json_file:
-        options.save(json_file, json.dumps(outcome.to_json(), indent=1))
+        options.save(json_file, to_json([outcome], alone=True))
     _save([outcome], None, html, junit)
     raise Exit(exit_code([outcome]))
 
@@ -191,7 +191,7 @@ def matrix(
             _save(outcomes, json_file, html, junit)
 
     jobs = jobs or min(4 * (os.cpu_count() or 1), 16)
-    outcomes = run_with_progress(settings, experiments, jobs, where, on_abort=publish)
+    outcomes = run_with_progress(settings, experiments, jobs, where, publish, prune=points is every)
     publish(outcomes)
     raise Exit(exit_code(outcomes))
 
@@ -219,7 +219,7 @@ def report(
 def list_all() -> None:
     """List the scenarios, faults, points and policies."""
     from midplan.chaos.faults import CHOICES
-    from midplan.chaos.points import BUSY, IDLE, POINTS
+    from midplan.chaos.points import POINTS
     from midplan.controller.policies import PRESETS, resolve
     from midplan.link import Policy
     from midplan.testbed.scenarios import SCENARIOS
@@ -239,7 +239,12 @@ def list_all() -> None:
         "Scenarios": SCENARIOS,
         "Faults": {name: type(fault).__doc__ or "" for name, fault in CHOICES.items()},
         "Points": {name: point.summary for name, point in POINTS.items()},
-        "Points of a target": {point.name: point.summary for point in (BUSY, IDLE)},
+        "Points of a target": {
+            "busy": "while a worker is busy in the first step",
+            "idle": "while the worker is idle, before the target file's trigger",
+            "during-STEP": "while a worker is busy in a later step, such as delete",
+            "before-STEP": "while the operator is at rest, before that step",
+        },
         "Policies": {name: guards(resolve(name)) for name in PRESETS},
     }
     for title, rows in sections.items():

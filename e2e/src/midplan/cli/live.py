@@ -19,21 +19,22 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from midplan.chaos.faults import NO_FAULT
 from midplan.cli.options import KubeContext, save
 from midplan.cluster.existing import existing_cluster
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.experiment.matrix import run_all
+from midplan.testbed.experiment.matrix import run_all, run_unharmed, worth_running
+from midplan.testbed.history.entries import Entry
 from midplan.testbed.scenarios import SCENARIOS, ScenarioResult, load_scenario
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.opening import open_stage
-from midplan.testbed.verdict.entries import Entry
 from midplan.testbed.verdict.outcome import Outcome
 
 stderr = Console(stderr=True, markup=False, highlight=False)
 _LOGGED_KINDS = (
-    *("aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready"),
-    *("exited", "aborted", "comparing", "triggered", "resumed", "gave-up", "probed", "sibling"),
+    *("step", "aimed", "landed", "missed", "failed", "overdue", "nudged", "ended", "ready"),
+    *("exited", "aborted", "triggered", "busy", "gave-up", "sibling"),
 )
 
 
@@ -58,18 +59,26 @@ def run_with_progress(
     jobs: int,
     context: KubeContext | None = None,
     on_abort: Callable[[list[Outcome]], None] = lambda outcomes: None,
+    *,
+    prune: bool = False,
 ) -> list[Outcome]:
     """Runs the experiments, with a progress line each, or one bar if they outnumber `jobs`.
 
     If Ctrl-C or an error ends the run after some have finished, `on_abort` gets an outcome for
-    every experiment. The unfinished ones are inconclusive.
+    every experiment. The unfinished ones are inconclusive. With `prune`, the points at which there
+    is no worker to hit are left out.
     """
     finished: dict[Experiment, Outcome] = {}
 
     async def main() -> list[Outcome]:
         ours = any(experiment.target.needs_our_images for experiment in experiments)
         async with stage_for(settings, context, our_images=ours) as stage:
-            view = _Lines(experiments) if len(experiments) <= jobs else _Bar(experiments)
+            if any(one.fault is not NO_FAULT for one in experiments):
+                stderr.print("Running with no fault, twice, to compare with...")
+            with stderr.status("The unharmed runs"):
+                await run_unharmed(stage, experiments, jobs)
+            plan = worth_running(experiments) if prune else experiments
+            view = _Lines(plan) if len(plan) <= jobs else _Bar(plan)
 
             def keep(experiment: Experiment, outcome: Outcome) -> None:
                 finished[experiment] = outcome
@@ -77,13 +86,11 @@ def run_with_progress(
 
             try:
                 with view.progress:
-                    return await run_all(stage, experiments, jobs, view.entry, keep)
+                    return await run_all(stage, plan, jobs, view.entry, keep)
             except BaseException:
                 if finished:
                     why = "the matrix was stopped before this cell had finished"
-                    on_abort(
-                        [finished.get(one) or one.abandoned(stage, why) for one in experiments]
-                    )
+                    on_abort([finished.get(one) or one.abandoned(stage, why) for one in plan])
                 raise
 
     return asyncio.run(main())
@@ -115,7 +122,7 @@ def run_scenario(name: str, settings: TestbedSettings, json_file: Path | None) -
 
 
 def _label(experiment: Experiment) -> str:
-    return f"{experiment.target.policy} + {experiment.fault.name} at {experiment.point.name}"
+    return f"{experiment.target.label} + {experiment.fault.name} at {experiment.point.name}"
 
 
 def _text(template: str, ratio: int | None = None) -> TextColumn:
@@ -134,7 +141,7 @@ class _Lines:
 
     def entry(self, experiment: Experiment, entry: Entry) -> None:
         text = entry.text.partition("\n")[0]
-        if entry.kind not in ("visit", "event"):
+        if entry.kind not in ("visit", "event", "wrote"):
             self.progress.update(self._tasks[experiment], now=text)
         if not stderr.is_terminal and entry.kind in _LOGGED_KINDS:
             stderr.print(f"{entry.t:5.1f}s {_label(experiment)}: {text[:120]}", soft_wrap=True)

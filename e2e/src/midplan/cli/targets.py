@@ -93,11 +93,12 @@ def schema() -> None:
 
 
 def _draft(given: Json, wait: str, output: Path) -> TargetFile:
-    """Returns a target file with placeholders for the keys that `init` has yet to infer."""
+    """Returns a target file with a placeholder for the sign that `init` has yet to infer."""
     from midplan.testbed.external.file import target_file_from
 
-    unknown = {"workers": "midplan.dev/unknown", "busy": "create", "done": "create"}
-    return target_file_from(json.dumps({"version": 2, **given, **unknown, "wait": wait}), output)
+    return target_file_from(
+        json.dumps({"version": 2, **given, "done": "create", "wait": wait}), output
+    )
 
 
 async def _only_namespace(stage: Stage, file: TargetFile) -> Json:
@@ -105,8 +106,8 @@ async def _only_namespace(stage: Stage, file: TargetFile) -> Json:
     serve only its own namespace.
     """
     from midplan.kube import Key
-    from midplan.testbed.external.file.objects import runs_pods
     from midplan.testbed.external.render import render
+    from midplan.testbed.workload.objects import runs_pods
 
     objects = [each for step in await render(stage, file) for each in step.objects]
     homes = [Key.of(each).namespace for each in objects if runs_pods(each)]

@@ -1,12 +1,14 @@
 """The zoo's worker: `serve` answers a slow gRPC call, and `batch SPEC` works and exits.
 
 A Task's spec names the gate that holds the work, and the seconds that it takes after that.
-SIGUSR1 makes the present work, or else the next, never end.
+SIGUSR1 makes the present work, or else the next, never end. ON_SIGTERM says whether the worker then
+`dies`, `drains` its call, or `quits` with exit code 0 as if it had.
 """
 
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -14,17 +16,19 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
 hang = threading.Event()
+ON_SIGTERM = os.environ.get("ON_SIGTERM", "dies")
 
 
 def work(request, context=None):
     spec = json.loads(request)
-    with urlopen(spec["gate"]) as held:
+    with urlopen(f"{spec['gate']}&pod={socket.gethostname()}") as held:
         print("working")
         held.read()
     time.sleep(spec["seconds"])
     if hang.is_set():
         hang.clear()
         threading.Event().wait()
+    print("finished")
     return b"done"
 
 
@@ -39,10 +43,12 @@ def serve():
         methods = {method: grpc.unary_unary_rpc_method_handler(handler)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
     server.add_insecure_port("0.0.0.0:50051")
+    if ON_SIGTERM == "drains":
+        signal.signal(signal.SIGTERM, lambda *_: server.stop(30))
     server.start()
     server.wait_for_termination()
 
 
-signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0 if ON_SIGTERM == "quits" else 143))
 signal.signal(signal.SIGUSR1, lambda *_: hang.set())
 serve() if sys.argv[1] == "serve" else work(sys.argv[2])

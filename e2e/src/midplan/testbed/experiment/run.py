@@ -1,24 +1,42 @@
-"""An experiment is a target, a fault and a point. Running it gives a recording, which is judged."""
+"""An experiment is a target, a fault and a point. Its trial is compared with unharmed ones."""
 
+import asyncio
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import MidplanError, UsageError, choose
-from midplan.chaos.faults import CHOICES, ControllerKill, Fault, Hang, NoFault
+from midplan.chaos.faults import CHOICES, NO_FAULT, Fault
 from midplan.chaos.victim import Missed
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.existing.helper import IMAGE
-from midplan.cluster.interface import Unsupported
-from midplan.testbed.experiment.steps import Steps
-from midplan.testbed.experiment.target import Snapshot, Target, Trial
-from midplan.testbed.experiment.timers import Timers
-from midplan.testbed.stage import Stage
-from midplan.testbed.verdict.entries import LONGEST_RUN, Entry, FaultMissed, Finished, select
-from midplan.testbed.verdict.judge import as_baseline, judge
-from midplan.testbed.verdict.outcome import GOOD, Outcome
-from midplan.testbed.verdict.timeline import Recording, Timeline, Unharmed, first_since_fault
+from midplan.cluster.interface import Cluster, Unsupported
+from midplan.testbed.check.finding import GOOD
+from midplan.testbed.check.reactions import first_notice
+from midplan.testbed.experiment.target import Target
+from midplan.testbed.history import History, usual_steps
+from midplan.testbed.history.entries import LONGEST_RUN, Entry, FaultMissed, Settled, latest
+from midplan.testbed.history.timeline import Timeline
+from midplan.testbed.stage import Stage, together
+from midplan.testbed.trial.operator import Trial
+from midplan.testbed.trial.run import TrialRun
+from midplan.testbed.verdict.judge import judge, problem_of, rests_on_time
+from midplan.testbed.verdict.outcome import Outcome
+
+OnEntry = Callable[[Entry], None]
+
+
+@dataclass
+class _UnharmedRuns:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Waiting for this lock needs no deadline, because its holder's trials have theirs."""
+    histories: Sequence[History] = ()
+
+
+_unharmed: WeakKeyDictionary[Cluster, dict[Hashable, _UnharmedRuns]] = WeakKeyDictionary()
 
 
 class Experiment:
@@ -34,114 +52,106 @@ class Experiment:
     ) -> None:
         self.target, self.seed = target, seed
         self.notice_budget = notice_budget or target.notice_budget
-        self.expected: tuple[str, ...] = (*GOOD, *target.also_passes) if target.also_passes else ()
+        self.expected: tuple[str, ...] = (*GOOD, "gave-up") if "gave-up" in target.allow else ()
         """The verdicts that pass, if they are not survived and recovered."""
         fault = fault or target.default_fault
         self.fault = CHOICES[choose("fault", fault, CHOICES)] if isinstance(fault, str) else fault
         self.point = target.point(at)
-        if not self.fault.applies_at(self.point.name):
-            where = ", ".join(self.fault.points)
+        self.unharmed: Sequence[History] = ()
+        """The runs that this one is compared with. `run` makes them if they are not here yet."""
+        if not self.fault.applies_at(self.point):
+            where = ", ".join(each.name for each in target.points if self.fault.applies_at(each))
             raise UsageError(f"{self.fault.name} does not apply at {at}. Aim it at one of: {where}")
 
-    async def run(
-        self,
-        stage: Stage,
-        on_entry: Callable[[Entry], None] = lambda entry: None,
-        unharmed: Unharmed | None = None,
-    ) -> Outcome:
-        """Runs the experiment and judges it.
+    async def run(self, stage: Stage, on_entry: OnEntry = lambda entry: None) -> Outcome:
+        if self.fault is NO_FAULT:
+            history = self.unharmed[0] if self.unharmed else await self._trial(stage, on_entry)
+            return judge(self._blank(stage).model_copy(update=_facts(history)))
+        if reason := self.why_unavailable(stage):
+            return self._not_run(stage, FaultMissed(text=reason, unsupported=True))
+        self.unharmed = self.unharmed or await self.run_unharmed(stage, on_entry)
+        if problem_of(self.unharmed):
+            return judge(self._blank(stage), self.unharmed)
+        if not self.has_a_victim():
+            reason = f"with no fault there is no worker to hit {self.point.summary}"
+            return self._not_run(stage, FaultMissed(text=reason, unsupported=True))
+        history = await self._trial(stage, on_entry)
+        if rests_on_time(history, self.unharmed):
+            again = await self._trial(stage, on_entry)
+            history = history.model_copy(update={"repeat": again.timeline})
+        return judge(history, self.unharmed)
 
-        `unharmed` is the result of a run with no fault. If it is not given and the verdict depends
-        on it, that run is made too.
-        """
-        timeline, snapshot, logs = Timeline(on_entry), Snapshot(), dict[str, str]()
-        with _recording_errors(timeline):
-            self.target.check_supported(self.fault, stage.cluster)
-            if not unharmed and self.target.unharmed_first and not isinstance(self.fault, NoFault):
-                unharmed = await self._run_unharmed(stage, timeline)
-                timeline = Timeline(on_entry)
-        supported = not timeline.last("missed", "aborted")
-        if supported and not (unharmed and unharmed.problem):
-            with _recording_errors(timeline):
-                snapshot, logs = await self._run_trial(stage, timeline, unharmed)
-        entries = timeline.entries
-        # Entries after `finished` come from the testbed's own clean-up, so they are not evidence.
-        end = next((i + 1 for i, e in enumerate(entries) if e.kind == "finished"), len(entries))
-        seen = {"logs": logs, "resource": snapshot.resource, "pods": snapshot.pods}
-        recording = self._recording(stage, entries[:end]).model_copy(update=seen)
-        if not unharmed and self._needs_baseline(judge(recording)):
-            unharmed = await self._run_unharmed(stage, timeline)
-        return judge(recording.model_copy(update={"unharmed": unharmed}))
+    async def run_unharmed(
+        self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, overlap: bool = True
+    ) -> Sequence[History]:
+        """Returns two runs with no fault. They are made once on a cluster, unless they fail."""
+        target, known = self.target, _unharmed.setdefault(stage.cluster, {})
+        runs = known.setdefault((target.workload_key(self.point), stage.scale), _UnharmedRuns())
+        async with runs.lock:
+            if runs.histories:
+                return runs.histories
+            one = Experiment(target, NO_FAULT, self.point.name)
+            first = one._trial(stage, on_entry, probed=not target.shows_its_calls)
+            if overlap and not target.one_at_a_time:
+                histories = await together(first, one._trial(stage))
+            else:
+                histories = [await first]
+                if not problem_of(histories):
+                    histories.append(await one._trial(stage))
+            if not problem_of(histories):
+                runs.histories = histories
+            return histories
 
-    def unharmed(self) -> "Experiment":
-        """Returns the experiment with no fault that this one is compared with."""
-        return Experiment(self.target, NoFault(), self.target.unharmed_point(self.point))
+    def why_unavailable(self, stage: Stage) -> str:
+        try:
+            self.fault.check_available(self.target.lacks(stage.cluster))
+        except Unsupported as error:
+            return str(error)
+        return ""
+
+    def has_a_victim(self) -> bool:
+        """Returns whether the unharmed runs had something to hit at the point."""
+        usual = usual_steps(self.point.step, self.unharmed)
+        if self.point.call or not self.target.has_workers:
+            return True
+        if not self.point.before:
+            return bool(usual) and all(step.busy for step in usual)
+        at_rest = [latest(step.earlier, Settled) for step in usual]
+        return bool(usual) and all(settled and settled.workers for settled in at_rest)
 
     def abandoned(self, stage: Stage, why: str) -> Outcome:
         """Returns an inconclusive outcome, for the report of an experiment that did not finish."""
-        entry = Entry(t=0, lane="fault", kind="aborted", text=why)
-        return judge(self._recording(stage, [entry]))
+        return self._not_run(stage, Entry(lane="fault", kind="aborted", text=why))
 
-    def _needs_baseline(self, outcome: Outcome) -> bool:
-        """Returns whether the verdict depends on how the operator behaves with no fault.
+    def _not_run(self, stage: Stage, reason: Entry) -> Outcome:
+        return judge(self._blank(stage).model_copy(update={"timeline": (reason,)}))
 
-        A clean recovery does not, since it shows that the operator can finish. Nor does a wedge of
-        a preset, since the presets are known to finish.
-        """
-        if isinstance(self.fault, NoFault):
-            return False
-        ready = outcome.entries("ready")
-        return (
-            outcome.verdict == "stuck"
-            or (outcome.verdict == "wedged" and not self.target.preset)
-            or bool(outcome.entries("unworked"))
-            or bool(outcome.entries("exited") and outcome.verdict == "unsafe" and not ready)
-            or any(last.leftovers for last in select(outcome.recording.timeline, Finished))
+    async def _trial(
+        self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, probed: bool = False
+    ) -> History:
+        timers, blank = self.target.timers.scaled(stage.scale), self._blank(stage)
+        trial = Trial(
+            stage, Timeline(on_entry), self.fault, self.point, timers, blank, self.unharmed, probed
         )
+        history = None
+        with _recording_errors(trial.timeline):
+            spare = stage.cluster.spare_node() if "node" in self.fault.needs else nullcontext()
+            async with spare as node, self.target.deploy(trial) as operator:
+                with _recording_errors(trial.timeline):
+                    history = await TrialRun(trial, operator).run(node)
+                logs = await operator.sandbox.logs() if history is None else history.logs
+                history = (history or trial.history()).model_copy(update={"logs": logs})
+        history = history or trial.history()
+        return history.model_copy(update={"notice_seconds": self._time_to_notice(history, stage)})
 
-    async def _run_unharmed(self, stage: Stage, timeline: Timeline) -> Unharmed:
-        timeline.note("fault", "comparing", "running it with no fault, to compare")
-        return as_baseline(await self.unharmed().run(stage))
-
-    async def _run_trial(
-        self, stage: Stage, timeline: Timeline, unharmed: Unharmed | None
-    ) -> tuple[Snapshot, dict[str, str]]:
-        """Returns the final snapshot and the pods' logs."""
-        async with AsyncExitStack() as stack:
-            node = None
-            if self.fault.needs_node:
-                node = await stack.enter_async_context(stage.cluster.spare_node())
-            trial = Trial(stage, timeline, self.fault, self.point, node, unharmed)
-            operator = await stack.enter_async_context(self.target.deploy(trial))
-            timers, snapshot = self.target.timers.scaled(stage.scale), Snapshot()
-            with _recording_errors(timeline):
-                snapshot = await Steps(
-                    trial, operator, timers, self._bound(timers), self.seed
-                ).run()
-            return snapshot, await operator.logs()
-
-    def _bound(self, timers: Timers) -> float:
-        """Returns the seconds within which the operator must react to the fault."""
-        if self.fault.harmless:
-            return timers.recovery
-        if isinstance(self.fault, ControllerKill):
-            return timers.bound + 2 * timers.lease_duration
-        # The extra time is capped at the budget, because a run that takes longer has failed anyway.
-        if extra := self.target.extra_bound(self.point):
-            return timers.bound + min(extra, self.notice_budget or extra)
-        if isinstance(self.fault, Hang) and timers.deadline:
-            return timers.deadline + timers.bound / 2
-        return timers.bound
-
-    def _time_to_notice(self, entries: list[Entry], scale: float) -> float | None:
-        first = first_since_fault(entries)
-        end = first.get("failed") or first.get("overdue")
-        if not end or isinstance(self.fault, NoFault):
+    def _time_to_notice(self, history: History, stage: Stage) -> float | None:
+        if not (step := history.harmed_step):
             return None
-        took = end.t - first["injected"].t
-        seconds = self.target.time_to_notice(
-            self.fault, self.point, scale, first.get("failed"), took
-        )
+        noticed, injected = first_notice(step, self.unharmed), step.first("injected")
+        if not (injected and (end := noticed or step.first("overdue"))):
+            return None
+        took = end.t - injected.t
+        seconds = self.target.time_to_notice(self.fault, self.point, stage.scale, noticed, took)
         return None if seconds is None else round(min(seconds, LONGEST_RUN), 3)
 
     def _replay(self, stage: Stage) -> str:
@@ -162,25 +172,31 @@ class Experiment:
                     words.append(f"--helper-image {shlex.quote(image)}")
         return " ".join(words)
 
-    def _recording(self, stage: Stage, entries: list[Entry]) -> Recording:
+    def _blank(self, stage: Stage) -> History:
         target, cluster = self.target, stage.cluster
-        return Recording(
+        return History(
             target=target.name,
-            policy=target.policy,
+            policy=target.label,
             fault=self.fault.name,
+            harm=self.fault.harm,
             at=self.point.name,
             seed=self.seed,
             cluster=cluster.name,
             stand_ins=cluster.stand_ins,
             timers=target.timers_in_force(self.fault, stage.scale),
-            bound=self._bound(target.timers.scaled(stage.scale)),
+            bound=target.bound(self.fault, self.point, stage.scale, self.notice_budget),
+            allow=target.allow,
+            mask=target.mask,
             not_checked=target.not_checked,
-            notice_seconds=self._time_to_notice(entries, stage.scale),
             notice_budget=min(self.notice_budget, LONGEST_RUN) if self.notice_budget else None,
             expected=self.expected,
             replay=self._replay(stage),
-            timeline=tuple(entries),
+            timeline=(),
         )
+
+
+def _facts(history: History) -> dict[str, object]:
+    return {name: getattr(history, name) for name in ("timeline", "logs", "resource", "pods")}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from midplan.kube import Json
-from midplan.testbed.external.file.objects import NAMESPACE
+from midplan.testbed.workload.objects import NAMESPACE
 
 IMAGE = "midplan.dev/command"
 """This image has no entry point, because each pod gives its own command."""

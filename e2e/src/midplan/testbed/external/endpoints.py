@@ -9,6 +9,7 @@ from midplan.base.errors import MidplanError
 from midplan.kube.resources import PODS
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.external.startup import OperatorPods
+from midplan.testbed.history.entries import MetricsSampled
 from midplan.testbed.stage import together
 from midplan.testbed.stage.pods import parse_metrics
 
@@ -29,7 +30,7 @@ class Endpoints:
 
         async def why_not() -> str:
             try:
-                await self.errors()
+                await self.sample()
             except MidplanError as error:
                 return f"the operator's metrics cannot be read: {error}"
             return ""
@@ -41,22 +42,25 @@ class Endpoints:
         self._pods.only_pod()
         await self._pods.wait(answer, why_not)
 
-    async def errors(self) -> float:
-        metrics = self._keys.metrics
-        assert metrics
-        text = await self._sandbox.cluster.fetch(self._pods.only_pod(), metrics.port, metrics.path)
-        # A labelled counter is absent until it is first used.
-        return _parsed(text, add).get(metrics.errors, 0.0)
-
-    async def longest_reconcile(self) -> float | None:
-        """Returns the age of the oldest reconcile in seconds, or None if no gauge reports it."""
-        metrics = self._keys.metrics
-        port, path = (metrics.port, metrics.path) if metrics else (None, "/metrics")
-        found = []
-        for text in await self._fetch(port, path):
+    async def sample(self) -> MetricsSampled | None:
+        """Reads the error counter and the age of the oldest reconcile, if either is served."""
+        metrics, errors = self._keys.metrics, 0.0
+        if metrics:
+            pod = self._pods.only_pod()
+            texts = [await self._sandbox.cluster.fetch(pod, metrics.port, metrics.path)]
+            # A labelled counter is absent until it is first used.
+            errors = _parsed(texts[0], add).get(metrics.errors, 0.0)
+        else:
+            texts = await self._fetch(None, "/metrics")
+        ages = []
+        for text in texts:
             with suppress(MidplanError):
-                found += [v for name, v in _parsed(text, max).items() if name.endswith(_LONGEST)]
-        return max(found, default=None)
+                ages += [v for name, v in _parsed(text, max).items() if name.endswith(_LONGEST)]
+        if not (metrics or ages):
+            return None
+        longest = round(max(ages)) if ages else None
+        text = f"{errors:g} errors counted" if metrics else f"longest running {longest}s"
+        return MetricsSampled(text=text, longest=longest, errors=errors)
 
     async def stack(self) -> str:
         dumps = await self._fetch(self._keys.pprof, "/debug/pprof/goroutine?debug=2")

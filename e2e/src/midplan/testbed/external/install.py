@@ -17,10 +17,10 @@ from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, NotFound, Object, Pod, Resource, Selection
 from midplan.kube.resources import NAMESPACES, PODS
 from midplan.testbed.external.file import TargetFile
-from midplan.testbed.external.file.objects import CRD, WORKLOADS, is_rolled_out, title
 from midplan.testbed.external.render import TIMEOUT, Rendered, helm_arguments, render
 from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.stage.pods import describe, restarts
+from midplan.testbed.workload.objects import CRD, WORKLOADS, is_rolled_out, title
 
 _CRASH_LOOP = 3
 """This many restarts count as a crash loop.

@@ -13,8 +13,8 @@ from midplan.cluster.tools import ToolFailed
 from midplan.kube import Json
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.keys import InstallStep
-from midplan.testbed.external.file.objects import CRD, parse_objects, read_objects
 from midplan.testbed.stage import Stage
+from midplan.testbed.workload.objects import CRD, parse_objects, read_objects
 
 TIMEOUT = 600.0
 """The limit on one run of `kubectl`, `helm` or the file's `prepare`."""

@@ -1,6 +1,6 @@
 """Another operator's sandbox. It creates the objects, classifies the pods, and cleans up."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from midplan.base.errors import MidplanError, UsageError
@@ -10,10 +10,14 @@ from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.namespaces import MANAGED_BY_LABEL
 from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
-from midplan.runtime import Change, Informer
+from midplan.runtime import Informer
 from midplan.testbed.external import commands
 from midplan.testbed.external.file import TargetFile
-from midplan.testbed.external.file.objects import (
+from midplan.testbed.external.file.signs import Pods, selects
+from midplan.testbed.external.install import Installation
+from midplan.testbed.external.shared import reserve_cluster
+from midplan.testbed.stage import Sandbox, Stage, running
+from midplan.testbed.workload.objects import (
     CRD,
     NAMESPACE,
     WORKLOADS,
@@ -22,10 +26,6 @@ from midplan.testbed.external.file.objects import (
     moved,
     title,
 )
-from midplan.testbed.external.file.signs import Pods, selects
-from midplan.testbed.external.install import Installation
-from midplan.testbed.external.shared import reserve_cluster
-from midplan.testbed.stage import Sandbox, Stage, running
 
 _TIDY_TIMEOUT = 10.0
 
@@ -39,20 +39,21 @@ class ExternalSandbox(Sandbox):
         super().__init__(stage, namespace)
         self.file, self.installation = file, installation
         self.finalizer_timeout = file.keys.bound
-        self.workers_namespace = self._filled(file.keys.workers.namespace) or namespace
+        self.workers_namespace = (
+            self._filled(getattr(file.keys.workers, "namespace", "")) or namespace
+        )
         others = {
             self.workers_namespace,
             self._filled(getattr(file.keys.operator, "namespace", "")),
         }
         if installation:
             others |= {Key.of(each).namespace for each in installation.objects}
-        self.informers = [self.pods] + [
+        self.informers += [
             Informer(self.kube, PODS, self.decode_pod, Selection(name))
             for name in others - {"", namespace}
         ]
         self._on_existing_cluster = isinstance(self.cluster, ExistingCluster)
         self._made: list[tuple[Resource, Key]] = []
-        self._resources: list[tuple[Resource, Key]] = []
 
     def decode_pod(self, raw: Json) -> Pod:
         """Puts the container that the file names first, since Cluster's methods use the first."""
@@ -74,16 +75,10 @@ class ExternalSandbox(Sandbox):
     def pod(self, key: Key) -> Pod | None:
         return next((pod for each in self.informers if (pod := each.get(key))), None)
 
-    def on_pod_change(self, handler: Callable[[Change[Pod]], None]) -> None:
-        for informer in self.informers:
-            informer.on_change(handler)
-
-    def workers(self) -> list[Pod]:
-        return [pod for pod in self.all_pods() if self.is_worker(pod)]
-
     def is_worker(self, pod: Pod) -> bool:
         there = pod.key.namespace == self.workers_namespace and pod.key.name != commands.NAME
-        return there and self._selects(self.file.keys.workers, pod)
+        workers = self.file.keys.workers
+        return bool(there and workers and self._selects(workers, pod))
 
     def operator_pods(self) -> list[Pod]:
         """Returns the operator's own pods.
@@ -142,16 +137,6 @@ class ExternalSandbox(Sandbox):
 
         await self.stage.eventually("the workloads in setup", ready, self.file.keys.wait, every=0.3)
 
-    async def create(self, key: str, resource: Resource, manifest: Json) -> Json:
-        """Creates an object for the operator to work on. `key` is its key in the target file."""
-        manifest = moved(manifest, self.namespace)
-        try:
-            created = await self.kube.create(resource, manifest)
-        except ApiError as error:
-            raise self._refusal(key, manifest, error) from None
-        self._resources.append((resource, Key.of(manifest)))
-        return created
-
     async def replace_pods(self, pods: list[Pod], within: float) -> None:
         """Deletes the pods with a grace period of one second, and waits until they are gone."""
 
@@ -162,11 +147,6 @@ class ExternalSandbox(Sandbox):
             self.allow_deletion(pod)
             await self.kube.delete(PODS, pod.key, grace=1)
         await self.stage.eventually("the pods to go", gone, within)
-
-    def allow_deletion(self, pod: Pod) -> None:
-        """Lets this pod be deleted on --context, whatever its namespace."""
-        if isinstance(self.cluster, ExistingCluster):
-            self.cluster.admit_pod(pod)
 
     async def tear_down(self) -> None:
         """Removes what the experiment made, since the next may need the same ports or the whole
@@ -196,9 +176,10 @@ class ExternalSandbox(Sandbox):
 
     def _may_disturb_workers(self) -> bool:
         """On --context, pods in someone else's namespace may be someone else's workers."""
-        if not isinstance(self.cluster, ExistingCluster):
+        workers = self.file.keys.workers
+        if not (workers and isinstance(self.cluster, ExistingCluster)):
             return True
-        told_apart = NAMESPACE in self.file.keys.workers.selector and not self.file.keys.namespace
+        told_apart = NAMESPACE in workers.selector and not self.file.keys.namespace
         return told_apart or self.cluster.made(self.workers_namespace)
 
     def _check_workers_are_ours(self) -> None:
@@ -223,7 +204,7 @@ class ExternalSandbox(Sandbox):
             else:
                 await self._apply(key, manifest)
         except ApiError as error:
-            raise self._refusal(key, manifest, error) from None
+            raise self.refusal(key, manifest, error) from None
 
     async def _apply_crd(self, key: str, crd: Json) -> None:
         if not self._on_existing_cluster:
@@ -254,14 +235,14 @@ class ExternalSandbox(Sandbox):
         """
 
         async def gone() -> bool:
-            return not any([await self.kube.find(*place) for place in self._resources])
+            return not any([await self.kube.find(*place) for place in self.created])
 
-        for place in self._resources:
+        for place in self.created:
             await self.kube.delete(*place)
         with suppress(MidplanError):
             await self.stage.eventually("its finalizers", gone, self.finalizer_timeout)
             return
-        for place in self._resources:
+        for place in self.created:
             with suppress(NotFound):
                 await self.kube.patch(*place, {"metadata": {"finalizers": None}})
 
@@ -281,7 +262,7 @@ class ExternalSandbox(Sandbox):
     def _mistake(self, key: str, manifest: Json, problem: str) -> UsageError:
         return self.file.document.error((key,), f"{title(manifest)} {problem}")
 
-    def _refusal(self, key: str, manifest: Json, error: ApiError) -> MidplanError:
+    def refusal(self, key: str, manifest: Json, error: ApiError) -> MidplanError:
         if not error.status:
             return error
         return self.file.document.error((key,), f"the cluster refused {title(manifest)}: {error}")

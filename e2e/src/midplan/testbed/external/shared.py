@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from midplan.chaos.faults import Fault
+from midplan.chaos.faults import Fault, Harm
 from midplan.cluster.interface import Cluster, Image
 from midplan.cluster.tools import ToolFailed
 from midplan.testbed.external import commands
@@ -155,11 +155,12 @@ def _claim(
     # Cluster-wide objects make a claim exclusive, because each experiment would bind the same name
     # to its own namespace.
     wide = any(each["kind"].startswith("Cluster") for each in [*file.manifests, *file.setup])
+    workers = file.keys.workers
     # A node fault sends every new pod in the workers' namespace to the node that it takes down.
-    steers_others = fault.needs_node and not file.keys.workers.have_own_namespace
+    steers_others = "node" in fault.needs and bool(workers and not workers.have_own_namespace)
     if not installation:
         return Claim(wide or steers_others or not file.keys.concurrent, definitions)
-    overlaps = file.keys.concurrent and fault.reaches != "controller" and not steers_others
+    overlaps = file.keys.concurrent and fault.harm is not Harm.RESTART and not steers_others
     # A new object() equals nothing else, so it gives the experiment the operator to itself.
     definitions[f"operator {id(installation)}"] = "shared" if overlaps else object()
     return Claim(wide, definitions | installation.definitions)

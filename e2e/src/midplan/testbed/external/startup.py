@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from midplan.base.documents import KeyPath
 from midplan.chaos.victim import Missed
 from midplan.cluster.discovery import APIResource, find_kind
 from midplan.cluster.interface import Unsupported
@@ -37,7 +38,7 @@ class OperatorPods:
         if self._file.starts_operator or self._file.keys.operator:
             self.at_start = await self.wait(self._started, self._why_not_started)
 
-    async def await_kind(self, key: str, wanted: Json) -> Resource:
+    async def await_kind(self, key: KeyPath, wanted: Json) -> Resource:
         """Waits until the cluster serves a manifest's kind.
 
         An operator may install its own CRD some time after it has started.
@@ -49,7 +50,7 @@ class OperatorPods:
             await self.raise_if_exited()
             found = await find_kind(self._sandbox.kube, wanted["apiVersion"], wanted["kind"])
             if not found and not self.at_start:
-                raise error((key,), f"{lack}. Is a CRD missing?")
+                raise error(key, f"{lack}. Is a CRD missing?")
             return found
 
         async def why_not() -> str:
@@ -58,7 +59,7 @@ class OperatorPods:
         found = await self.wait(served, why_not)
         if not found.namespaced:
             problem = "is cluster-scoped, and an experiment keeps to a namespace. Use another kind"
-            raise error((key,), f"{found.resource.kind} {problem}")
+            raise error(key, f"{found.resource.kind} {problem}")
         return found.resource
 
     async def wait(
@@ -99,6 +100,6 @@ class OperatorPods:
             return f"the operator is not ready: {await self.describe_one(pods)}"
         if keys.operator:
             return f"no pod matches the operator's selector {keys.operator.selector}"
-        if sandbox.all_pods():
+        if keys.workers and sandbox.all_pods():
             return f"every pod matches {keys.workers.selector}. Select the workers alone"
         return "the operator has no pod. Check its manifests"

@@ -1,4 +1,4 @@
-"""A target file as a Target: which faults can be aimed at it, and its timers."""
+"""A target file as a Target: its points, its timers, and what it gives faults to work with."""
 
 import shlex
 from collections.abc import AsyncIterator
@@ -6,20 +6,18 @@ from contextlib import asynccontextmanager
 from os import PathLike
 from pathlib import Path
 
-from midplan.chaos.faults import Fault, Hang
-from midplan.chaos.points import BUSY, IDLE, Point
+from midplan.chaos.faults import FAULTS, Fault, Need
 from midplan.cluster.existing import ExistingCluster
-from midplan.cluster.interface import Cluster, Unsupported
+from midplan.cluster.interface import Cluster
 from midplan.cluster.local.cluster import LocalCluster
-from midplan.testbed.experiment.target import Operator, Target, Trial
-from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.experiment.target import Target
 from midplan.testbed.external.file import TargetFile, read_target_file
 from midplan.testbed.external.file.keys import ALLOWANCES
+from midplan.testbed.external.file.steps import points_of
 from midplan.testbed.external.operator import ExternalOperator
 from midplan.testbed.external.sandbox import open_sandbox
-from midplan.testbed.verdict.advice import ADVICE
-
-_TIME_TO_ANSWER = 10.0
+from midplan.testbed.trial.operator import Operator, Trial
+from midplan.testbed.trial.timers import Timers
 
 
 def load_target(path: str | PathLike[str]) -> Target:
@@ -31,70 +29,64 @@ class External(Target):
     """The Target that a target file describes."""
 
     not_checked: tuple[str, ...] = (
-        "the call and the queue: they are inferred from worker pods, the resource and any metrics",
-        "that the worker was still inside its call: only the file's sign of busy shows it",
+        "the call and the queue: only worker pods, objects and any metrics are seen",
         "overlapping or repeated side effects, locks and lost state: they need midplan's witness",
         "the form of the resource's conditions",
     )
 
     def __init__(self, file: TargetFile) -> None:
         self._file, keys = file, file.keys
-        self.points = tuple(
-            point for point, key in [(BUSY, keys.busy), (IDLE, keys.trigger)] if key
-        )
-        self.default_point = self.points[0].name
-        self.one_at_a_time = not keys.concurrent
-        if not keys.hang:
-            self.not_checked += (f"{ADVICE['hang'].bug}: the file does not say how to hang",)
-        self.not_checked += tuple(
-            f"{ALLOWANCES[word]}: its file allows {word}" for word in keys.allow
-        )
-        self.also_passes = ("gave-up",) if "gave-up" in keys.allow else ()
-        self.name = self.policy = file.path.stem
+        self.name = self.label = file.name
         self.command = f"midplan run --target {shlex.quote(str(file.path))}"
+        self.points = tuple(points_of(keys, file.workload))
+        self.default_point, self.default_fault = self.points[0].name, file.default_fault
+        self.one_at_a_time, self.has_workers = not keys.concurrent, bool(keys.workers)
+        self.allow, self.mask = tuple(keys.allow), tuple(keys.mask)
+        if keys.workers and not keys.hang:
+            self.not_checked += (f"{FAULTS['hang'].bug}: the file does not say how to hang",)
+        self.not_checked += tuple(f"{ALLOWANCES[w]}: its file allows {w}" for w in keys.allow)
+        self.not_checked += tuple(f"the end state of {m}: its file masks that" for m in keys.mask)
         # midplan cannot shorten this operator's timers, so the file's bound is the whole bound.
         self.timers = Timers(
             bound=keys.bound,
             recovery=keys.wait,
-            nudge=Timers.nudge if keys.version == 1 else _TIME_TO_ANSWER,
+            cleanup=min(keys.bound, Timers.cleanup),
+            nudge=10,
+            stay_ready=2,
             keepalive_time=0,
-            deadline=0,
-            lease_duration=0,
         )
-        if keys.version > 1:
-            self.default_fault, self.unharmed_first, self.needs_our_images = "vanish", True, False
-            if self.name == "target":
-                self.name = self.policy = file.folder.name
-
-    def unharmed_point(self, point: Point) -> str:
-        return point.name
 
     def timers_in_force(self, fault: Fault, scale: float) -> dict[str, float]:
         return {"wait": self._file.keys.wait * scale}
 
-    def check_supported(self, fault: Fault, cluster: Cluster) -> None:
-        keys, name = self._file.keys, fault.name
-        if keys.command and not isinstance(cluster, LocalCluster):
-            problem = "runs only on the local cluster. Start the operator with manifests instead"
-            raise self._file.document.error(("command",), problem)
-        if fault.needs_runner:
-            raise Unsupported(f"{name} works only through midplan's own runner")
-        if isinstance(fault, Hang):
-            if not keys.hang:
-                raise Unsupported("hang needs the file's key hang, which says how to cause one")
-            if keys.hang.exec and isinstance(cluster, LocalCluster):
-                raise Unsupported("hang runs a command in the pod, which needs --cluster kind")
+    def lacks(self, cluster: Cluster) -> dict[Need, str]:
+        keys, local = self._file.keys, isinstance(cluster, LocalCluster)
+        lacks: dict[Need, str] = {
+            "runner": "works only through midplan's own runner",
+            "proxy": "needs the operator's API calls to go through midplan",
+        }
+        if not keys.workers:
+            lacks["worker"] = "needs a worker, and the file has no key workers"
+        if not keys.hang:
+            lacks["hang"] = "needs the file's key hang, which says how to cause one"
+        elif keys.hang.exec and local:
+            lacks["hang"] = "runs a command in the pod, which needs --cluster kind"
+        if not self._file.starts_operator:
+            lacks["operator"] = "would touch an operator that midplan did not start"
         if isinstance(cluster, ExistingCluster):
-            if fault.needs_node:
-                raise Unsupported(f"{name} would take down a node of your cluster. Use kind")
-            if fault.reaches and not cluster.helper_image:
-                raise Unsupported(f"the API cannot inject {name}. Add --helper-pods, or use kind")
-        if fault.reaches in ("controller", "network") and not self._file.starts_operator:
-            raise Unsupported(f"{name} would touch an operator that midplan did not start")
+            lacks["node"] = "would take down a node of your cluster. Use kind"
+            if not cluster.helper_image:
+                lacks["process"] = "cannot be injected by the API. Add --helper-pods, or use kind"
+        return lacks
 
     @asynccontextmanager
     async def deploy(self, trial: Trial) -> AsyncIterator[Operator]:
+        if self._file.keys.command and not isinstance(trial.stage.cluster, LocalCluster):
+            problem = "runs only on the local cluster. Start the operator with manifests instead"
+            raise self._file.document.error(("command",), problem)
         async with open_sandbox(trial.stage, self._file, trial.fault) as sandbox:
-            operator = ExternalOperator(sandbox, trial, self.timers)
-            async with operator.started():
-                yield operator
+            operator = ExternalOperator(sandbox, trial.timeline)
+            await operator.start()
+            yield operator
+            if self._file.starts_operator and trial.timeline.last("overdue"):
+                sandbox.finalizer_timeout = 1

@@ -7,12 +7,10 @@ from midplan.base.errors import MidplanError
 from midplan.chaos.witness import Visit
 from midplan.controller.manifests import LABELS, NAME
 from midplan.controller.terraform.prerequisites.backend import lock_in
-from midplan.controller.terraform.resource.status import RUNNER_LABEL, Terraform
+from midplan.controller.terraform.resource.status import Terraform
 from midplan.kube import Json, Pod
 from midplan.runtime import Change
-from midplan.testbed.reference.sandbox import ReferenceSandbox
-from midplan.testbed.stage.pods import Exits, note_pod
-from midplan.testbed.verdict.entries import (
+from midplan.testbed.history.entries import (
     CallFailed,
     CallSampled,
     Condition,
@@ -25,7 +23,9 @@ from midplan.testbed.verdict.entries import (
     StatusChanged,
     WitnessVisited,
 )
-from midplan.testbed.verdict.timeline import Timeline
+from midplan.testbed.history.timeline import Timeline
+from midplan.testbed.reference.sandbox import ReferenceSandbox
+from midplan.testbed.stage.pods import Exits
 
 _METRICS = {
     "longest": "workqueue_longest_running_processor_seconds",
@@ -38,7 +38,6 @@ _METRICS = {
 
 class Observer:
     def __init__(self, sandbox: ReferenceSandbox, name: str, timeline: Timeline) -> None:
-        self.nudge: str | None = None
         self._sandbox = sandbox
         self._name = name
         self._timeline = timeline
@@ -66,20 +65,14 @@ class Observer:
             )
         )
 
-    async def sample(self, controller: Pod) -> dict[str, float]:
-        """Records the controller's call and metrics.
-
-        It returns the metrics, or an empty dict if the controller did not answer.
-        """
+    async def sample(self, controller: Pod) -> None:
+        """Records the controller's call and metrics."""
         with suppress(MidplanError):  # A controller that was killed does not answer for a while.
-            workers = await self._sandbox.workers(controller)
-            self._worker(
-                next((w for w in workers if w["key"] == str(self._sandbox.key(self._name))), {})
-            )
+            key = str(self._sandbox.key(self._name))
+            calls = await self._sandbox.reconciles(controller)
+            self._worker(next((each for each in calls if each["key"] == key), {}))
             metrics = await self._sandbox.metrics(controller)
             self._metrics({short: metrics.get(name, 0) for short, name in _METRICS.items()})
-            return metrics
-        return {}
 
     def _worker(self, worker: Json) -> None:
         call, channel = worker.get("call"), worker.get("channel")
@@ -123,18 +116,10 @@ class Observer:
         failures = old.status.reconciliation_failures if old else 0
         if ready and status.reconciliation_failures > failures:
             self._timeline.add(CallFailed(text=ready.message, reason=ready.reason))
-        if self.nudge and status.last_handled_reconcile_at == self.nudge:
-            self._timeline.note("queue", "nudge-handled", "the nudge was acted on")
-            self.nudge = None
-        if tf.ready != bool(old and old.ready):
-            kind: Kind = "ready" if tf.ready else "not-ready"
-            self._timeline.note("conditions", kind, "Ready" if tf.ready else "no longer Ready")
 
     def _pod(self, change: Change[Pod]) -> None:
-        labels = pod.metadata.labels if (pod := change.new or change.old) else {}
-        if labels.get(RUNNER_LABEL) == self._name:
-            note_pod(self._timeline, change)
-        elif LABELS.items() <= labels.items():
+        pod = change.new or change.old
+        if pod and LABELS.items() <= pod.metadata.labels.items():
             self._exits.changed(change)
 
     def _lease(self, change: Change[Json]) -> None:

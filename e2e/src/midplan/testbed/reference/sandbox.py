@@ -29,10 +29,10 @@ from midplan.kube.resources import CONFIG_MAPS, DEPLOYMENTS, EVENTS, LEASES, SEC
 from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.image import controller_image
 from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running
 from midplan.testbed.stage.pods import describe, is_running, parse_metrics
+from midplan.testbed.trial.timers import Timers
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,9 @@ class ReferenceSandbox(Sandbox):
         """
         if "sourceRef" not in spec:
             await self.put(CONFIG_MAPS, name, data=files or self.witness.module(name))
+        await self.kube.create(TERRAFORMS, self.manifest(name, **spec))
+
+    def manifest(self, name: str, **spec: Any) -> Json:
         defaults = {
             "sourceRef": {"kind": "ConfigMap", "name": name},
             "interval": "1h",
@@ -85,8 +88,8 @@ class ReferenceSandbox(Sandbox):
             "approvePlan": "auto",
             "runnerTerminationGracePeriodSeconds": math.ceil(self.timers.grace_period),
         }
-        body = {"metadata": self.key(name)._asdict(), "spec": defaults | spec}
-        await self.kube.create(TERRAFORMS, body)
+        names = {"apiVersion": TERRAFORMS.api_version, "kind": TERRAFORMS.kind}
+        return names | {"metadata": self.key(name)._asdict(), "spec": defaults | spec}
 
     async def publish(
         self, name: str, files: Mapping[str, str | bytes], kind: str = "GitRepository"
@@ -164,6 +167,9 @@ class ReferenceSandbox(Sandbox):
     async def ready(self, name: str, within: float = 90.0) -> Terraform:
         return await self.until(name, lambda tf: tf.ready, within)
 
+    def is_worker(self, pod: Pod) -> bool:
+        return RUNNER_LABEL in pod.metadata.labels
+
     def runners(self, name: str) -> list[Pod]:
         return [pod for pod in self.pods.values() if pod.metadata.labels.get(RUNNER_LABEL) == name]
 
@@ -200,7 +206,8 @@ class ReferenceSandbox(Sandbox):
     async def metrics(self, pod: Pod) -> dict[str, float]:
         return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
 
-    async def workers(self, pod: Pod) -> list[Json]:
+    async def reconciles(self, pod: Pod) -> list[Json]:
+        """Returns what each busy worker of the controller's queue is doing."""
         return list(loads(await self.cluster.fetch(pod, HTTP_PORT, "/debug/workers"))["workers"])
 
     async def lock(self, name: str) -> Lock | None:
@@ -226,12 +233,15 @@ class ReferenceSandbox(Sandbox):
         deadline = time.monotonic() + self.timers.cleanup
         while True:
             final_check = time.monotonic() >= deadline
-            found = [leak for name in names for leak in await self._leaks(name)]
-            if (await self.metrics(await self.leader()))["midplan_runs_in_progress"]:
-                found.append("a slot")
+            found = await self.leaks_now(*names)
             if final_check or not found:
                 return found
             await asyncio.sleep(0.1 * self.stage.scale)
+
+    async def leaks_now(self, *names: str) -> list[str]:
+        found = [leak for name in names for leak in await self._leaks(name)]
+        in_progress = (await self.metrics(await self.leader()))["midplan_runs_in_progress"]
+        return [*found, "a slot"] if in_progress else found
 
     def _controller_pods(self) -> list[Pod]:
         return [pod for pod in self.pods.values() if LABELS.items() <= pod.metadata.labels.items()]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from midplan.base.durations import format_duration
-from midplan.testbed.verdict.advice import ADVICE
-from midplan.testbed.verdict.outcome import Outcome, Verdict
-from midplan.testbed.verdict.timeline import Recording
+from midplan.chaos.faults import FAULTS
+from midplan.testbed.check.finding import Verdict
+from midplan.testbed.history import History
+from midplan.testbed.verdict.outcome import Outcome
 
 # This matches terminal escapes, characters that XML forbids or UTF-8 cannot encode, and the
 # bidirectional controls that reorder a line.
@@ -26,16 +27,14 @@ class VerdictStyle:
 
 
 STYLES: dict[Verdict, VerdictStyle] = {
-    "survived": VerdictStyle("✓", "green", "The same run finished."),
-    "recovered": VerdictStyle(
-        "↻", "green", "The call failed in time, and a new pod reached Ready."
-    ),
+    "survived": VerdictStyle("✓", "green", "Every step ended, and no other worker was needed."),
+    "recovered": VerdictStyle("↻", "green", "It reacted in time, and another worker finished."),
     "late": VerdictStyle("…", "red", "It is not wedged, but it reacted only after the bound."),
     "gave-up": VerdictStyle("↓", "red", "It did not try again, and the resource says so."),
     "wedged": VerdictStyle(
         "✗", "red", "The call is still pending after the bound, and a nudge is lost."
     ),
-    "stuck": VerdictStyle("■", "red", "No call is seen to be pending, but Ready never came."),
+    "stuck": VerdictStyle("■", "red", "A step never ended, though no call is seen to be parked."),
     "unsafe": VerdictStyle("!", "red", "An invariant broke."),
     "inconclusive": VerdictStyle("?", "yellow", "The run proves nothing. It is never a pass."),
     "skipped": VerdictStyle("-", "default", "The fault cannot be made on this cluster or target."),
@@ -46,7 +45,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
-def title(run: Recording) -> str:
+def title(run: History) -> str:
     return f"{run.policy} + {run.fault} at {run.at}"
 
 
@@ -59,7 +58,7 @@ def seconds(value: float | None) -> str:
 
 def notice(outcome: Outcome) -> str:
     """Formats the time to notice under the operator's own timers. It is empty if unknown."""
-    if (value := outcome.recording.notice_seconds) is None:
+    if (value := outcome.history.notice_seconds) is None:
         return ""
     return seconds(value) if value < 100 else format_duration(round(value))
 
@@ -67,7 +66,7 @@ def notice(outcome: Outcome) -> str:
 def by_policy(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     rows: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
-        rows.setdefault(outcome.recording.policy, []).append(outcome)
+        rows.setdefault(outcome.history.policy, []).append(outcome)
     return rows
 
 
@@ -81,17 +80,17 @@ def gaps(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _gaps(row: Sequence[Outcome]) -> list[tuple[str, str]]:
-    asked = {each.recording.fault for each in row}
-    left_out = ", ".join(fault for fault in ADVICE if fault not in asked)
+    asked = {each.history.fault for each in row}
+    left_out = ", ".join(fault for fault in FAULTS if fault not in asked)
     skipped = (" ".join(each.why) for each in row if each.verdict == "skipped")
     return [
         *(("Not tested", why.removeprefix("Not tested: ")) for why in skipped),
         *([("Not asked for", left_out)] if left_out else []),
-        *(("Not checked", check) for each in row for check in each.recording.not_checked),
+        *(("Not checked", check) for each in row for check in each.history.not_checked),
     ]
 
 
-def timers(run: Recording) -> list[tuple[str, str]]:
+def timers(run: History) -> list[tuple[str, str]]:
     return [(name, f"{value:g}s") for name, value in [*run.timers.items(), ("bound", run.bound)]]
 
 
@@ -111,7 +110,7 @@ def grids(outcomes: Sequence[Outcome]) -> list[Grid]:
     """
     points: dict[str, dict[tuple[str, int], dict[str, int]]] = {}
     repeats: Counter[tuple[str, str, str]] = Counter()
-    for index, run in enumerate(outcome.recording for outcome in outcomes):
+    for index, run in enumerate(outcome.history for outcome in outcomes):
         repeats[cell := (run.at, run.fault, run.policy)] += 1
         points.setdefault(run.at, {}).setdefault((run.fault, repeats[cell]), {})[run.policy] = index
     found = []

@@ -15,7 +15,7 @@ def to_junit(
     suite = SubElement(root, "testsuite", name="midplan")
     notes = {policy: gaps(row) for policy, row in by_policy(outcomes).items()}
     for outcome in outcomes:
-        suite.append(_case(outcome, passes(outcome), notes[outcome.recording.policy]))
+        suite.append(_case(outcome, passes(outcome), notes[outcome.history.policy]))
     for element in (root, suite):
         element.attrib |= {
             "tests": str(len(outcomes)),
@@ -29,7 +29,7 @@ def to_junit(
 
 
 def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
-    run, zero = outcome.recording, injection_time(outcome.recording)
+    run, zero = outcome.history, injection_time(outcome.history)
     case = Element(
         "testcase", classname=run.target, name=title(run), time=f"{_duration(outcome):.3f}"
     )
@@ -49,4 +49,4 @@ def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
 
 
 def _duration(outcome: Outcome) -> float:
-    return max((entry.t for entry in outcome.recording.timeline), default=0.0)
+    return max((entry.t for entry in outcome.history.timeline), default=0.0)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Literal, TypeVar
 
-from midplan.testbed.verdict.entries import (
+from midplan.testbed.history import History
+from midplan.testbed.history.entries import (
     CallSampled,
     Entry,
     Kind,
@@ -16,7 +17,6 @@ from midplan.testbed.verdict.entries import (
     WitnessVisited,
     select,
 )
-from midplan.testbed.verdict.timeline import Recording
 
 Tone = Literal["plain", "busy", "good", "bad"]
 State = tuple[str, Tone] | None
@@ -45,12 +45,12 @@ class Row:
     tone: Tone = "plain"
 
 
-def lanes(run: Recording) -> dict[str, list[Row]]:
+def lanes(run: History) -> dict[str, list[Row]]:
     """Returns the rows of each lane, and leaves out those for which nothing was recorded."""
     entries = run.timeline
     found = {
         "Fault": [*_fault(entries)],
-        "Pod": [*_pods(entries)],
+        "Pod": [*_pods(entries), _marks(entries, "busy", "a worker got busy")],
         "Channel and calls": [
             Row("call", [_pending(bar) for bar in _sampled(entries, _call)]),
             Row("channel", _sampled(entries, _channel)),
@@ -65,8 +65,8 @@ def lanes(run: Recording) -> dict[str, list[Row]]:
         "Lock": [Row("state lock", _bars(select(entries, LockChanged), _lock, merge=False))],
         "Conditions": [
             Row("Ready", _bars(select(entries, StatusChanged), _ready)),
-            _marks(entries, "ready", "Ready", "good"),
-            _marks(entries, "not-ready", "no longer Ready", "bad"),
+            _marks(entries, "ready", "done", "good"),
+            _marks(entries, "not-ready", "no longer done", "bad"),
             _marks(entries, "gave-up", "gave up", "bad"),
         ],
         "Witness": [*_visits(entries)],
@@ -129,6 +129,8 @@ def _marks(entries: Entries, kind: Kind, label: str, tone: Tone = "plain") -> Ro
 
 
 def _fault(entries: Entries) -> Iterator[Row]:
+    for entry in _of(entries, "step")[1:]:
+        yield Row("", marks=[entry.t], label=entry.text)
     for entry in _of(entries, "injected")[:1]:
         yield _marks(entries, "injected", entry.text, "bad")
     yield _marks(entries, "missed", "the fault missed", "bad")
@@ -176,7 +178,8 @@ def _ready(entry: StatusChanged) -> State:
 def _longest_running(entries: Entries) -> Row:
     curve: list[tuple[float, float]] = []
     for entry in select(entries, MetricsSampled):
-        value = entry.longest
+        if (value := entry.longest) is None:
+            continue
         # The gauge drops to 0 at once when a reconcile ends, so the curve must not slope down.
         if curve and value < curve[-1][1]:
             drop = max(curve[-1][0], entry.t - value)

@@ -9,12 +9,12 @@ from importlib.resources import files
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from midplan.chaos.points import POINTS
+from midplan.testbed.history import History
 from midplan.testbed.report import common
 from midplan.testbed.report.common import grids
 from midplan.testbed.report.lanes import lanes
 from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
-from midplan.testbed.verdict.timeline import Recording
 
 _MAX_TICKS = 8
 
@@ -52,7 +52,7 @@ class Axis:
     bound: float | None
 
     @classmethod
-    def of(cls, run: Recording) -> "Axis":
+    def of(cls, run: History) -> "Axis":
         times = [entry.t for entry in run.timeline] or [0.0]
         first = {entry.kind: entry.t for entry in reversed(run.timeline)}
         bound = first["landed"] + run.bound if "landed" in first else None

@@ -1,21 +1,23 @@
-"""Saves and loads runs. Loading trusts only the recording, and judges it again."""
+"""Saves and loads runs. Loading trusts only the histories, and judges them again."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from midplan.base.documents import KeyPath, dotted
 from midplan.base.errors import UsageError
+from midplan.testbed.check.finding import Verdict
+from midplan.testbed.history import History
+from midplan.testbed.history.entries import LONGEST_RUN, Entry, Kind, Lane, class_of
 from midplan.testbed.report.common import printable
-from midplan.testbed.verdict.entries import LONGEST_RUN, Entry, Kind, Lane, class_of
+from midplan.testbed.verdict.advice import could_hide
 from midplan.testbed.verdict.judge import judge
-from midplan.testbed.verdict.outcome import Outcome
-from midplan.testbed.verdict.timeline import Recording
+from midplan.testbed.verdict.outcome import Outcome, Unharmed
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 64 << 20
 _FIX = "Give a file written by `midplan run --json` or `midplan matrix --json`"
 
@@ -35,19 +37,42 @@ class _SavedEntry(BaseModel):
     data: dict[str, Any] = Field(default_factory=dict)
 
 
-class _SavedTimeline(BaseModel):
+class _SavedRun(BaseModel):
     timeline: list[_SavedEntry]
+    repeat: list[_SavedEntry] = Field(default_factory=list)
+    compared_with: list[StrictInt] = Field(default_factory=list, max_length=10)
 
 
-def to_json(outcomes: Sequence[Outcome]) -> str:
-    cells = [outcome.to_json() for outcome in outcomes]
-    return json.dumps({"version": VERSION, "cells": cells}, indent=1) + "\n"
+class _EarlierJudgement(BaseModel):
+    verdict: Verdict
+    why: tuple[str, ...] = ()
+    detect_seconds: float | None = Field(None, allow_inf_nan=False)
+    recover_seconds: float | None = Field(None, allow_inf_nan=False)
+    unharmed: Unharmed | None = None
+
+
+def to_json(outcomes: Sequence[Outcome], *, alone: bool = False) -> str:
+    """Saves each unharmed history once. With `alone`, the one run's keys are the file's own."""
+    runs = {id(run): run for outcome in outcomes for run in outcome.compared_with}
+    places = {key: place for place, key in enumerate(runs)}
+    cells = [
+        outcome.to_json() | {"compared_with": [places[id(run)] for run in outcome.compared_with]}
+        for outcome in outcomes
+    ]
+    document = cells[0] if alone else {"version": VERSION, "cells": cells}
+    unharmed = [run.model_dump(mode="json") for run in runs.values()]
+    return json.dumps(document | {"unharmed_runs": unharmed}, indent=1) + "\n"
 
 
 def load(path: Path) -> list[Outcome]:
     """Reads one run or a matrix from a file of up to 64 MiB, or raises UsageError."""
     try:
-        return [judge(_recording(cell, where)) for where, cell in _cells(_read(path))]
+        document = _read(path)
+        cells, saved = _cells(document), document.get("unharmed_runs", [])
+        if not isinstance(saved, list):
+            raise _BadFile(("unharmed_runs",), "must be a list")
+        unharmed = [_history(run, ("unharmed_runs", i)) for i, run in enumerate(saved)]
+        return [_outcome(cell, where, unharmed) for where, cell in cells]
     except _BadFile as error:
         raise UsageError(printable(f"{str(path)[:300]}: {error}")) from None
 
@@ -86,25 +111,47 @@ def _cells(document: Any) -> list[tuple[KeyPath, Any]]:
 def _check_version(document: Any, where: KeyPath) -> None:
     if not isinstance(document, dict) or not document.keys() & {"timeline", "cells"}:
         raise _BadFile(where, "not a midplan recording")
-    if (version := document.get("version", VERSION)) != VERSION:
-        problem = f"its format is version {version!r:.40}, and this midplan reads version {VERSION}"
+    if (version := document.get("version", 1)) not in (1, VERSION):
+        problem = f"its format is version {version!r:.40}, and this midplan reads 1 and {VERSION}"
         raise _BadFile(where, problem, "Open it with the midplan that wrote it, or a later one")
 
 
-def _recording(cell: Any, where: KeyPath) -> Recording:
+def _outcome(cell: Any, where: KeyPath, unharmed: list[History]) -> Outcome:
+    history = _history(cell, where)
+    # Version 1 saved conclusions in place of the facts behind them, so its verdict has to stand.
+    if cell.get("version", 1) == 1 or cell.get("judged_earlier") is True:
+        earlier = _validate(_EarlierJudgement, cell, where)
+        hint = could_hide(history.fault)
+        if earlier.verdict == "skipped" and hint not in earlier.why:
+            earlier.why += (hint,)
+        return Outcome(history, **dict(earlier), judged_earlier=True)
+    places = _validate(_SavedRun, cell, where).compared_with
+    if not all(0 <= place < len(unharmed) for place in places):
+        raise _BadFile((*where, "compared_with"), "names a run that unharmed_runs lacks")
+    return judge(history, [unharmed[place] for place in places])
+
+
+def _history(cell: Any, where: KeyPath) -> History:
     _check_version(cell, where)
-    in_memory_only: dict[str, Any] = {"timeline": (), "logs": {}, "resource": None, "pods": ()}
-    run = _validate(Recording, cell | in_memory_only, where)
+    replaced: dict[str, Any] = {"version": VERSION, "timeline": (), "repeat": ()}
+    in_memory_only: dict[str, Any] = {"logs": {}, "resource": None, "pods": ()}
+    run = _validate(History, cell | replaced | in_memory_only, where)
     if not 0 <= run.bound <= LONGEST_RUN:
         raise _BadFile((*where, "bound"), f"{run.bound:g} is not a plausible number of seconds")
+    saved = _validate(_SavedRun, cell, where)
+    timeline = _entries(saved.timeline, (*where, "timeline"))
+    repeat = _entries(saved.repeat, (*where, "repeat"))
+    return run.model_copy(update={"timeline": timeline, "repeat": repeat})
+
+
+def _entries(timeline: list[_SavedEntry], where: KeyPath) -> tuple[Entry, ...]:
     entries: list[Entry] = []
-    for index, saved in enumerate(_validate(_SavedTimeline, cell, where).timeline):
-        here = (*where, "timeline", index)
+    for index, saved in enumerate(timeline):
         if not (entries[-1].t if entries else 0) <= saved.t <= LONGEST_RUN:
-            raise _BadFile((*here, "t"), f"{saved.t:g} is out of order or out of range")
+            raise _BadFile((*where, index, "t"), f"{saved.t:g} is out of order or out of range")
         fields = saved.data | saved.model_dump(exclude={"data"})
-        entries.append(_validate(class_of(saved.kind), fields, (*here, "data")))
-    return run.model_copy(update={"timeline": tuple(entries)})
+        entries.append(_validate(class_of(saved.kind), fields, (*where, index, "data")))
+    return tuple(entries)
 
 
 def _validate(model: type[M], value: Any, where: KeyPath) -> M:

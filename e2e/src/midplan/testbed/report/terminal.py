@@ -33,7 +33,7 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
     reasons: dict[str, list[str]] = {}
     for each in failed:
         reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *_advice(each)])
-        reasons.setdefault(reason, []).append(common.title(each.recording))
+        reasons.setdefault(reason, []).append(common.title(each.history))
     count = (
         f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
         f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
@@ -44,7 +44,7 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
 
 def run_details(outcome: Outcome) -> RenderableType:
     """Describes one run: its key entries, its verdict, and the command that replays it."""
-    run, zero = outcome.recording, injection_time(outcome.recording)
+    run, zero = outcome.history, injection_time(outcome.history)
     steps = Table.grid(
         Column(justify="right", no_wrap=True),
         Column(style="dim", no_wrap=True),

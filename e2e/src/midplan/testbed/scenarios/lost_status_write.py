@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 from midplan.base.durations import format_duration
 from midplan.chaos.api_proxy import ApiFault, Injection, api_proxy
 from midplan.controller.terraform.resource.status import Terraform
-from midplan.testbed.experiment.timers import Timers
 from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.scenarios import ScenarioResult
 from midplan.testbed.stage import Stage, together
+from midplan.testbed.trial.timers import Timers
 
 TIMEOUT = 3.0
 

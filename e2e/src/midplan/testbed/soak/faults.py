@@ -8,7 +8,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from midplan.chaos.faults import Fault, NodeLoss, Partition
+from midplan.chaos.api_proxy import ApiFault
+from midplan.chaos.faults import FAULTS, Fault
+from midplan.chaos.faults.api import ApiFailure
+from midplan.chaos.faults.silences import NodeLoss, Partition
 from midplan.chaos.victim import Missed, Victim
 from midplan.chaos.witness import Gate
 from midplan.cluster.interface import SPARE, SpareNode
@@ -34,11 +37,10 @@ API_FAULTS = {
 CONTROLLER_FAULT = "controller-kill"
 
 
-class NodeDeletion(Fault):
+class NodeDeletion(NodeLoss):
     """The Node is deleted while its runner, cut off from the controller, goes on working."""
 
     name = "node-deletion"
-    silent = lasting = needs_node = True
 
     async def inject(self, victim: Victim) -> AsyncIterator[str]:
         assert victim.node
@@ -49,6 +51,9 @@ class NodeDeletion(Fault):
 
 
 NODE_FAULTS = {fault.name: fault for fault in (NodeLoss(), NodeDeletion())}
+EVERY_FAULT: dict[str, Fault] = (
+    FAULTS | NODE_FAULTS | {name: ApiFailure(ApiFault(name)) for name in API_FAULTS}
+)
 
 
 @asynccontextmanager

@@ -10,18 +10,19 @@ from dataclasses import replace
 
 from midplan.base.errors import MidplanError
 from midplan.chaos import api_proxy
-from midplan.chaos.faults import FAULTS, Fault
 from midplan.chaos.points import POINTS
 from midplan.chaos.victim import Missed, Victim
 from midplan.chaos.witness import Gate
 from midplan.cluster.interface import SpareNode
 from midplan.kube import Pod
+from midplan.testbed.check.exits import controller_stays_up
+from midplan.testbed.check.terraform import INVARIANTS
+from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.reference.observer import Observer
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.soak.faults import (
-    API_FAULTS,
     CONTROLLER_FAULT,
-    NODE_FAULTS,
+    EVERY_FAULT,
     NODE_GAP,
     RATE,
     Step,
@@ -30,8 +31,6 @@ from midplan.testbed.soak.faults import (
 )
 from midplan.testbed.soak.result import SPARE_DESCRIPTORS, Footprint, SoakResult
 from midplan.testbed.stage import Stage, WaitTimeout, running
-from midplan.testbed.verdict.invariants import controller_stays_up, violations
-from midplan.testbed.verdict.timeline import Timeline
 
 BUSY_RUNNERS = 3
 """This many runners are kept busy at the default rate, so that there is always one to hit."""
@@ -127,19 +126,21 @@ class _Soak:
         sandbox, names = self._sandbox, self.names
 
         async def recovered() -> bool:
-            return not self._not_ready() and not await sandbox.workers(await sandbox.leader())
+            return not self._not_ready() and not await sandbox.reconciles(await sandbox.leader())
 
         with suppress(WaitTimeout):
             await sandbox.stage.eventually("the objects to recover", recovered, RECOVERY_TIMEOUT)
         await asyncio.sleep(STAY_READY * sandbox.stage.scale)
-        not_ready, workers = self._not_ready(), await sandbox.workers(await sandbox.leader())
+        not_ready, workers = self._not_ready(), await sandbox.reconciles(await sandbox.leader())
         broken = [
-            f"{name}: {violation}"
+            f"{name}: {invariant.__name__}: {violation}"
             for name, timeline in self._timelines.items()
-            for violation in violations(timeline.entries)
+            for invariant in INVARIANTS
+            for violation in invariant(timeline.entries)
         ]
         # All the timelines show the same controller, so one of them is enough.
-        broken += controller_stays_up(self._timelines[names[0]].entries, self._controller_kills)
+        exits = controller_stays_up(self._timelines[names[0]].entries, self._controller_kills)
+        broken += [f"controller_stays_up: {text}" for text in exits]
         if not not_ready:
             broken += [f"leaked {leak}" for leak in await sandbox.leaks(*names)]
         wedged = [
@@ -213,29 +214,19 @@ class _Soak:
         ]
 
     async def _inject(self, step: Step) -> None:
+        fault = EVERY_FAULT[step.fault]
         try:
-            if step.fault in API_FAULTS:
-                await self._inject_api_fault(step)
-            elif step.fault in NODE_FAULTS:
+            if "node" in fault.needs:
                 await self._inject_node_fault(step)
+            elif "worker" in fault.needs:
+                pods = await self._sandbox.stage.eventually("a pod to hit", self._live_runners, 20)
+                await self._inject_into(step, pods[step.pick % len(pods)])
             else:
-                await self._inject_pod_fault(step)
+                await self._inject_into(step, await self._sandbox.leader())
         except MidplanError:  # A fault misses if, for example, its runner finished just before.
             self._missed += 1
         else:
             self._landed[step.fault] += 1
-
-    async def _inject_pod_fault(self, step: Step) -> None:
-        sandbox, fault = self._sandbox, FAULTS[step.fault]
-
-        async def find() -> list[Pod]:
-            if step.fault == CONTROLLER_FAULT:
-                return [await sandbox.leader()]
-            return self._live_runners()
-
-        pods = await sandbox.stage.eventually("a pod to hit", find, 20)
-        pod = pods[step.pick % len(pods)]
-        await self._inject_into(fault, pod, None, self._seed)
 
     async def _inject_node_fault(self, step: Step) -> None:
         """Runs node faults one at a time, because kind has one spare node.
@@ -254,41 +245,27 @@ class _Soak:
                 idle = await sandbox.stage.eventually("an idle object", self._idle)
                 name = self._on_spare_node = idle[0]
                 async with held_on(sandbox, node, name, gate):
-                    await self._inject_into(
-                        NODE_FAULTS[step.fault], await sandbox.runner(name), node, step.pick
-                    )
+                    await self._inject_into(step, await sandbox.runner(name), node)
                 # The pause gives a node that came back time to report on its pods.
                 await asyncio.sleep(sandbox.timers.fault_duration)
         finally:
             self._on_spare_node = None
             self._node_lock.release()
 
-    async def _inject_into(self, fault: Fault, pod: Pod, node: SpareNode | None, seed: int) -> None:
-        sandbox = self._sandbox
+    async def _inject_into(self, step: Step, pod: Pod, node: SpareNode | None = None) -> None:
+        sandbox, fault = self._sandbox, EVERY_FAULT[step.fault]
         self._victims.add(pod.uid)
         victim = Victim(
             sandbox.cluster,
             POINTS["plan"],
             pod,
             sandbox.leader,
-            lambda: None,
-            node,
             sandbox.timers.keepalive_time,
             sandbox.stage.scale,
-            seed,
+            step.pick,
+            node,
+            self._proxy,
         )
         async with asynccontextmanager(fault.inject)(victim):
             if fault.lasting:
                 await asyncio.sleep(2 * sandbox.timers.fault_duration)
-
-    async def _inject_api_fault(self, step: Step) -> None:
-        fault = api_proxy.ApiFault(step.fault)
-        writes_only = "commit" in step.fault
-        injection = self._proxy.inject(
-            fault, lambda call: call.method != "GET" or not writes_only, 1 + step.pick % 3
-        )
-        await asyncio.sleep(3 * self._sandbox.stage.scale)
-        injection.clear()
-        await injection.commit()
-        if not injection.hits:
-            raise Missed("no call met the fault")

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from midplan.base.errors import MidplanError
+from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.interface import Cluster, Unsupported
 from midplan.cluster.namespaces import MANAGED_BY_LABEL, new_namespace
 from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, Object, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS
-from midplan.runtime import Informer
+from midplan.runtime import Change, Informer
 from midplan.testbed.stage.diagnostics import Diagnostics
-from midplan.testbed.stage.pods import read_log
+from midplan.testbed.stage.pods import describe, read_log
+from midplan.testbed.workload.objects import moved
 
 T = TypeVar("T")
 
@@ -99,6 +101,10 @@ class Sandbox:
         self.cluster, self.kube = stage.cluster, stage.cluster.kube
         self.here = Selection(namespace)
         self.pods = Informer(self.kube, PODS, self.decode_pod, self.here)
+        self.informers = [self.pods]
+        self.workers_namespace = namespace
+        self.created: list[tuple[Resource, Key]] = []
+        """The objects that the operator was given to work on."""
 
     def key(self, name: str) -> Key:
         return Key(self.namespace, name)
@@ -108,6 +114,30 @@ class Sandbox:
 
     def all_pods(self) -> list[Pod]:
         return self.pods.values()
+
+    def is_worker(self, pod: Pod) -> bool:
+        return False
+
+    def workers(self) -> list[Pod]:
+        return [pod for pod in self.all_pods() if self.is_worker(pod)]
+
+    def on_pod_change(self, handler: Callable[[Change[Pod]], None]) -> None:
+        for informer in self.informers:
+            informer.on_change(handler)
+
+    def allow_deletion(self, pod: Pod) -> None:
+        """Lets this pod be deleted on --context, whatever its namespace."""
+        if isinstance(self.cluster, ExistingCluster):
+            self.cluster.admit_pod(pod)
+
+    async def create_work(self, resource: Resource, manifest: Json) -> Json:
+        created = await self.kube.create(resource, moved(manifest, self.namespace))
+        self.created.append((resource, Key.of(created)))
+        return created
+
+    async def describe(self) -> str:
+        """Describes the pods, starting with the operator's own."""
+        return await describe(self.cluster, sorted(self.all_pods(), key=self.is_worker))
 
     async def raw_pods(self) -> tuple[Json, ...]:
         """Returns the pods of `all_pods` with every field, as the API server has them now."""

@@ -6,7 +6,7 @@ Logs are followed as they are written, because a runner pod's log is deleted wit
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,11 +14,10 @@ from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster
 from midplan.kube import Pod, Selection
 from midplan.kube.resources import EVENTS, PODS
-from midplan.kube.transport import Request
 from midplan.runtime import Change, Informer
+from midplan.testbed.stage.pods import follow_log
 
 _KEPT_BYTES = 2**20
-_LONGEST_SILENCE = 3600.0
 
 
 @dataclass
@@ -76,11 +75,9 @@ class Diagnostics:
             (folder / f"kubelet-{node}.log").write_text(text, encoding="utf-8")
 
     async def _follow(self, pod: Pod, container: str, log: bytearray) -> None:
-        query = {"container": container, "follow": "true"}
-        request = Request("GET", PODS.path(*pod.key, "log"), query, accept="*/*")
         with suppress(MidplanError):  # The pod's node may be lost, or the pod may be gone already.
-            async with self._kube.transport.open(request, _LONGEST_SILENCE) as response:
-                async for chunk in response.content.iter_any():
+            async with aclosing(follow_log(self._kube, pod, container)) as chunks:
+                async for chunk in chunks:
                     log += chunk
                     del log[:-_KEPT_BYTES]
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
 from operator import add
 
@@ -11,14 +11,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster
-from midplan.kube import Pod, Selection
+from midplan.kube import Client, Pod, Selection
+from midplan.kube.models import ContainerState
 from midplan.kube.resources import PODS
+from midplan.kube.transport import Request
 from midplan.runtime import Change
-from midplan.testbed.verdict.entries import PodChanged
-from midplan.testbed.verdict.timeline import Timeline
+from midplan.testbed.history.timeline import Timeline
 
 _LOG_LINES, _LONGEST_LINE = 15, 2000
 _LOG_TIMEOUT = 10.0
+_LONGEST_SILENCE = 3600.0
 _MAX_PODS = 4
 _NO_LOG = "unable to retrieve container logs"
 """A kubelet sends this text, with 200 OK, once it has removed the container."""
@@ -60,11 +62,22 @@ def is_running(pod: Pod) -> bool:
     return any(status.state.running for status in pod.status.container_statuses)
 
 
-def note_pod(timeline: Timeline, change: Change[Pod]) -> None:
-    pod = change.new or change.old
-    if pod and (now := _short_state(change.new)) != (change.old and _short_state(change.old)):
-        name = pod.metadata.name
-        timeline.add(PodChanged(text=f"{name} {now}", uid=pod.uid, name=name, state=now))
+def run_of(pod: Pod) -> str:
+    """Returns an ID for one run of the pod's first container. A restart begins another run."""
+    count = next((status.restart_count for status in pod.status.container_statuses), 0)
+    return f"{pod.uid}/{count}" if count else pod.uid
+
+
+def short_state(pod: Pod | None) -> str:
+    """Returns the state of the pod's first container, in a word or two."""
+    if pod is None:
+        return "gone"
+    first = next((status.state for status in pod.status.container_statuses), ContainerState())
+    if first.terminated:
+        return f"exited {first.terminated.exit_code}"
+    if pod.deleting:
+        return "terminating"
+    return "running" if first.running else "failed" if pod.status.phase == "Failed" else "pending"
 
 
 def state(pod: Pod) -> str:
@@ -96,6 +109,20 @@ async def read_log(
                 log = await cluster.logs(pod)
             return None if log.startswith(_NO_LOG) else log
     return None
+
+
+async def follow_log(
+    kube: Client, pod: Pod, container: str = "", *, skip: int = 0
+) -> AsyncGenerator[bytes, None]:
+    """Yields a container's log as it is written, less its first `skip` bytes, until it ends."""
+    query = {"container": container or pod.status.container_statuses[0].name, "follow": "true"}
+    request = Request("GET", PODS.path(*pod.key, "log"), query, accept="*/*")
+    async with kube.transport.open(request, _LONGEST_SILENCE) as response:
+        async for chunk in response.content.iter_any():
+            if chunk.startswith(_NO_LOG.encode()):
+                raise MidplanError(f"the log of {pod.key} has been removed")
+            yield chunk[skip:]
+            skip = max(skip - len(chunk), 0)
 
 
 async def describe(cluster: Cluster, pods: Iterable[Pod]) -> str:
@@ -168,14 +195,6 @@ def parse_metrics(
             if controller is None or sample.labels.get("controller", controller) == controller:
                 totals[sample.name] = combine(totals[sample.name], sample.value)
     return dict(totals)
-
-
-def _short_state(pod: Pod | None) -> str:
-    if pod is None:
-        return "gone"
-    if ended := next((c.state.terminated for c in pod.status.container_statuses), None):
-        return f"exited {ended.exit_code}"
-    return "terminating" if pod.deleting else pod.status.phase.lower()
 
 
 def _exits(pod: Pod) -> int:

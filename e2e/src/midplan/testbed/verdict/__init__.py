@@ -1,1 +1,1 @@
-"""This package defines what an experiment records, and judges it. It needs no cluster."""
+"""Turns the checkers' findings into a verdict, with its reasons and advice. It needs no cluster."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from midplan.testbed.verdict.entries import (
+from midplan.testbed.history import History
+from midplan.testbed.history.entries import (
     CallSampled,
     Entry,
     Kind,
@@ -10,28 +11,27 @@ from midplan.testbed.verdict.entries import (
     PodChanged,
     select,
 )
-from midplan.testbed.verdict.timeline import Recording, since_fault
 
 _ONCE: tuple[Kind, ...] = ("landed", "failed", "requeued", "overdue", "nudged", "nudge-handled")
 _ALWAYS: tuple[Kind, ...] = (
-    *("injected", "missed", "aborted", "ended", "ready", "not-ready", "lock", "exited", "unworked"),
-    *("triggered", "resumed", "gave-up", "tried-again", "probed", "sibling", "approved"),
+    *("step", "injected", "missed", "aborted", "ended", "ready", "not-ready", "lock", "exited"),
+    *("triggered", "busy", "gave-up", "tried-again", "sibling", "approved", "restarted"),
+    *("unworked", "resumed", "probed"),
 )
 _MAX_ENTRIES = 20
 
 
-def injection_time(run: Recording) -> float:
+def injection_time(run: History) -> float:
     """Returns the time that reports count from, which is the injection's if there was one."""
     return next((entry.t for entry in run.timeline if entry.kind == "injected"), 0.0)
 
 
-def key_entries(run: Recording) -> list[Entry]:
+def key_entries(run: History) -> list[Entry]:
     entries = run.timeline
-    after = since_fault(entries)
-    before = entries[: len(entries) - len(after)]
+    start = next((i for i, entry in enumerate(entries) if entry.kind == "injected"), 0)
+    before, after = entries[:start], entries[start:]
     chosen = [
         *_last(before, "aimed"),
-        *_last(before, "missed"),
         *(entry for entry in select(before, LockChanged)[-1:] if entry.id),
         *(entry for entry in select(before, CallSampled)[-1:] if entry.call),
         *(entry for entry in after if entry.kind in _ALWAYS),

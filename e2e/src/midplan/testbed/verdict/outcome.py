@@ -2,34 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
+from pydantic import BaseModel, Field
+
+from midplan.testbed.check.finding import GOOD, Verdict
+from midplan.testbed.history import History
+from midplan.testbed.history.entries import Duration, Entry, Finished, Kind, latest
 from midplan.testbed.verdict.advice import what_to_fix
-from midplan.testbed.verdict.entries import Entry, Finished, Kind, latest
 from midplan.testbed.verdict.key_entries import injection_time, key_entries
-from midplan.testbed.verdict.timeline import Recording
 
-Verdict = Literal[
-    "survived",
-    "recovered",
-    "late",
-    "gave-up",
-    "wedged",
-    "stuck",
-    "unsafe",
-    "inconclusive",
-    "skipped",
-]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-GOOD: tuple[Verdict, ...] = ("survived", "recovered")
-UNJUDGED: tuple[Verdict, ...] = ("inconclusive", "skipped")
+
+class Unharmed(BaseModel, frozen=True):
+    """A summary, for readers of the JSON, of what the same operator did with no fault."""
+
+    problem: str = Field("", description="Why it did not finish, if it did not.")
+    seconds: Duration = Field(0, description="From a worker getting busy until the step was done.")
+    leftovers: int = Field(0, ge=0, description="The pods that it left behind.")
+    answers_nudge: bool | None = Field(None, description="None if it was not nudged.")
+    answers_sibling: bool | None = Field(None, description="None if it was given no sibling.")
 
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
-    """A recording with its verdict. Printing it gives its report."""
+    """A history with its verdict. Printing it gives its report."""
 
-    recording: Recording
+    history: History
     verdict: Verdict
     why: tuple[str, ...]
     detect_seconds: float | None = None
@@ -39,34 +37,38 @@ class Outcome:
 
     It counts from the injection, or from the fault's end if an Apply had to wait for that.
     """
+    unharmed: Unharmed | None = None
+    compared_with: tuple[History, ...] = ()
+    judged_earlier: bool = False
+    """True if an earlier midplan gave the verdict, from a history that cannot be judged again."""
 
     @property
     def passed(self) -> bool:
         """Whether the run passed. Every command and every form of the report uses this rule."""
-        return self.verdict in (self.recording.expected or GOOD) and not self.over_budget
+        return self.verdict in (self.history.expected or GOOD) and not self.over_budget
 
     @property
     def over_budget(self) -> bool:
-        notice, budget = self.recording.notice_seconds, self.recording.notice_budget
+        notice, budget = self.history.notice_seconds, self.history.notice_budget
         return self.verdict in GOOD and bool(notice and budget and notice > budget)
 
     @property
     def resource(self) -> dict[str, Any] | None:
         """The resource at the end of the run. A run that was loaded from a file has none."""
-        return self.recording.resource
+        return self.history.resource
 
     @property
     def pods(self) -> tuple[dict[str, Any], ...]:
         """The operator's and the workers' pods at the end of the run."""
-        return self.recording.pods
+        return self.history.pods
 
     @property
     def advice(self) -> dict[str, str]:
         """What to fix and the facts that help with it, by heading. A good verdict has none."""
         if self.verdict in (*GOOD, "skipped"):
             return {}
-        last = latest(self.recording.timeline, Finished) or Finished(text="")
-        fix = what_to_fix(self.verdict, self.recording.fault, last.stack)
+        last = latest(self.history.timeline, Finished) or Finished(text="")
+        fix = what_to_fix(self.verdict, self.history.fault, last.stack)
         parts = {
             "What to fix": "" if self.verdict == "inconclusive" else fix,
             "Last status": last.status,
@@ -76,7 +78,7 @@ class Outcome:
         return {heading: text for heading, text in parts.items() if text}
 
     def entries(self, *kinds: Kind) -> list[Entry]:
-        return [entry for entry in self.recording.timeline if entry.kind in kinds]
+        return [entry for entry in self.history.timeline if entry.kind in kinds]
 
     def to_json(self) -> dict[str, Any]:
         judged = {
@@ -86,11 +88,13 @@ class Outcome:
             "advice": self.advice,
             "detect_seconds": self.detect_seconds,
             "recover_seconds": self.recover_seconds,
+            "unharmed": self.unharmed and self.unharmed.model_dump(),
+            "judged_earlier": self.judged_earlier,
         }
-        return judged | self.recording.model_dump(mode="json")
+        return judged | self.history.model_dump(mode="json")
 
     def __repr__(self) -> str:
-        run, zero = self.recording, injection_time(self.recording)
+        run, zero = self.history, injection_time(self.history)
         lines = [
             f"{run.policy} + {run.fault} at {run.at}: {self.verdict}. {' '.join(self.why)}",
             *(f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in key_entries(run)),

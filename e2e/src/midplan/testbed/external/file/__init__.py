@@ -9,11 +9,18 @@ import yaml
 from midplan.base.documents import Document, KeyPath, parse, read_text
 from midplan.base.errors import UsageError
 from midplan.kube import Json
-from midplan.testbed.external.file.keys import SINCE_VERSION_2, Keys
-from midplan.testbed.external.file.objects import CRD, manifest_problem, read_objects, runs_pods
+from midplan.testbed.external.file.keys import Keys
+from midplan.testbed.external.file.steps import workload_of
+from midplan.testbed.workload import Workload
+from midplan.testbed.workload.objects import CRD, manifest_problem, read_objects, runs_pods
 
 _TYPED = ("version", "resource", "concurrent", "setup", "nudge", "sibling")
-_TYPED_WITHIN = {"install": ("values",), "trigger": ("patch", "create"), "hang": ("patch",)}
+_TYPED_WITHIN = {
+    "install": ("values",),
+    "trigger": ("patch", "create"),
+    "steps": ("patch", "create"),
+    "hang": ("patch",),
+}
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,17 @@ class TargetFile:
     keys: Keys
     manifests: list[Json]
     setup: list[Json]
-    resource: Json
-    trigger_object: Json | None
+    workload: Workload
+    name: str
+    default_fault: str
     document: Document
     """The parsed file. It gives the line of a mistake that shows only once there is a cluster."""
+
+    @property
+    def resource(self) -> Json:
+        subject = self.workload.steps[0].subject
+        assert isinstance(subject, dict)
+        return subject
 
     @property
     def starts_operator(self) -> bool:
@@ -66,39 +80,34 @@ def target_file_from(text: str, path: Path) -> TargetFile:
             raise document.error(key, f"{given} has {len(found)} objects. Keep one")
         return found[0]
 
-    creates = keys.trigger and keys.trigger.create
+    folder = path.absolute().parent
+    name = folder.name if path.stem == "target" else path.stem
+    fault = "vanish" if keys.workers else "controller-kill"
+    if keys.version == 1:
+        # This is the whole conversion. Version 1 had other defaults, and made no sibling.
+        keys = keys.model_copy(update={"version": 2, "sibling": False})
+        name, fault = path.stem, "kill"
     file = TargetFile(
         path,
-        path.absolute().parent,
+        folder,
         keys,
         [each for i, name in enumerate(keys.manifests) for each in objects(("manifests", i), name)],
         [each for i, given in enumerate(keys.setup) for each in objects(("setup", i), given)],
-        one(("resource",), keys.resource),
-        one(("trigger", "create"), creates) if creates else None,
+        workload_of(keys, document, one),
+        name,
+        fault,
         document,
     )
-    _check_version(file)
     _check_combinations(file)
     return file
 
 
-def _check_version(file: TargetFile) -> None:
-    if (keys := file.keys).version > 1:
-        return
-    new = {key: key in keys.model_fields_set for key in SINCE_VERSION_2} | {
-        "images": any(each.build or not each.command for each in keys.images.values()),
-        "workers": bool(keys.workers.namespace or keys.workers.container),
-        "busy": bool(keys.busy and keys.busy.wait),
-        "done": bool(keys.done.wait),
-    }
-    for key in filter(new.get, new):
-        raise file.document.error((key,), "this came with version 2. Write version: 2")
-
-
 def _check_combinations(file: TargetFile) -> None:
     keys, error = file.keys, file.document.error
-    if not keys.busy and not keys.trigger:
+    if keys.workers and not (keys.busy or keys.trigger or keys.steps):
         raise error(("busy",), "is missing. Add it, or a trigger")
+    if not keys.workers and (keys.hang or (keys.busy and keys.busy.log)):
+        raise error(("workers",), f"is missing, and {'hang' if keys.hang else 'busy'} needs it")
     if keys.install and keys.command:
         raise error(("command",), "install starts the operator already. Keep one of the two")
     if keys.namespace and keys.concurrent:
@@ -112,7 +121,7 @@ def _check_combinations(file: TargetFile) -> None:
     if file.shares_operator and (keys.metrics or keys.pprof):
         key = "metrics" if keys.metrics else "pprof"
         raise error((key,), "would also show the other experiments. Remove it, or concurrent")
-    if keys.concurrent and not keys.workers.are_told_apart:
+    if keys.concurrent and keys.workers and not keys.workers.are_told_apart:
         raise error(
             ("concurrent",),
             "experiments would see each other's workers. Remove it, or put $(NAMESPACE) in the "

@@ -7,7 +7,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from midplan.base.documents import FileModel, Seconds
 from midplan.base.errors import UsageError, choose
 from midplan.kube import Json
-from midplan.testbed.external.file.signs import BusySign, PodsOrLabels, SignOrText, Text
+from midplan.testbed.external.file.signs import (
+    BusyOrText,
+    PodsOrLabels,
+    SignOrText,
+    Text,
+)
 
 ALLOWANCES = {
     "skipped-work": "that killed work is done again",
@@ -15,10 +20,6 @@ ALLOWANCES = {
     "gave-up": "that work which is reported as failed is tried again",
 }
 """Maps each word of `allow` to what is then not checked."""
-SINCE_VERSION_2 = (
-    *("prepare", "install", "operator", "namespace", "setup", "failed", "trigger", "hang"),
-    *("nudge", "sibling", "pprof"),
-)
 
 
 def _words(value: object) -> object:
@@ -135,6 +136,47 @@ class Trigger(FileModel):
         return self
 
 
+class Check(FileModel):
+    command: Command | None = Field(None, description="It gets KUBECONFIG and NAMESPACE.")
+    sign: SignOrText | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        _exactly_one(self, "command", "sign")
+        return self
+
+
+def _check(value: object) -> object:
+    if isinstance(value, dict) and {"command", "sign"} & value.keys():
+        return value
+    return {"command" if isinstance(value, list) else "sign": value}
+
+
+SignOrCommand = Annotated[
+    Check, BeforeValidator(_check, json_schema_input_type=Check | SignOrText | Command)
+]
+
+
+class StepKeys(FileModel):
+    name: str | None = Field(None, pattern=r"^[a-z0-9][a-z0-9-]{0,39}$", description="For --at.")
+    create: Any = Field(None, description="A new object, or a file that holds it.")
+    patch: Json | None = Field(None, description="A merge patch of the resource, or of `object`.")
+    object: Text | None = Field(None, description="What to patch, as KIND/NAME.")
+    delete: Text | None = Field(None, description="What to delete, as KIND/NAME.")
+    done: SignOrText | None = Field(None, description="Unset, for a deletion: the object is gone.")
+    failed: SignOrText | None = Field(None, description="Unset: the file's own `failed`.")
+    check: SignOrCommand | None = Field(None, description="It must pass after the step.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        _exactly_one(self, "create", "patch", "delete")
+        if self.object and self.patch is None:
+            raise ValueError("object goes with patch. Remove it")
+        if not self.done and not self.delete:
+            raise ValueError("needs done, the sign that the step has ended. Add it")
+        return self
+
+
 class Hang(FileModel):
     patch: Json | None = Field(None, description="A merge patch of the resource.")
     exec: Command | None = Field(None, description="A command to run in the worker's container.")
@@ -155,10 +197,12 @@ class Keys(FileModel, title="midplan target file"):
     operator: PodsOrLabels | None = Field(None, description="Which pod is the operator.")
     namespace: Text | None = Field(None, description="The only one that the operator watches.")
     setup: Sources = Field(default_factory=list, description="Objects to create first.")
-    resource: Any = Field(description="The object to create, or a file that holds it.")
-    workers: PodsOrLabels = Field(description="The pods that do the work.")
-    busy: BusySign | None = Field(None, description="A worker is at work.")
-    done: SignOrText = Field(description="The work is finished.")
+    resource: Any = Field(None, description="The object to create, or a file that holds it.")
+    steps: list[StepKeys] = Field(default_factory=list, description="What to do next, in order.")
+    workers: PodsOrLabels | None = Field(None, description="The pods that do the work.")
+    busy: BusyOrText | None = Field(None, description="A worker is at work.")
+    done: SignOrText | None = Field(None, description="The resource's first work is finished.")
+    check: SignOrCommand | None = Field(None, description="It must pass before the deletion.")
     failed: SignOrText | None = Field(None, description="The operator has given up.")
     trigger: Trigger | None = Field(None, description="Makes the operator call an idle worker.")
     hang: Hang | None = Field(None, description="Makes the work never end.")
@@ -170,6 +214,7 @@ class Keys(FileModel, title="midplan target file"):
     wait: Seconds = Field(120.0, description="The limit on starting, getting busy and finishing.")
     concurrent: bool = Field(False, description="Whether experiments may overlap.")
     allow: Allowances = Field(default_factory=list, description=f"Of: {', '.join(ALLOWANCES)}.")
+    mask: Paths = Field(default_factory=list, description="Not compared: KIND[/NAME] [FIELD].")
 
 
 def json_schema() -> Json:

@@ -1,18 +1,19 @@
-"""How to tell, from outside, which pods are workers, and when the work is under way or done."""
+"""How a target file spells its signs, and how it names pods."""
 
-import json
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from midplan.base.documents import FileModel
-from midplan.kube import Json, Pod
-from midplan.testbed.external.file.kubectl_wait import Objects, parse_wait
-from midplan.testbed.external.file.objects import NAMESPACE
+from midplan.kube import Pod
+from midplan.testbed.workload import Busy
+from midplan.testbed.workload.jsonpath import JsonPath
+from midplan.testbed.workload.objects import NAMESPACE
+from midplan.testbed.workload.signs import Clause, Sign, parse_sign
 
 _TERM = re.compile(r"\s*(\w[\w./-]*)\s*(?:==?\s*([\w.-]*))?\s*", re.ASCII)
+_BOOLEANS = ("true", "false")
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -56,8 +57,8 @@ def _labels(value: object) -> object:
 PodsOrLabels = Annotated[Pods, BeforeValidator(_labels, json_schema_input_type=Pods | str)]
 
 
-class Sign(FileModel):
-    """Something that an object shows. By default the object is the resource."""
+class SignKeys(FileModel):
+    """Something that an object shows. By default it is the object that the step acts on."""
 
     wait: Text | None = Field(None, description="The arguments of `kubectl wait`.")
     field: Text | None = None
@@ -68,7 +69,7 @@ class Sign(FileModel):
     @classmethod
     def _readable(cls, text: str | None) -> str | None:
         if text:
-            parse_wait(text)
+            parse_sign(text)
         return text
 
     @field_validator("field")
@@ -80,71 +81,50 @@ class Sign(FileModel):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [name for name in type(self).model_fields if name != "equals"]
+        kinds = [name for name in type(self).model_fields if name not in ("equals", "until")]
         if sum(getattr(self, kind) is not None for kind in kinds) != 1:
             raise ValueError(f"give exactly one of: {', '.join(kinds)}")
         if self.equals is not None and not (self.field or self.condition):
             raise ValueError("equals goes with field or condition. Remove it")
         return self
 
-    @property
-    def objects(self) -> Objects:
-        return parse_wait(self.wait).objects if self.wait else Objects()
-
-    def holds(self, found: Sequence[Json]) -> bool:
-        """Returns whether the sign holds. `found` must be every object that the sign selects."""
+    def sign(self) -> Sign:
         if self.wait:
-            return parse_wait(self.wait).holds(found)
-        resource = found[0] if found else {}
+            return parse_sign(self.wait)
         if self.condition:
-            conditions = _lookup(resource, "status.conditions")
-            return isinstance(conditions, list) and any(
-                _lookup(each, "type") == self.condition
-                and str(_lookup(each, "status")).casefold() == (self.equals or "True").casefold()
-                for each in conditions
-            )
-        value = _lookup(resource, self.field or "")
-        if self.equals is None or value is None:
-            return bool(value)
-        if isinstance(value, str):
-            return value == self.equals
-        return json.dumps(value) == self.equals.lower()
-
-    def __str__(self) -> str:
-        if self.wait:
-            return self.wait
-        if self.condition:
-            return f"the condition {self.condition} is {self.equals or 'True'}"
-        return f"{self.field} is {'set' if self.equals is None else self.equals}"
+            text = f"the condition {self.condition} is {self.equals or 'True'}"
+            return Sign(text, (Clause(condition=self.condition, value=self.equals),))
+        path = JsonPath(dotted=self.field or "")
+        if self.equals is None:
+            empty: tuple[object, ...] = (None, "", 0, [], {})
+            return Sign(f"{self.field} is set", (Clause(path=path, unless=empty),))
+        # A file may write a Boolean with a capital, as the status of a condition is written.
+        clause = Clause(path=path, value=self.equals, any_case=self.equals.lower() in _BOOLEANS)
+        return Sign(f"{self.field} is {self.equals}", (clause,))
 
 
-class Busy(Sign):
-    """Something that an object shows, or a line that the worker logs."""
+class BusyKeys(SignKeys):
+    """Something that an object shows, or a text that the worker logs."""
 
     log: Text | None = None
+    until: Text | None = Field(None, description="What the worker logs once it has finished.")
 
-    def __str__(self) -> str:
-        return f"its log has {self.log!r}" if self.log else super().__str__()
+    @model_validator(mode="after")
+    def _both_logged(self) -> Self:
+        if self.until and not self.log:
+            raise ValueError("until goes with log. Remove it")
+        return self
+
+    def busy(self) -> Busy:
+        return Busy(log=self.log, until=self.until or "") if self.log else Busy(self.sign())
 
 
-def _wait(value: object) -> object:
+def sign_keys(value: object) -> object:
     if isinstance(value, str):
-        parse_wait(value)  # Parsing here reports a mistake under the key that the user wrote.
+        parse_sign(value)  # Parsing here reports a mistake under the key that the user wrote.
         return {"wait": value}
     return value
 
 
-SignOrText = Annotated[Sign, BeforeValidator(_wait, json_schema_input_type=Sign | str)]
-BusySign = Annotated[Busy, BeforeValidator(_wait, json_schema_input_type=Busy | str)]
-
-
-def _lookup(value: Any, path: str) -> Any:
-    """Follows a dotted path. A key may have dots of its own, as an annotation's does."""
-    if not isinstance(value, dict):
-        return None
-    if path in value:
-        return value[path]
-    found = (
-        _lookup(value[key], path[len(key) + 1 :]) for key in value if path.startswith(f"{key}.")
-    )
-    return next((each for each in found if each is not None), None)
+SignOrText = Annotated[SignKeys, BeforeValidator(sign_keys, json_schema_input_type=SignKeys | str)]
+BusyOrText = Annotated[BusyKeys, BeforeValidator(sign_keys, json_schema_input_type=BusyKeys | str)]

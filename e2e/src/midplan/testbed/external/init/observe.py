@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from midplan.base.errors import MidplanError
-from midplan.chaos.faults import NoFault
+from midplan.chaos.faults import NO_FAULT
 from midplan.kube import ApiError, Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, PODS
 from midplan.runtime import Informer
@@ -22,10 +22,10 @@ _QUIET = 4.0
 
 async def observe(stage: Stage, file: TargetFile) -> Observation:
     """Runs the resource once and records it. The file's `workers`, `busy` and `done` are unused."""
-    async with open_sandbox(stage, file, NoFault()) as sandbox:
+    async with open_sandbox(stage, file, NO_FAULT) as sandbox:
         own = OperatorPods(sandbox)
         await own.await_start()
-        resource = await own.await_kind("resource", file.resource)
+        resource = await own.await_kind(("resource",), file.resource)
         # On --context, only our own namespace is watched, because other pods are other people's.
         everywhere = Selection(sandbox.namespace if stage.cluster.name == "existing" else "")
         pods = Informer(sandbox.kube, PODS, Pod.model_validate, everywhere)
@@ -35,7 +35,10 @@ async def observe(stage: Stage, file: TargetFile) -> Observation:
         async with running(pods.run()):
             await sandbox.make_namespaces()
             await sandbox.set_up()
-            await sandbox.create("resource", resource, file.resource)
+            try:
+                await sandbox.create_work(resource, file.resource)
+            except ApiError as error:
+                raise sandbox.refusal("resource", file.resource, error) from None
             stage.say(f"Watching {resource.kind} {Key.of(file.resource).name}")
             seen = Observation(sandbox.namespace, own.at_start, await _schema(sandbox, resource))
             if not await _watch(sandbox, resource, pods, earlier, seen):

@@ -6,8 +6,8 @@ import yaml
 
 from midplan.base.errors import MidplanError
 from midplan.kube import Json
-from midplan.testbed.external.file.objects import NAMESPACE
 from midplan.testbed.external.init.infer import Observation, busy_line
+from midplan.testbed.workload.objects import NAMESPACE
 
 _ENOUGH_WORK = 4.0
 

@@ -19,7 +19,9 @@ _STEP = re.compile(
 
 @dataclass(frozen=True)
 class JsonPath:
-    steps: tuple[re.Match[str], ...]
+    steps: tuple[re.Match[str], ...] = ()
+    dotted: str = ""
+    """A path with no escapes, in which a dot either parts two keys or belongs to one."""
 
     @classmethod
     def parse(cls, text: str) -> "JsonPath":
@@ -39,7 +41,7 @@ class JsonPath:
         return cls(tuple(steps))
 
     def find(self, document: Any) -> list[Any]:
-        found = [document]
+        found = list(_follow(document, self.dotted)) if self.dotted else [document]
         for step in self.steps:
             found = [child for value in found for child in _children(value, step)]
         return found
@@ -48,6 +50,14 @@ class JsonPath:
 def as_text(value: Any) -> str:
     """Returns the text by which kubectl compares a value."""
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def _follow(value: Any, path: str) -> Iterator[Any]:
+    for key in value if isinstance(value, dict) else ():
+        if key == path:
+            yield value[key]
+        elif path.startswith(f"{key}."):
+            yield from _follow(value[key], path[len(key) + 1 :])
 
 
 def _children(value: Any, step: re.Match[str]) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Reads the Kubernetes objects that a target file names, and moves them to another namespace."""
+"""Reads the Kubernetes objects of a target, and moves them to another namespace."""
 
 import json
 from collections.abc import Collection, Iterator

@@ -25,7 +25,7 @@ class Timers:
     cleanup: float = 20.0
     """How long the operator may take to clean up after a run."""
     stay_ready: float = 1.0
-    """How long Ready must last."""
+    """How long a step's sign must hold before its objects are looked at."""
 
     def scaled(self, scale: float) -> Self:
         return replace(self, **{name: seconds * scale for name, seconds in asdict(self).items()})

@@ -1,4 +1,4 @@
-"""The entries of a timeline. A kind that carries more than its text has a class of its own."""
+"""The facts of a history. A kind that carries more than its text has a class of its own."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
@@ -11,44 +11,49 @@ Duration = Annotated[float, Field(ge=0, le=LONGEST_RUN)]
 Lane = Literal["fault", "pod", "call", "queue", "lock", "conditions", "witness"]
 
 Kind = Literal[
-    # These are the experiment's own steps.
+    # The testbed did these.
+    "step",
     "aimed",
     "injected",
     "landed",
     "missed",
-    "triggered",  # The operator was given a reason to call its idle worker.
-    "ended",  # A lasting fault is over.
-    "overdue",  # The bound passed with no sign of failure.
+    "triggered",  # The step's action was taken, after a fault that came before it.
+    "ended",
+    "overdue",  # The testbed stopped waiting for the operator.
     "nudged",
+    "sibling",
+    "settled",
     "finished",
     "aborted",  # The testbed could not go on.
-    "comparing",  # The run with no fault has begun. This is shown live, and is not saved.
     # Any operator can show these.
     "pod",
+    "busy",
+    "worked",
+    "unread",
+    "wrote",  # The operator changed the object's status, annotations or finalizers.
+    "ready",  # The step's sign began to hold.
+    "not-ready",
+    "gave-up",  # The `failed` sign began to hold.
+    "tried-again",
+    "exited",  # The operator's process ended.
+    "restarted",
+    "metrics",
+    # Only the reference shows these.
     "failed",
     "requeued",
-    "nudge-handled",
-    "ready",
-    "not-ready",
-    "unclear",  # What the operator showed fits more than one verdict.
-    "exited",  # The controller's process ended.
-    # Only the operator of a target file shows these.
-    "unworked",
-    "busy",  # After the fault, a worker's log showed it at work.
-    "resumed",  # The work began again in the victim's restarted container.
-    "gave-up",  # The target file's `failed` sign began to hold.
-    "tried-again",  # The `failed` sign stopped holding.
-    "probed",
-    "sibling",
-    # Only the reference shows these.
     "status",
     "event",
     "lock",
     "call",
-    "metrics",
     "visit",
     "saved",
     "approved",  # A person, whom the testbed plays, approved a plan by its ID.
+    # Only runs that were saved in version 1 have these.
+    "nudge-handled",
+    "probed",
+    "resumed",
+    "unclear",
+    "unworked",
 ]
 
 
@@ -67,6 +72,14 @@ class Entry(BaseModel, frozen=True, strict=True, extra="allow", validate_by_name
         return {name: getattr(self, name) for name in Entry.model_fields} | {"data": self.data}
 
 
+class StepBegan(Entry, frozen=True):
+    lane: Lane = "fault"
+    kind: Kind = "step"
+    name: str
+    action: str
+    sign: str = Field(description="What shows that the step is done.")
+
+
 class Aimed(Entry, frozen=True):
     """The worker is at the point."""
 
@@ -81,13 +94,36 @@ class FaultMissed(Entry, frozen=True):
     unsupported: bool = False
 
 
+class FaultEnded(Entry, frozen=True):
+    lane: Lane = "fault"
+    kind: Kind = "ended"
+    spared: bool = Field(False, description="The fault left the worker able to finish.")
+
+
+class SeenObject(BaseModel, frozen=True):
+    kind: str
+    name: str
+    owner: str = Field("", description="The kind of its owner.")
+    labels: list[str] = Field(default_factory=list, description="Their keys.")
+    fields: dict[str, str] | None = Field(None, description="None if it predates the workload.")
+
+
+class Settled(Entry, frozen=True):
+    """What there was once a step was done, and the operator had had time to tidy up."""
+
+    lane: Lane = "fault"
+    kind: Kind = "settled"
+    objects: list[SeenObject] = Field(default_factory=list)
+    workers: list[str] = Field(default_factory=list, description="The workers that are ready.")
+    leaks: list[str] = Field(default_factory=list, description="What the reference still holds.")
+    check: str = Field("", description="How the target's own check failed, if it did.")
+
+
 class Finished(Entry, frozen=True):
     """The last look: the final state of the trial. No later entry counts as evidence."""
 
     lane: Lane = "fault"
     kind: Kind = "finished"
-    leaks: list[str] = Field(default_factory=list)
-    leftovers: list[str] = Field(default_factory=list, description="Worker pods that remain.")
     pods: str = Field("", description="Their state and logs, if an unharmed run did not finish.")
     status: str = Field("", description="The resource's status, as JSON.")
     error: str = Field("", description="The last error in the operator's log.")
@@ -97,9 +133,35 @@ class Finished(Entry, frozen=True):
 class PodChanged(Entry, frozen=True):
     lane: Lane = "pod"
     kind: Kind = "pod"
-    uid: str
+    uid: str = Field(description="The pod's UID, with `/N` after N restarts. It names a run.")
     name: str
     state: str
+    owner: str = Field("", description="The kind of its controller.")
+
+
+class Busy(Entry, frozen=True):
+    """A worker began a piece of work."""
+
+    lane: Lane = "pod"
+    kind: Kind = "busy"
+    uid: str = ""
+    own: bool = Field(True, description="False if the sign does not say which worker is busy.")
+
+
+class Worked(Entry, frozen=True):
+    """A worker logged that it had finished a piece of work."""
+
+    lane: Lane = "pod"
+    kind: Kind = "worked"
+    uid: str
+
+
+class Unread(Entry, frozen=True):
+    """A worker ran, and its log could not be read."""
+
+    lane: Lane = "pod"
+    kind: Kind = "unread"
+    uid: str
 
 
 class CallFailed(Entry, frozen=True):
@@ -108,24 +170,6 @@ class CallFailed(Entry, frozen=True):
     lane: Lane = "call"
     kind: Kind = "failed"
     reason: str = ""
-
-
-class Unworked(Entry, frozen=True):
-    """The resource is done, though no worker was busy after the fault."""
-
-    lane: Lane = "conditions"
-    kind: Kind = "unworked"
-    allowed: bool = False
-
-
-class Probed(Entry, frozen=True):
-    """The signs of life that the operator showed by the end of the wait after the nudge."""
-
-    lane: Lane = "queue"
-    kind: Kind = "probed"
-    answered: bool = Field(description="It acted on the nudge.")
-    wrote: bool = Field(False, description="It wrote to the resource between fault and nudge.")
-    longest: Duration | None = Field(None, description="The age of its oldest reconcile.")
 
 
 class Sibling(Entry, frozen=True):
@@ -185,7 +229,7 @@ class CallSampled(Entry, frozen=True):
 class MetricsSampled(Entry, frozen=True):
     lane: Lane = "queue"
     kind: Kind = "metrics"
-    longest: Duration
+    longest: Duration | None = Field(description="The age of the oldest reconcile.")
     depth: float = 0
     errors: float = 0
     retries: float = 0

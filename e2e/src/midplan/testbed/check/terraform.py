@@ -1,18 +1,19 @@
-"""The invariants hold under any fault. Each is a pure function that yields its violations."""
+"""The reference's own invariants, which are read from the witness, the lock and the status."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from midplan.testbed.verdict.entries import (
-    CallFailed,
+from midplan.testbed.check.finding import Finding, broke
+from midplan.testbed.history import History
+from midplan.testbed.history.entries import (
     Entry,
-    Finished,
     LockChanged,
-    MetricsSampled,
+    Settled,
     StateSaved,
     StatusChanged,
     WitnessVisited,
+    latest,
     select,
 )
 
@@ -72,8 +73,17 @@ def repeats_are_approved(entries: Entries) -> Iterator[str]:
 
 
 def nothing_leaks(entries: Entries) -> Iterator[str]:
-    for finished in select(entries, Finished):
-        yield from (f"leaked {leak}" for leak in finished.leaks)
+    if settled := latest(entries, Settled):
+        yield from (f"leaked {leak}" for leak in settled.leaks)
+
+
+def killed_work_is_not_done(entries: Entries) -> Iterator[str]:
+    visits = select(entries, WitnessVisited)
+    number = max((visit.number for visit in visits), default=None)
+    last = [visit for visit in visits if visit.number == number]
+    ready = last and any(entry.kind == "ready" and entry.t > last[0].t for entry in entries)
+    if ready and last[-1].outcome == "hung-up":
+        yield f"it is Ready, but its last {last[-1].gate} was cut short"
 
 
 def conditions_follow_flux(entries: Entries) -> Iterator[str]:
@@ -107,32 +117,15 @@ INVARIANTS = (
     lost_state_is_reported,
     repeats_are_approved,
     nothing_leaks,
+    killed_work_is_not_done,
     conditions_follow_flux,
 )
 
 
-def violations(entries: Entries) -> list[str]:
-    return [f"{check.__name__}: {found}" for check in INVARIANTS for found in check(entries)]
-
-
-def controller_stays_up(entries: Entries, kills: int) -> list[str]:
-    """The controller exits or loses its lead no more often than the `kills` aimed at it.
-
-    A restart would cure any wedge, so it must not pass for a recovery.
-    """
-    failures, samples = select(entries, CallFailed), select(entries, MetricsSampled)
-    # One exit may show in each of these ways, so the longest list counts and not their sum.
-    signs: list[Entries] = [
-        [entry for entry in entries if entry.kind == "exited"],
-        [entry for entry in failures if entry.reason == "NewLeader"],
-        [entry for entry in failures if entry.text == "the operator was restarted"],
-        [new for old, new in pairwise(samples) if old.started != new.started],
-    ]
-    return [
-        f"controller_stays_up: at {entry.t:.1f}s the controller exited or lost its lead, "
-        f"with no fault aimed at it ({entry.text})"
-        for entry in max(signs, key=len)[kills:]
-    ]
+def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
+    for invariant in INVARIANTS:
+        for text in invariant(history.timeline):
+            yield broke(invariant.__name__, text, transient=invariant is nothing_leaks)
 
 
 def _effects(entries: Entries) -> list[tuple[float, float]]:

@@ -1,0 +1,30 @@
+"""The faults that can be injected. To add one, write a class like these and list it here."""
+
+from midplan.chaos.faults.base import Fault, Harm, Need
+from midplan.chaos.faults.deaths import ControllerKill, Delete, Evict, ForceDelete, Kill, Vanish
+from midplan.chaos.faults.harmless import Blip, NoFault, SlowPlan, SlowStart
+from midplan.chaos.faults.silences import Freeze, Hang, NodeLoss, Partition
+
+__all__ = ["CHOICES", "FAULTS", "NO_FAULT", "Fault", "Harm", "Need"]
+
+FAULTS: dict[str, Fault] = {
+    fault.name: fault()
+    for fault in (
+        Kill,
+        Vanish,
+        Delete,
+        ForceDelete,
+        Evict,
+        NodeLoss,
+        Freeze,
+        Partition,
+        Hang,
+        ControllerKill,
+        Blip,
+        SlowStart,
+        SlowPlan,
+    )
+}
+NO_FAULT = NoFault()
+CHOICES: dict[str, Fault] = {NO_FAULT.name: NO_FAULT} | FAULTS
+"""These are the names that `--fault` accepts."""

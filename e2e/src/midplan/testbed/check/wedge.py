@@ -1,0 +1,78 @@
+"""Tells a wedge from a wait, for a step that did not end.
+
+Silence alone proves nothing: a back-off is silent too. So each sign here counts only if the same
+operator behaves otherwise in an unharmed run, or if its own metrics say so.
+"""
+
+from collections.abc import Sequence
+
+from midplan.testbed.history import History, StepSeen
+from midplan.testbed.history.entries import CallSampled, Entry, MetricsSampled, Sibling, latest
+
+
+def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) -> list[str]:
+    """Returns a sentence for each sign that a reconcile is blocked."""
+    if not step.first("nudged"):
+        return []
+    signs, absorbed = [], not answered_nudge(step.entries)
+    if (longest := longest_reconcile(step)) > bound:
+        signs.append(
+            f"One reconcile has run for {longest:.0f}s, by the operator's own "
+            "workqueue_longest_running_processor_seconds."
+        )
+        call = latest(step.entries, CallSampled)
+        if call and call.call:
+            signs.append(f"It is parked in {call.text}.")
+    # An operator that has recorded the failure may ignore a change until its back-off is over.
+    if absorbed and answers_nudge(unharmed) and not wrote_since_fault(step):
+        signs.append("A change to the object was absorbed, though it is answered unharmed.")
+    elif absorbed and signs:
+        signs.append("A nudge was absorbed.")
+    sibling = latest(step.entries, Sibling)
+    if sibling and not sibling.answered and answers_sibling(unharmed):
+        signs.append("A sibling object was ignored, so the whole operator is stuck.")
+    elif signs and sibling and sibling.answered:
+        signs.append("A sibling object was taken up, so only this object's key is stuck.")
+    return signs
+
+
+def sign_of_life(step: StepSeen) -> str:
+    """Returns a sentence on what shows that no reconcile was blocked."""
+    if answered_nudge(step.entries):
+        return "The operator answered a change to the object, so its reconcile is not parked."
+    sample = latest(step.entries, MetricsSampled)
+    if sample and sample.longest is not None:
+        return "By the operator's own metrics, no reconcile is parked."
+    if wrote_since_fault(step):
+        return "The operator wrote to the resource after the fault."
+    return "Nothing shows whether its reconcile is parked. Give the file a nudge or metrics."
+
+
+def answered_nudge(entries: Sequence[Entry]) -> bool | None:
+    """Returns whether the operator wrote to the object after a nudge, or None if there was none."""
+    kinds = [entry.kind for entry in entries if entry.kind in ("nudged", "wrote", "step")]
+    if "nudged" not in kinds:
+        return None
+    return kinds[kinds.index("nudged") + 1 :][:1] == ["wrote"]
+
+
+def answers_nudge(unharmed: Sequence[History]) -> bool | None:
+    answers = (answered_nudge(run.timeline) for run in unharmed)
+    return next((answer for answer in answers if answer is not None), None)
+
+
+def answers_sibling(unharmed: Sequence[History]) -> bool | None:
+    siblings = (latest(run.timeline, Sibling) for run in unharmed)
+    return next((sibling.answered for sibling in siblings if sibling), None)
+
+
+def wrote_since_fault(step: StepSeen) -> bool:
+    """Returns whether the operator wrote to the object between the fault and the nudge."""
+    entries = step.since("injected") or step.entries
+    kinds = (entry.kind for entry in entries if entry.kind in ("wrote", "nudged"))
+    return next(kinds, None) == "wrote"
+
+
+def longest_reconcile(step: StepSeen) -> float:
+    sample = latest(step.entries, MetricsSampled)
+    return (sample.longest or 0) if sample else 0

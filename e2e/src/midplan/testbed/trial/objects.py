@@ -1,0 +1,142 @@
+"""Records the objects at the end of a step, in a form that can be compared and holds no secret."""
+
+import base64
+import hmac
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any, Self
+
+from midplan.cluster.discovery import all_served
+from midplan.kube import ApiError, Json, Resource, Selection
+from midplan.testbed.history.entries import SeenObject
+from midplan.testbed.history.steps import KEEP_PODS_RUNNING
+from midplan.testbed.stage import Sandbox, together
+from midplan.testbed.workload.objects import NAMESPACE
+
+_NOT_STATE = ("Event", "Lease", "Endpoints", "EndpointSlice", "ControllerRevision")
+"""These kinds follow from other objects, or only tell who is alive."""
+_NOT_READABLE = (403, 404, 405)
+_LONGEST_SHOWN = 60
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*|\b[12]\d{9}(\d{3})*(\.\d+)?\b")
+_DIGEST_KEY = secrets.token_bytes()
+"""Only runs of one process are compared, so the key is not saved, and no digest can be guessed."""
+
+
+class EndStates:
+    def __init__(self, sandbox: Sandbox, kinds: list[Resource]) -> None:
+        self._sandbox, self._kinds = sandbox, kinds
+        self._older: set[str] = set()
+
+    @classmethod
+    async def starting_now(cls, sandbox: Sandbox) -> Self:
+        """Of an object that is there already, only the name will be recorded."""
+        kinds = [
+            each.resource
+            for each in await all_served(sandbox.kube)
+            if each.namespaced and {"list", "create"} <= set(each.verbs)
+        ]
+        states = cls(sandbox, [kind for kind in kinds if kind.kind not in _NOT_STATE])
+        states._older = set(await states._list())
+        return states
+
+    async def look(self) -> list[SeenObject]:
+        found = await self._list()
+        hidden = [
+            base64.b64decode(value).decode(errors="replace").strip()
+            for each in found.values()
+            if each["kind"] == "Secret"
+            for value in (each.get("data") or {}).values()
+        ]
+        lasting = (each for each in found.values() if self._is_state(each, found))
+        seen = (self._seen(each, list(filter(None, hidden))) for each in lasting)
+        return sorted(seen, key=lambda each: (each.kind, each.name))
+
+    async def _list(self) -> dict[str, Json]:
+        """Returns, by UID, the objects of the trial's namespace and the workers outside it."""
+        sandbox = self._sandbox
+
+        async def of_kind(kind: Resource) -> list[Json]:
+            try:
+                listing = await sandbox.kube.list(kind, Selection(sandbox.namespace))
+            except ApiError as error:
+                if error.status not in _NOT_READABLE:
+                    raise
+                return []
+            return [each | {"kind": kind.kind} for each in listing.items]
+
+        outside = [pod for pod in sandbox.workers() if pod.key.namespace != sandbox.namespace]
+        lists = await together(*map(of_kind, self._kinds))
+        lists.append([pod.wire() | {"kind": "Pod"} for pod in outside])
+        return {each["metadata"]["uid"]: each for objects in lists for each in objects}
+
+    def _is_state(self, one: Json, found: dict[str, Json]) -> bool:
+        """Leaves out what Kubernetes keeps by itself, and what it is about to remove."""
+        owners = {owner["kind"] for owner in one["metadata"].get("ownerReferences") or ()}
+        finished = one.get("status", {}).get("phase") in ("Succeeded", "Failed")
+        if one["kind"] == "Pod" and (
+            owners & {*KEEP_PODS_RUNNING} or ("Job" in owners and finished)
+        ):
+            return False
+        return not (one["kind"] == "ReplicaSet" and owners) and not self._is_doomed(
+            one, found, set()
+        )
+
+    def _is_doomed(self, one: Json, found: dict[str, Json], below: set[str]) -> bool:
+        """The garbage collector can be half a minute late for a new kind, so it is not waited for.
+
+        Nor is a pod's deletion, which a lost node never confirms.
+        """
+        metadata = one["metadata"]
+        if metadata.get("deletionTimestamp"):
+            return bool(one["kind"] == "Pod")
+        if metadata["uid"] in below:
+            return False
+        owners, listed = metadata.get("ownerReferences"), {kind.kind for kind in self._kinds}
+        here = metadata["namespace"] == self._sandbox.namespace
+        return bool(here and owners) and all(
+            self._is_doomed(found[owner["uid"]], found, below | {metadata["uid"]})
+            if owner["uid"] in found
+            else owner["kind"] in listed
+            for owner in owners
+        )
+
+    def _seen(self, one: Json, hidden: list[str]) -> SeenObject:
+        metadata, kind, namespace = one["metadata"], one["kind"], self._sandbox.namespace
+        body = {
+            key: part for key, part in one.items() if key not in ("apiVersion", "kind", "metadata")
+        }
+        if (
+            kind == "Pod"
+        ):  # A replacement differs in where it runs, and often in an attempt's number.
+            body = {"status": {"phase": one["status"].get("phase")}}
+        fields = {}
+        for path, value in _leaves(body, ""):
+            text = value if isinstance(value, str) else json.dumps(value)
+            if kind == "Secret" and path.startswith("data."):
+                text = base64.b64decode(text).decode(errors="backslashreplace")
+            text = _TIME.sub("TIME", text.replace(namespace, NAMESPACE))
+            public = kind == "ConfigMap" or path.startswith("status.") or not isinstance(value, str)
+            shown = public and len(text) <= _LONGEST_SHOWN and not any(s in text for s in hidden)
+            fields[path.replace(namespace, NAMESPACE)] = text if shown else _digest(text)
+        return SeenObject(
+            kind=kind,
+            name=metadata["name"].replace(namespace, NAMESPACE),
+            owner=next((owner["kind"] for owner in metadata.get("ownerReferences") or ()), ""),
+            labels=sorted(metadata.get("labels") or ()),
+            fields=None if metadata["uid"] in self._older else fields,
+        )
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            name = str(key).replace(".", "\\.")
+            yield from _leaves(part, f"{path}.{name}" if path else name)
+    else:
+        yield path, value
+
+
+def _digest(text: str) -> str:
+    return "#" + hmac.new(_DIGEST_KEY, text.encode(errors="replace"), "sha256").hexdigest()[:10]

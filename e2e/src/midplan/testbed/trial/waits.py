@@ -1,0 +1,85 @@
+"""How long a trial waits for the operator, and what it tries before it gives up."""
+
+from midplan.testbed.check.reactions import reactions
+from midplan.testbed.check.wedge import answered_nudge, longest_reconcile, signs_of_a_wedge
+from midplan.testbed.history import StepSeen
+from midplan.testbed.history.steps import split_into_steps
+from midplan.testbed.trial.actions import Actions
+from midplan.testbed.trial.operator import Trial
+
+
+class Waits:
+    def __init__(self, trial: Trial, actions: Actions) -> None:
+        self._trial, self._timeline, self._timers = trial, trial.timeline, trial.timers
+        self._actions = actions
+
+    @property
+    def step(self) -> StepSeen:
+        """The step that is under way, as far as it has come."""
+        return split_into_steps(self._timeline.entries)[-1]
+
+    def has_reacted(self) -> bool:
+        return bool(self.step.done or reactions(self.step, self._trial.unharmed))
+
+    async def for_the_end(self) -> None:
+        """Waits until the step is done, or the operator has given up and tries nothing more."""
+        timeline, deadline = self._timeline, self._timeline.now() + self._timers.recovery
+        while await timeline.until(
+            lambda: self.step.done or self._has_given_up(), within=deadline - timeline.now()
+        ):
+            grace = self._timers.nudge / 2
+            if not await timeline.until(lambda: not self._has_given_up(), within=grace):
+                return
+            if self.step.done:
+                return
+        if not (self.step.gave_up or self.step.first("overdue")):
+            await self.probe()
+
+    async def probe(self) -> bool:
+        """Nudges an operator that is overdue, and returns whether it is wedged.
+
+        A reconcile may be in a call that ends within the bound. So a nudge counts as absorbed only
+        after that long, unless the operator's own gauge settles the matter.
+        """
+        trial, timeline = self._trial, self._timeline
+        timeline.note("fault", "overdue", "the bound has passed")
+        if not trial.blank.harmed:
+            return False
+        bound, known = trial.blank.bound, len(reactions(self.step, trial.unharmed))
+
+        def went_on() -> bool:
+            return bool(self.step.done) or len(reactions(self.step, trial.unharmed)) > known
+
+        def answered() -> bool:
+            return went_on() or bool(answered_nudge(self.step.entries))
+
+        def wedged() -> bool:
+            return not went_on() and bool(signs_of_a_wedge(self.step, trial.unharmed, bound))
+
+        await self._actions.nudge()
+        await timeline.until(answered, within=self._timers.nudge)
+        await timeline.until(
+            lambda: not wedged() or longest_reconcile(self.step) > bound,
+            within=bound - self._timers.nudge,
+        )
+        return wedged()
+
+    async def for_quiet(self, seconds: float) -> bool:
+        """Waits until the operator has not written for this long. It may never stop."""
+        timeline, deadline = self._timeline, self._timeline.now() + 4 * seconds
+        while timeline.now() < deadline:
+            last = timeline.last("wrote", "step")
+            assert last
+            if not await timeline.until(
+                lambda last=last: timeline.last("wrote", "step") is not last,  # type: ignore[misc]
+                within=last.t + seconds - timeline.now(),
+            ):
+                return True
+        return False
+
+    def _has_given_up(self) -> bool:
+        """A `failed` sign may go on holding through a retry, so later work outweighs it."""
+        step = self.step
+        if not step.gave_up:
+            return False
+        return all(each.t < step.gave_up.t for each in [*step.busy, *step.started_by_operator])
