@@ -11,7 +11,14 @@ from midplan.testbed.check.wedge import (
     wrote_since_fault,
 )
 from midplan.testbed.history import History, StepSeen
-from midplan.testbed.history.entries import Finished, StatusChanged, latest
+from midplan.testbed.history.entries import (
+    FaultEnded,
+    Finished,
+    PodChanged,
+    StatusChanged,
+    latest,
+    select,
+)
 from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 
 
@@ -46,7 +53,7 @@ def _unfinished(history: History, step: StepSeen, unharmed: Sequence[History]) -
         return Finding(
             "inconclusive",
             f"{never} The operator noticed and is not wedged, but the worker never came back, and "
-            "is not the operator's to replace. Give the worker a liveness probe.",
+            "is not the operator's to replace. Give the worker a liveness probe, or raise bound.",
         )
     sentences = [_noticed(step, unharmed), opening, sign_of_life(step)]
     if silent:
@@ -57,11 +64,13 @@ def _unfinished(history: History, step: StepSeen, unharmed: Sequence[History]) -
 
 
 def _had_no_worker_to_try(step: StepSeen, history: History) -> bool:
+    """Returns whether a live operator was left with a silent worker that Kubernetes looks after."""
+    after = step.since("injected")
     long_lived = step.victim and step.victim.owner in KEEP_PODS_RUNNING
-    replaced = any(run in step.since("injected") for run in step.new_runs)
-    still_silent = history.harm.silent and not step.first("ended") and not replaced
+    healed = any(each.spared for each in select(after, FaultEnded))
+    replaced = any(pod.state == "running" for pod in select(after, PodChanged))
     alive = answered_nudge(step.entries) and wrote_since_fault(step)
-    return bool(long_lived and still_silent and alive)
+    return bool(history.harm.silent and long_lived and alive and not (healed or replaced))
 
 
 def _late(history: History, step: StepSeen, unharmed: Sequence[History]) -> Iterator[Finding]:
