@@ -55,8 +55,13 @@ time.sleep(600)
 """
 
 
-def target(folder, gate, flaw, **keys):
-    worker = pod(gate.command(), "worker", restartPolicy="Never", terminationGracePeriodSeconds=30)
+def target(folder, gate, flaw, seconds=0, **keys):
+    worker = pod(
+        gate.command(seconds=seconds),
+        "worker",
+        restartPolicy="Never",
+        terminationGracePeriodSeconds=30,
+    )
     worker["metadata"]["generateName"] = "worker-"
     command = ["python3", "-c", OPERATOR, flaw, json.dumps(worker)]
     spec = pod(command, "op", serviceAccountName="op")["spec"]
@@ -86,7 +91,8 @@ async def operators(midplan_stage, gate, tmp_path_factory):
     """Starts all the experiments at once, because they spend most of their time waiting."""
     stage, folder = midplan_stage, tmp_path_factory.mktemp("targets")
     targets = {flaw: target(folder, gate, flaw) for flaw in ("honest", "leaks", "crashes")}
-    targets["pretends"] = target(folder, gate, "pretends", allow="leftover-pods")
+    # An exit code is taken for the answer only if the work is most of the step.
+    targets["pretends"] = target(folder, gate, "pretends", 10, allow="leftover-pods")
     jobs = {flaw: Experiment(one, "kill").run(stage) for flaw, one in targets.items()}
     row = cells([target(folder, gate, "cannot-start")], ["none", "kill", "evict", "hang"], ["busy"])
     jobs["cannot-start"] = run_all(stage, row, 2)

@@ -48,8 +48,8 @@ TRUTHS = {
     # Each of the rest has a shape of its own, and stands beside a twin with the opposite verdict.
     "shards": at("busy", kill="recovered", freeze="recovered"),
     "drops-a-shard": at("busy", kill="unsafe", freeze="unsafe"),
-    "in-turn": at("busy", kill="recovered", evict="recovered"),
-    "skips-a-turn": at("busy", kill="unsafe", evict="unsafe"),
+    "in-turn": at("busy", kill="recovered", partition="recovered"),
+    "skips-a-turn": at("busy", kill="unsafe", partition="unsafe"),
     "endless-finalizer": at("busy", none="stuck"),
     "service-finalizer": at("busy", none="survived")
     | at("before-delete", vanish="recovered")

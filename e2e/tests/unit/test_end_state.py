@@ -91,8 +91,9 @@ def test_leftover_pods_allows_pods_alone():
 
 
 def test_the_fields_of_an_object_that_the_testbed_edited_are_not_compared():
-    assert compared([FEWER], [RESULT], [RESULT], story="approved").passed
-    assert not compared([], [RESULT], [RESULT], story="approved").passed
+    assert compared([FEWER], [RESULT], [RESULT], story="edited").passed
+    assert not compared([], [RESULT], [RESULT], story="edited").passed
+    assert not compared([FEWER], [RESULT], [RESULT], story="nudged").passed
 
 
 def test_a_check_that_fails_blames_the_fault_only_if_it_passes_without():
@@ -109,23 +110,30 @@ def made(kind, name, *owners, deleting=False, **body):
     return {"kind": kind, "metadata": metadata, "status": {}} | body
 
 
-async def look(*objects):
+def look(*objects):
+    return states_of(objects).look()
+
+
+def states_of(objects):
     async def listing(resource, selection):
         return Listing([each for each in objects if each["kind"] == resource.kind], "")
 
     kube = SimpleNamespace(list=listing)
     sandbox = SimpleNamespace(kube=kube, namespace="ns-1", workers=list)
     kinds = [Resource("v1", kind, "") for kind in {"Task", *(each["kind"] for each in objects)}]
-    return await EndStates(sandbox, kinds).look()
+    return EndStates(sandbox, kinds)
 
 
 async def test_what_kubernetes_keeps_or_is_about_to_remove_is_left_out():
+    held = made("Pod", "held", deleting=True, status={"phase": "Failed"})
+    held["metadata"]["finalizers"] = ["example.dev/keep"]
     found = await look(
         made("Job", "job"),
         made("Pod", "failed-try", "Job/job", status={"phase": "Failed"}),
         made("Pod", "still-trying", "Job/job", status={"phase": "Running"}),
         made("Pod", "replica", "ReplicaSet/set"),
         made("Pod", "going", deleting=True),
+        held,
         made("Secret", "of-going", "Pod/going"),
         made("ConfigMap", "orphan", "Task/gone"),
         made("ConfigMap", "of-orphan", "ConfigMap/orphan"),
@@ -134,7 +142,7 @@ async def test_what_kubernetes_keeps_or_is_about_to_remove_is_left_out():
         made("ConfigMap", "of-a-node", "Node/one"),
     )
     names = [each.name for each in found]
-    assert names == ["finalizing", "of-a-node", "owns-itself", "job", "still-trying"]
+    assert names == ["finalizing", "of-a-node", "owns-itself", "job", "held", "still-trying"]
 
 
 async def test_no_secret_is_recorded_and_a_change_to_one_still_shows():
@@ -158,3 +166,16 @@ async def test_times_and_the_namespace_do_not_tell_runs_apart():
     (found,) = await look(made("ConfigMap", "ns-1-notes", data=data))
     assert found.name == "$(NAMESPACE)-notes"
     assert list(found.fields.values()) == ["TIME", "TIME", "db.$(NAMESPACE).svc"]
+
+
+async def test_a_secret_stays_hidden_once_it_has_been_deleted():
+    password = base64.b64encode(b"pw-ns-1").decode()
+    objects = [
+        made("Secret", "db", data={"a": password}),
+        made("ConfigMap", "c", data={"a": "pw-ns-1"}),
+    ]
+    states = states_of(objects)
+    await states.look()
+    del objects[0]
+    assert "pw-" not in str(await states.look())
+    assert states.redact("psql: bad password pw-ns-1") == "psql: bad password [secret]"

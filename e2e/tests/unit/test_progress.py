@@ -4,6 +4,7 @@ import pytest
 from histories import DELETION, at, history, judged, timeline
 
 from midplan.testbed.check.finding import GOOD, VERDICTS
+from midplan.testbed.check.reactions import reactions
 from midplan.testbed.verdict.judge import judge, rests_on_time
 
 END = f"ready settled {DELETION}"
@@ -121,6 +122,13 @@ def test_an_operator_that_waits_out_a_partition_survives_however_it_meets_the_nu
 def test_times(story, detect, recover, point):
     outcome = judged("kill", story, USUAL, USUAL, at=point)
     assert (round(outcome.detect_seconds), round(outcome.recover_seconds)) == (detect, recover)
+
+
+def test_the_start_of_another_shard_is_no_reaction():
+    shards = f"running:a busy:a 2 running:b busy:b 5 worked:a worked:b {END}"
+    step, usual = history(f"{HIT} 2 running:b busy:b", "freeze").steps[0], [history(shards)]
+    assert reactions(step, usual) == []
+    assert reactions(step, [history(USUAL)])
 
 
 def test_a_counter_that_rises_with_no_fault_is_no_sign_of_anything():

@@ -43,6 +43,12 @@ def test_every_workload_ends_by_deleting_what_it_made(write, text, names):
     assert (steps[-1].action, steps[-1].subject) == ("delete", steps[0].subject)
 
 
+def test_a_resource_that_is_made_again_is_deleted_again(write):
+    text = f"{CREATE}- {{delete: configmap/demo}}\n- {{create: {RESOURCE}, done: create}}"
+    steps = read_target_file(write(text)).workload.steps
+    assert [step.action for step in steps] == ["create", "delete"] * 2
+
+
 def test_a_step_keeps_the_types_of_its_patch_and_may_name_any_object(write):
     text = f"{CREATE}- {{patch: {{spec: {{size: 2}}}}, object: deploy/web, done: create}}"
     step = read_target_file(write(text)).workload.steps[1]

@@ -8,6 +8,8 @@ HIT = "running:a busy:a 0.2 hit:a"
 SAYS = f"running:a busy:a 5 worked:a {END}"
 EXITS = f"running:a busy:a 5 exit=0:a {END}"
 SERVES = f"running:a busy:a 5 terminating:a exit=0:a {END}"
+LINGERS = f"running:a busy:a 1 exit=0:a 5 {END}"
+ASKED = "running:a busy:a aimed:a injected terminating:a"
 SHOWS = f"running:a shown:a 5 terminating:a {END}"
 SHARDS = f"running:a busy:a running:b busy:b running:c busy:c 5 exit=0:a exit=0:b exit=0:c {END}"
 IN_TURN = f"running:a busy:a 5 terminating:a running:b busy:b 10 terminating:b {END}"
@@ -33,20 +35,20 @@ OTHERS = "running:b busy:b running:c busy:c 5 exit=0:b exit=0:c"
         (
             EXITS,
             "delete",
-            f"running:a busy:a aimed:a injected terminating:a 5 exit=0:a landed {END}",
+            f"{ASKED} 5 exit=0:a landed {END}",
             "survived",
         ),
         (
             EXITS,
             "delete",
-            f"running:a busy:a aimed:a injected terminating:a 5 exit=137:a landed {END}",
+            f"{ASKED} 5 exit=137:a landed {END}",
             "unsafe",
         ),
         (EXITS, "delete", f"{HIT} terminating:a exit=0:a {END}", "unsafe"),
         (
             SERVES,
             "evict",
-            f"running:a busy:a aimed:a injected terminating:a 5 landed {END}",
+            f"{ASKED} 5 exit=0:a landed {END}",
             "survived",
         ),
         (SERVES, "evict", f"{HIT} terminating:a exit=0:a {END}", "unsafe"),
@@ -62,6 +64,20 @@ OTHERS = "running:b busy:b running:c busy:c 5 exit=0:b exit=0:c"
         (SHARDS, "partition", f"{HIT} {OTHERS} exit=0:a {END}", "survived"),
         (IN_TURN, "kill", f"{HIT} running:b busy:b 6 {END}", "unsafe"),
         (IN_TURN, "kill", f"{HIT} running:b busy:b 5 running:c busy:c 11 {END}", "recovered"),
+        (IN_TURN, "partition", f"{HIT} 20 terminating:a running:b busy:b ended 25 {END}", "unsafe"),
+        (IN_TURN, "controller-kill", f"{HIT} exited restarted 5 {END}", "unsafe"),
+        (IN_TURN, "controller-kill", f"{HIT} exited 5 running:b busy:b 10 {END}", "survived"),
+        (
+            EXITS,
+            "kill",
+            f"{HIT} exit=137:a ready running:a/1 busy:a/1 settled {DELETION}",
+            "inconclusive",
+        ),
+        (SERVES, "delete", f"{ASKED} 4.5 exit=137:a landed {END}", "inconclusive"),
+        (SERVES, "delete", f"{ASKED} 0.3 exit=143:a ready 9 landed settled {DELETION}", "unsafe"),
+        (SERVES, "delete", f"{ASKED} 5 ready 30 exit=137:a landed settled {DELETION}", "survived"),
+        (SAYS, "force-delete", f"{HIT} gone:a unread:a 5 {END}", "inconclusive"),
+        (LINGERS, "kill", f"{HIT} exit=137:a 5 {END}", "inconclusive"),
         (SHOWS, "kill", f"running:a shown:a hit:a running:b shown:b 5 {END}", "recovered"),
         (SHOWS, "kill", f"running:a shown:a hit:a pending:b {END}", "unsafe"),
         (SHOWS, "kill", f"running:a shown:a hit:a running:a/1 shown:a/1 {END}", "inconclusive"),

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import combinations
 
-from midplan.chaos.faults import Harm
 from midplan.testbed.check.finding import Finding, broke
 from midplan.testbed.history import History, usual_steps
 from midplan.testbed.history.entries import SeenObject
@@ -33,9 +32,7 @@ class Difference:
 
 def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
     # An object that the testbed has edited differs in its fields, and so may what is made from it.
-    edited = history.harm is Harm.HANG or any(
-        entry.kind in ("nudged", "approved") for entry in history.timeline
-    )
+    edited = any(entry.kind in ("edited", "approved") for entry in history.timeline)
     for step in history.steps:
         usual = [each.settled.objects for each in usual_steps(step.name, unharmed) if each.settled]
         if not (step.settled and usual):

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 from midplan.chaos.faults import Harm
 from midplan.testbed.history import StepSeen
-from midplan.testbed.history.entries import Busy, FaultEnded, Worked, latest, select
+from midplan.testbed.history.entries import Busy, FaultEnded, PodChanged, Unread, Worked, select
 
 _MARGIN = 1.0
 """Times that differ by less than this many seconds are never evidence."""
-_UNTIL = "Give busy an `until`: the text that the worker logs when it has finished."
 
 
 @dataclass(frozen=True)
@@ -23,89 +22,105 @@ class Fate:
     timed: bool = False
 
 
+@dataclass(frozen=True)
+class Piece:
+    """One piece of work, in a step that was done."""
+
+    step: StepSeen
+    busy: Busy
+
+    @property
+    def said_finished(self) -> Worked | None:
+        later = select(self.step.entries[self.step.entries.index(self.busy) :], Worked)
+        return next((each for each in later if each.uid == self.busy.uid), None)
+
+    @property
+    def ends(self) -> list[PodChanged]:
+        """The worker's states from when it ended, or was told to."""
+        pods = (pod for pod in select(self.step.entries, PodChanged) if pod.uid == self.busy.uid)
+        return [pod for pod in pods if pod.state not in ("pending", "running")]
+
+    @property
+    def exit(self) -> str:
+        return next((pod.state for pod in self.ends if pod.state.startswith("exited")), "")
+
+    @property
+    def exited_by_itself(self) -> bool:
+        return bool(self.ends) and self.ends[0].state == "exited 0"
+
+    @property
+    def sequel(self) -> list[float]:
+        """The times until each later piece of work, and until the step was done."""
+        assert self.step.done
+        later = self.step.busy[self.step.busy.index(self.busy) + 1 :]
+        return [each.t - self.busy.t for each in [*later, self.step.done]]
+
+    @property
+    def length(self) -> float:
+        """The time until the worker ended, was told to or was busy again, or the step was done."""
+        again = (each for each in self.step.busy if each.uid == self.busy.uid)
+        times = (each.t - self.busy.t for each in [*self.ends, *again] if each.t > self.busy.t)
+        return min([*times, self.sequel[-1]])
+
+
 def fate_of(task: Busy, step: StepSeen, usual: list[StepSeen], harm: Harm) -> Fate:
-    index = step.busy.index(task)
-    peers = [(each, each.busy[index]) for each in usual if len(each.busy) > index]
+    piece, index = Piece(step, task), step.busy.index(task)
+    peers = [Piece(each, each.busy[index]) for each in usual if len(each.busy) > index]
     if not peers:
         return Fate(None, "No unharmed run has that piece of work.")
-    lasts = [_length(*peer) for peer in peers]
-    took = _length(step, task)
-    waited = harm.silent and took > max(lasts) + max(3 * _MARGIN, max(lasts) / 2)
-    gave_in = f"the operator waited {took:.1f}s for work that takes {max(lasts):.1f}s"
-    ended = latest(step.entries, FaultEnded)
-    came_back = bool(ended and ended.spared and step.done in step.since("ended"))
-    exit_code = _exit_code(step, task)
-
-    if all(_said_finished(*peer) for peer in peers):
-        if not (finish := _said_finished(step, task)):
+    healed = any(each.spared for each in select(step.entries, FaultEnded))
+    came_back = healed and step.done in step.since("ended")
+    gave_in = _gave_in(piece, peers) if harm.silent and not came_back else None
+    lost_log = harm is Harm.SHUTDOWN and task.uid in {e.uid for e in select(step.entries, Unread)}
+    if all(peer.said_finished for peer in peers) and not lost_log:
+        if not piece.said_finished:
             return Fate(False, "the worker never logged that it had finished")
-        if finish not in step.since("injected"):
+        if piece.said_finished in step.before_fault:
             return Fate(None, "The worker had finished before the fault. Give it more to do.")
-        if waited and not came_back and exit_code != 0:
-            return Fate(False, f"{gave_in}, and could not hear its answer", timed=True)
+        return gave_in if gave_in and not piece.exited_by_itself else Fate(True)
+    if piece.exited_by_itself:
         return Fate(True)
-
-    if came_back or _exited_by_itself(step, task):
-        return Fate(True)
-    exits = all(_exited_by_itself(*peer) for peer in peers)
-    if harm is Harm.SHUTDOWN and not (exits and exit_code) and _had_time(step, task, min(lasts)):
-        return Fate(True)
-    # A pod that is deleted at once may have exited 0 unseen.
-    if exits and (exit_code or (exit_code is None and harm is not Harm.SHUTDOWN)):
+    may_have_drained = harm is Harm.SHUTDOWN and piece.exit in ("", "exited 0")
+    if all(map(_exit_is_the_answer, peers)) and not may_have_drained:
         return Fate(False, "the worker never exited 0, as it does when it has finished")
-    if early := _went_on_early(step, task, peers):
-        return Fate(False, early, timed=True)
-    if exits and exit_code is None and min(lasts) < _MARGIN:
-        return Fate(False, "the worker was never seen to exit 0", timed=True)
-    if waited:
-        return Fate(False, gave_in, timed=True)
-    return Fate(None, f"The worker may have finished before the fault took effect. {_UNTIL}")
+    if cut_short := _went_on_early(piece, peers) or gave_in:
+        return cut_short
+    if came_back or (harm is Harm.SHUTDOWN and _had_time(piece, peers)):
+        return Fate(True)
+    return Fate(
+        None,
+        "The worker may have finished before the fault took effect. "
+        "Give busy an `until`: the text that the worker logs when it has finished.",
+    )
 
 
-def _said_finished(step: StepSeen, task: Busy) -> Worked | None:
-    later = step.entries[step.entries.index(task) :]
-    return next((each for each in select(later, Worked) if each.uid == task.uid), None)
+def _exit_is_the_answer(peer: Piece) -> bool:
+    """If the operator spends most of its time after the exit, it may have been answered before."""
+    afterwards = peer.sequel[-1] - peer.length if len(peer.step.busy) == 1 else 0
+    return peer.exited_by_itself and afterwards < max(peer.length, 2 * _MARGIN)
 
 
-def _exit_code(step: StepSeen, task: Busy) -> int | None:
-    ends = (pod.state for pod in step.states_of(task.uid) if pod.state.startswith("exited "))
-    return next((int(state.removeprefix("exited ")) for state in ends), None)
-
-
-def _exited_by_itself(step: StepSeen, task: Busy) -> bool:
-    states = (pod.state for pod in step.states_of(task.uid))
-    return next((s for s in states if s not in ("pending", "running")), "") == "exited 0"
-
-
-def _length(step: StepSeen, task: Busy) -> float:
-    """Returns the time until the worker ended, was told to end or was busy again.
-
-    If none of those came first, it is the time until the step was done.
-    """
-    assert step.done
-    ends = [pod.t for pod in step.states_of(task.uid) if pod.state not in ("pending", "running")]
-    again = [busy.t for busy in step.busy if busy.uid == task.uid and busy.t > task.t]
-    return min([*ends, *again, step.done.t]) - task.t
-
-
-def _had_time(step: StepSeen, task: Busy, usual: float) -> bool:
-    """Returns whether a worker that was asked to end lived about as long as its work takes."""
-    gone = step.first("landed")
-    return bool(gone and usual >= _MARGIN and gone.t - task.t >= 0.75 * usual)
-
-
-def _went_on_early(step: StepSeen, task: Busy, peers: list[tuple[StepSeen, Busy]]) -> str:
-    """Looks for later work, or the step's end, that came in under half its usual time."""
-
-    def later_times(seen: StepSeen, busy: Busy) -> list[float]:
-        assert seen.done
-        return [each.t - busy.t for each in [*seen.busy[seen.busy.index(busy) + 1 :], seen.done]]
-
-    for took, *usual in zip(
-        later_times(step, task), *(later_times(*p) for p in peers), strict=False
-    ):
+def _went_on_early(piece: Piece, peers: list[Piece]) -> Fate | None:
+    for took, *usual in zip(piece.sequel, *(peer.sequel for peer in peers), strict=False):
         if min(usual) >= max(2 * took, took + _MARGIN):
-            return (
-                f"the operator went on after {took:.1f}s, where it takes {min(usual):.1f}s unharmed"
-            )
-    return ""
+            text = f"the operator went on after {took:.1f}s, and unharmed after {min(usual):.1f}s"
+            return Fate(False, text, timed=True)
+    return None
+
+
+def _gave_in(piece: Piece, peers: list[Piece]) -> Fate | None:
+    usual = max(peer.length for peer in peers)
+    if piece.length <= usual + max(3 * _MARGIN, usual / 2):
+        return None
+    text = f"the operator waited {piece.length:.1f}s in vain for work that takes {usual:.1f}s"
+    return Fate(False, text, timed=True)
+
+
+def _had_time(piece: Piece, peers: list[Piece]) -> bool:
+    """Returns whether a worker that was asked to end lived for as long as its work takes.
+
+    One that then exited 0 is given some slack, since the usual time has the operator's part in it.
+    """
+    usual, gone = min(peer.length for peer in peers), piece.step.first("landed")
+    needed = 0.75 * usual if piece.exit == "exited 0" else usual + _MARGIN
+    return bool(gone and usual >= _MARGIN and gone.t - piece.busy.t >= needed)

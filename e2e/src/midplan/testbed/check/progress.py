@@ -96,6 +96,8 @@ def _passed(history: History, unharmed: Sequence[History]) -> Finding:
     if took_another_worker(step, unharmed):
         text = f"{noticed} Another worker took the step {step.name} to its end."
         return Finding("recovered", text.strip())
+    if step.done in step.before_fault:
+        return Finding("survived", f"The step {step.name} had ended by then, and the rest did too.")
     if step.victim and any(busy.uid.startswith(f"{step.victim.uid}/") for busy in step.busy):
         return Finding(
             "survived",

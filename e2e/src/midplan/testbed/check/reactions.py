@@ -1,4 +1,4 @@
-"""What shows, from outside, that an operator went on after a fault, or that it noticed one."""
+"""What shows, from outside, that an operator noticed a fault: anything beyond an unharmed run."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,31 +9,20 @@ from midplan.testbed.history.steps import pod_of
 
 
 def reactions(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
-    """Returns the entries since the fault that show that the work did not simply stop."""
-    after = step.since("injected")
-    # At a point before the step, the victim's first work is what the fault is there to disturb.
-    disturbed = [busy for busy in step.busy[:1] if step.victim and busy.uid == step.victim.uid]
-    signs = [
-        *_complaints(step, unharmed),
-        *step.started_by_operator,
-        *(busy for busy in step.busy if busy.own and busy not in disturbed),
-        *(entry for entry in after if entry.kind == "ready"),
-    ]
-    wanted = set(map(id, signs))
-    return [entry for entry in after if id(entry) in wanted]
-
-
-def first_notice(step: StepSeen, unharmed: Sequence[History]) -> Entry | None:
-    """Returns the first entry since the fault that an unharmed run would not have."""
-    after = step.since("injected")
-    if failed := next((entry for entry in after if entry.kind == "failed"), None):
-        return failed
+    """Returns the entries since the fault that an unharmed run would not have, in order."""
     usual = usual_steps(step.name, unharmed)
     pods = max((len(each.started_by_operator) for each in usual), default=0)
     work = max((len(each.busy) for each in usual), default=0)
-    signs = [*_complaints(step, unharmed), *step.started_by_operator[pods:], *step.busy[work:]]
+    more_work = (busy for busy in step.busy[work:] if busy.own)
+    signs = [*_complaints(step, unharmed), *step.started_by_operator[pods:], *more_work]
     wanted = set(map(id, signs))
-    return next((entry for entry in after if id(entry) in wanted), None)
+    return [entry for entry in step.since("injected") if id(entry) in wanted]
+
+
+def first_notice(step: StepSeen, unharmed: Sequence[History]) -> Entry | None:
+    """The reference's failed call is preferred, since its watch may lag that of the new pod."""
+    found = reactions(step, unharmed)
+    return min(found, key=lambda entry: entry.kind != "failed", default=None)
 
 
 def took_another_worker(step: StepSeen, unharmed: Sequence[History]) -> bool:
@@ -59,14 +48,11 @@ def _complaints(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
     """
     after = step.since("injected")
     found = [entry for entry in after if entry.kind in ("failed", "gave-up", "restarted")]
-    everything = [*step.earlier, *step.entries]
-    before = everything[: len(everything) - len(after)]
-    if not any(map(_new_errors, [before, *(run.timeline for run in unharmed)])):
-        found += _new_errors(everything)
+    if not any(map(_new_errors, [step.before_fault, *(run.timeline for run in unharmed)])):
+        found += _new_errors([*step.earlier, *step.entries])
     return found
 
 
 def _new_errors(entries: Sequence[Entry]) -> list[MetricsSampled]:
-    return [
-        new for old, new in pairwise(select(entries, MetricsSampled)) if new.errors > old.errors
-    ]
+    samples = select(entries, MetricsSampled)
+    return [new for old, new in pairwise(samples) if new.errors > old.errors]

@@ -7,21 +7,17 @@ work short, a step needs one piece more than it does unharmed.
 from collections.abc import Iterator, Sequence
 
 from midplan.chaos.faults import Harm
-from midplan.testbed.check.fate import fate_of
+from midplan.testbed.check.fate import Fate, fate_of
 from midplan.testbed.check.finding import Finding, broke
 from midplan.testbed.history import History, StepSeen, usual_steps
 from midplan.testbed.history.entries import Busy, PodChanged, Unread, select
-
-_INVARIANT = "killed_work_is_not_done"
-_WAY_OUT = "If the operator means it, allow skipped-work in its file"
 
 
 def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
     step = history.harmed_step
     if not (step and step.done and step.victim) or "skipped-work" in history.allow:
         return
-    usual = usual_steps(step.name, unharmed)
-    if history.harm in (Harm.NONE, Harm.RESTART) or not usual:
+    if not (usual := usual_steps(step.name, unharmed)):
         return
     task = _disturbed(step, history.harm)
     if finding := _redone(history, step, task, usual) if task else _begun(history, step, usual):
@@ -42,59 +38,53 @@ def _redone(history: History, step: StepSeen, task: Busy, usual: list[StepSeen])
     count, counts = _count(step), [_count(each) for each in usual]
     if count > max(counts):
         return None
-    fate = fate_of(task, step, usual, history.harm)
-    if fate.finished and history.harm is Harm.HANG:
-        return _unsure("The work ended by itself, so nothing shows that it hung.")
-    if fate.finished:
+    if count < min(counts):
+        fate = Fate(False, "some of the work was never begun")
+    elif history.harm in (Harm.NONE, Harm.RESTART):
         return None
+    else:
+        fate = fate_of(task, step, usual, history.harm)
+    if fate.finished:
+        hung = history.harm is Harm.HANG
+        return _unsure("The work ended by itself, so nothing shows that it hung.") if hung else None
     if fate.finished is None:
         return _unsure(fate.text)
     if count > min(counts):
         return _unsure(f"Unharmed, workers are busy from {min(counts)} to {max(counts)} times.")
     if doubt := _may_have_worked_unseen(step, task, history.harm):
         return _unsure(doubt)
-    text = (
-        f"{fate.text}, and the step {step.name} was reported done. Workers were busy {count} "
-        f"time(s), and {min(counts)} with no fault. {_WAY_OUT}"
-    )
-    return broke(_INVARIANT, text, timed=fate.timed, transient=True)
+    text = f"{fate.text}. Workers were busy {count} time(s), and {min(counts)} with no fault"
+    return _skipped(step, text, timed=fate.timed)
 
 
 def _begun(history: History, step: StepSeen, usual: list[StepSeen]) -> Finding | None:
     """Judges a step whose worker was harmed before it: some worker must still have done it."""
     if all(each.busy for each in usual):
-        if step.busy or step.first("unread") or not usual[0].busy[0].own:
-            return None
-        text = "no worker was busy in it, as one is with no fault"
-    elif history.at == "idle" and history.harm is not Harm.HANG:
-        # A trigger makes the operator call a worker, so there must have been one to answer.
-        if _others_that_ran(step) or step.done in step.since("ended"):
-            return None
-        text = "no worker could have answered"
-    else:
-        return None
-    return broke(
-        _INVARIANT,
-        f"the step {step.name} was reported done, but {text}. {_WAY_OUT}",
-        transient=True,
-    )
+        if not (step.busy or step.first("unread")) and usual[0].busy[0].own:
+            return _skipped(step, "no worker was busy in it, as one is with no fault")
+    # A trigger makes the operator call a worker, so there must have been one to answer.
+    elif history.at == "idle" and history.harm in (Harm.DEATH, Harm.SHUTDOWN, Harm.SILENCE):
+        answered = _others_that_ran(step) or step.done in step.since("ended")
+        return None if answered else _skipped(step, "no worker could have answered")
+    return None
 
 
 def _count(step: StepSeen) -> int:
-    """Counts the pieces of work.
+    """Counts the pieces of work by workers that began before the step was done.
 
     A sign that names no worker is not credited to one that Kubernetes started after the fault.
     """
     started, later = {pod.uid for pod in step.started_by_operator}, step.since("injected")
-    return sum(busy.own or busy.uid in started or busy not in later for busy in step.busy)
+    too_late = {run.uid for run in step.new_runs if step.done and run.t > step.done.t}
+    credited = (busy for busy in step.busy if busy.own or busy.uid in started or busy not in later)
+    return sum(busy.uid not in too_late for busy in credited)
 
 
 def _others_that_ran(step: StepSeen) -> list[PodChanged]:
     """Returns the workers, other than the victim, that could have worked after the fault."""
-    later = step.since("injected")
-    earlier = [*step.earlier, *step.entries[: len(step.entries) - len(later)]]
-    at_fault = {pod.uid: pod for pod in select(earlier, PodChanged)}
-    states = [*(p for p in at_fault.values() if p.state == "running"), *select(later, PodChanged)]
+    at_fault = {pod.uid: pod for pod in select(step.before_fault, PodChanged)}
+    later = select(step.since("injected"), PodChanged)
+    states = [*(pod for pod in at_fault.values() if pod.state == "running"), *later]
     ran = (pod for pod in states if pod.state in ("running", "exited 0"))
     return [pod for pod in ran if step.victim and pod.uid != step.victim.uid]
 
@@ -104,7 +94,17 @@ def _may_have_worked_unseen(step: StepSeen, task: Busy, harm: Harm) -> str:
         return f"Another worker may have done the work: {unread[0].text}. Give it more to do."
     if not task.own and (harm is Harm.HANG or _others_that_ran(step)):
         return "The sign of busy cannot show which worker did the work. Use a log line for busy."
+    if len(step.busy) > _count(step):
+        return "Another worker was busy, but was first seen after the step was done."
     return ""
+
+
+def _skipped(step: StepSeen, why: str, *, timed: bool = False) -> Finding:
+    text = (
+        f"the step {step.name} was reported done, but {why}. "
+        "If the operator means it, allow skipped-work in its file"
+    )
+    return broke("killed_work_is_not_done", text, timed=timed, transient=True)
 
 
 def _unsure(why: str) -> Finding:

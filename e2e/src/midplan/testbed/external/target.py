@@ -50,7 +50,7 @@ class External(Target):
         self.timers = Timers(
             bound=keys.bound,
             recovery=keys.wait,
-            cleanup=min(keys.bound, Timers.cleanup),
+            cleanup=keys.bound,
             nudge=10,
             stay_ready=2,
             keepalive_time=0,

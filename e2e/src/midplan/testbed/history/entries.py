@@ -21,6 +21,7 @@ Kind = Literal[
     "ended",
     "overdue",  # The testbed stopped waiting for the operator.
     "nudged",
+    "edited",  # The testbed changed the object in a way that an unharmed run does not.
     "sibling",
     "settled",
     "finished",
@@ -97,7 +98,7 @@ class FaultMissed(Entry, frozen=True):
 class FaultEnded(Entry, frozen=True):
     lane: Lane = "fault"
     kind: Kind = "ended"
-    spared: bool = Field(False, description="The fault left the worker able to finish.")
+    spared: bool = Field(False, description="The victim was then still running.")
 
 
 class SeenObject(BaseModel, frozen=True):

@@ -49,6 +49,11 @@ class StepSeen:
         return select(self.entries, Busy)
 
     @property
+    def before_fault(self) -> list[Entry]:
+        """Every entry of the history up to the injection."""
+        return [*self.earlier, *self.entries[: len(self.entries) - len(self.since("injected"))]]
+
+    @property
     def victim(self) -> PodChanged | None:
         """The last that was seen of the worker that the fault was aimed at."""
         aimed = latest(self.entries, Aimed)
@@ -81,9 +86,6 @@ class StepSeen:
         """Returns the entries that follow the first one of these kinds."""
         found = (i for i, entry in enumerate(self.entries) if entry.kind in kinds)
         return self.entries[next(found, len(self.entries)) + 1 :]
-
-    def states_of(self, run: str) -> list[PodChanged]:
-        return [pod for pod in select(self.entries, PodChanged) if pod.uid == run]
 
     def _if_last(self, wanted: Kind, opposite: Kind) -> Entry | None:
         changes = [entry for entry in self.entries if entry.kind in (wanted, opposite)]

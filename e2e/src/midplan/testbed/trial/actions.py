@@ -30,6 +30,8 @@ class Actions:
         """Takes the step's action. With `hanging`, its object gets the workload's hang patch."""
         self._signs.arm()
         hang = self._operator.workload.hang if hanging else None
+        if hang:
+            self._trial.timeline.note("fault", "edited", "the object gets the patch for a hang")
         try:
             if self._trial.timeline.last("injected"):
                 # The fault may have taken down a webhook, and a user would then try again.
@@ -61,6 +63,8 @@ class Actions:
         self._trial.timeline.note("fault", "nudged", "changed the object")
         # The file's nudge is written for its own objects.
         patch = workload.nudge if isinstance(step.subject, dict) else None
+        if patch:
+            self._trial.timeline.note("fault", "edited", "the object gets the file's own nudge")
         try:
             with suppress(NotFound):
                 await self._patch(step, patch or usual)

@@ -19,6 +19,7 @@ _NOT_STATE = ("Event", "Lease", "Endpoints", "EndpointSlice", "ControllerRevisio
 """These kinds follow from other objects, or only tell who is alive."""
 _NOT_READABLE = (403, 404, 405)
 _LONGEST_SHOWN = 60
+_SHORTEST_SECRET = 4
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*|\b[12]\d{9}(\d{3})*(\.\d+)?\b")
 _DIGEST_KEY = secrets.token_bytes()
 """Only runs of one process are compared, so the key is not saved, and no digest can be guessed."""
@@ -28,6 +29,8 @@ class EndStates:
     def __init__(self, sandbox: Sandbox, kinds: list[Resource]) -> None:
         self._sandbox, self._kinds = sandbox, kinds
         self._older: set[str] = set()
+        self._secrets: set[str] = set()
+        """Every value that a Secret has held, since a copy of one may outlive it."""
 
     @classmethod
     async def starting_now(cls, sandbox: Sandbox) -> Self:
@@ -43,15 +46,16 @@ class EndStates:
 
     async def look(self) -> list[SeenObject]:
         found = await self._list()
-        hidden = [
-            base64.b64decode(value).decode(errors="replace").strip()
-            for each in found.values()
-            if each["kind"] == "Secret"
-            for value in (each.get("data") or {}).values()
-        ]
-        lasting = (each for each in found.values() if self._is_state(each, found))
-        seen = (self._seen(each, list(filter(None, hidden))) for each in lasting)
+        for secret in (each for each in found.values() if each["kind"] == "Secret"):
+            texts = (_decoded(value).strip() for value in (secret.get("data") or {}).values())
+            self._secrets |= {text for text in texts if len(text) >= _SHORTEST_SECRET}
+        seen = (self._seen(each) for each in found.values() if self._is_state(each, found))
         return sorted(seen, key=lambda each: (each.kind, each.name))
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "[secret]")
+        return text
 
     async def _list(self) -> dict[str, Json]:
         """Returns, by UID, the objects of the trial's namespace and the workers outside it."""
@@ -74,23 +78,19 @@ class EndStates:
     def _is_state(self, one: Json, found: dict[str, Json]) -> bool:
         """Leaves out what Kubernetes keeps by itself, and what it is about to remove."""
         owners = {owner["kind"] for owner in one["metadata"].get("ownerReferences") or ()}
-        finished = one.get("status", {}).get("phase") in ("Succeeded", "Failed")
-        if one["kind"] == "Pod" and (
-            owners & {*KEEP_PODS_RUNNING} or ("Job" in owners and finished)
-        ):
+        managed = owners & {*KEEP_PODS_RUNNING} or ("Job" in owners and _has_finished(one))
+        if (one["kind"] == "Pod" and managed) or (one["kind"] == "ReplicaSet" and owners):
             return False
-        return not (one["kind"] == "ReplicaSet" and owners) and not self._is_doomed(
-            one, found, set()
-        )
+        return not self._is_doomed(one, found, set())
 
     def _is_doomed(self, one: Json, found: dict[str, Json], below: set[str]) -> bool:
         """The garbage collector can be half a minute late for a new kind, so it is not waited for.
 
-        Nor is a pod's deletion, which a lost node never confirms.
+        Nor is a pod's end, which a lost node never confirms.
         """
         metadata = one["metadata"]
         if metadata.get("deletionTimestamp"):
-            return bool(one["kind"] == "Pod")
+            return one["kind"] == "Pod" and not (_has_finished(one) and metadata.get("finalizers"))
         if metadata["uid"] in below:
             return False
         owners, listed = metadata.get("ownerReferences"), {kind.kind for kind in self._kinds}
@@ -102,23 +102,19 @@ class EndStates:
             for owner in owners
         )
 
-    def _seen(self, one: Json, hidden: list[str]) -> SeenObject:
+    def _seen(self, one: Json) -> SeenObject:
         metadata, kind, namespace = one["metadata"], one["kind"], self._sandbox.namespace
-        body = {
-            key: part for key, part in one.items() if key not in ("apiVersion", "kind", "metadata")
-        }
-        if (
-            kind == "Pod"
-        ):  # A replacement differs in where it runs, and often in an attempt's number.
-            body = {"status": {"phase": one["status"].get("phase")}}
+        body = {key: one[key] for key in one.keys() - {"apiVersion", "kind", "metadata"}}
+        if kind in ("Pod", "Job"):  # A second attempt differs in where it runs, or in its number.
+            body = {"status": {"phase": one["status"].get("phase", "")}}
         fields = {}
-        for path, value in _leaves(body, ""):
+        for path, value in sorted(_leaves(body, ""), key=lambda leaf: leaf[0]):
             text = value if isinstance(value, str) else json.dumps(value)
             if kind == "Secret" and path.startswith("data."):
-                text = base64.b64decode(text).decode(errors="backslashreplace")
-            text = _TIME.sub("TIME", text.replace(namespace, NAMESPACE))
+                text = _decoded(text)
             public = kind == "ConfigMap" or path.startswith("status.") or not isinstance(value, str)
-            shown = public and len(text) <= _LONGEST_SHOWN and not any(s in text for s in hidden)
+            shown = public and len(text) <= _LONGEST_SHOWN and self.redact(text) == text
+            text = _TIME.sub("TIME", text.replace(namespace, NAMESPACE))
             fields[path.replace(namespace, NAMESPACE)] = text if shown else _digest(text)
         return SeenObject(
             kind=kind,
@@ -136,6 +132,14 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(part, f"{path}.{name}" if path else name)
     else:
         yield path, value
+
+
+def _has_finished(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def _decoded(data: str) -> str:
+    return base64.b64decode(data).decode(errors="backslashreplace")
 
 
 def _digest(text: str) -> str:

@@ -21,6 +21,7 @@ from midplan.testbed.trial.objects import EndStates
 from midplan.testbed.trial.operator import Operator, Trial
 from midplan.testbed.trial.signs import Signs
 from midplan.testbed.trial.strike import Strike
+from midplan.testbed.trial.timers import Timers
 from midplan.testbed.trial.waits import Waits
 from midplan.testbed.trial.workers import Workers
 from midplan.testbed.workload import Step
@@ -55,7 +56,7 @@ class TrialRun:
             await self._last_look()
             # What the operator does about a sibling is no part of its recovery.
             await recording.aclose()
-            await self._finish()
+            await self._finish(states)
             seen = {"logs": self._logs, "resource": self._resource, "pods": self._pods}
             return self._trial.history().model_copy(update=seen)
 
@@ -63,7 +64,7 @@ class TrialRun:
         """After the operator has given up, only the deletions are left to take."""
         trial, gave_up = self._trial, False
         steps = self._operator.workload.steps
-        first_deletion = next(i for i in range(len(steps)) if _only_deletions(steps[i:]))
+        first_deletion = next(i for i in range(len(steps) + 1) if _only_deletions(steps[i:]))
         for index, step in enumerate(steps):
             if gave_up and index < first_deletion:
                 continue
@@ -99,7 +100,10 @@ class TrialRun:
         stay the same and for pods to go.
         """
         trial, timeline = self._trial, self._timeline
-        deadline = timeline.now() + trial.timers.cleanup
+        patience = trial.timers.cleanup
+        if not trial.blank.harmed:
+            patience = min(patience, Timers.cleanup * trial.stage.scale)
+        deadline = timeline.now() + patience
         before: list[SeenObject] | None = None
         while True:
             await asyncio.sleep(trial.timers.stay_ready)
@@ -119,11 +123,13 @@ class TrialRun:
 
     async def _look(self, step: Step, states: EndStates) -> Settled:
         await self._operator.sample()
+        failure = await self._actions.check(step.check) if step.check else ""
+        objects = await states.look()
         return Settled(
             t=self._timeline.now(),
             text=f"the step {step.name} has settled",
-            check=await self._actions.check(step.check) if step.check else "",
-            objects=await states.look(),
+            check=states.redact(failure),
+            objects=objects,
             workers=[pod.key.name for pod in self._workers.live() if pod.ready],
             leaks=await self._operator.leaks(),
         )
@@ -146,10 +152,12 @@ class TrialRun:
         if not self._trial.blank.harmed and went_wrong and (found or not self._description):
             self._description = await self._operator.describe()
 
-    async def _finish(self) -> None:
+    async def _finish(self, states: EndStates) -> None:
+        if not self._waits.step.settled:
+            await states.look()  # This finds the Secrets to redact.
         trial, step, operator = self._trial, self._waits.step, self._operator
         if not trial.blank.harmed and operator.lacks_a_worker():
-            raise Missed(self._description)
+            raise Missed(states.redact(self._description))
         stack = await operator.stack() if step.first("overdue") and not step.done else ""
         await operator.sample()
         silent = step.first("landed") and not reactions(step, trial.unharmed)
@@ -168,9 +176,9 @@ class TrialRun:
         self._timeline.add(
             Finished(
                 text="last look",
-                pods=self._description,
-                status=json.dumps(status, ensure_ascii=False) if status else "",
-                error=next(filter(None, errors), ""),
+                pods=states.redact(self._description),
+                status=states.redact(json.dumps(status, ensure_ascii=False)) if status else "",
+                error=states.redact(next(filter(None, errors), "")),
                 stack=stack,
             )
         )

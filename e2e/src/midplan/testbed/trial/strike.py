@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from midplan.base.errors import MidplanError
 from midplan.chaos.faults import Harm
 from midplan.chaos.victim import PROOF_TIMEOUT, Missed, Victim
 from midplan.cluster.interface import SpareNode, Unsupported
@@ -96,18 +97,21 @@ class Strike:
             await timeline.until(lambda: self._waits.step.done, within=lasts)
         await self._in_force.aclose()
         if fault.lasting:
-            spared = fault.run_can_finish or (victim.node is not None and victim.seed % 2 == 1)
+            spared = False
+            with suppress(MidplanError):  # A node that was destroyed cannot be asked.
+                spared = await victim.cluster.process_state(victim.pod) == "running"
             timeline.add(FaultEnded(text=f"{fault.name} ended", spared=spared))
         if fault.run_can_finish:
             await self._operator.release()
 
     def _patience(self) -> float:
-        """Returns the bound, or more if the step may simply be going on for as long as usual."""
+        """Returns the bound, plus the step's usual time if the fault does not stop all of it."""
         trial = self._trial
         usual = usual_steps(trial.point.step, trial.unharmed)
         longest = max((each.done.t - each.began.t for each in usual if each.done), default=0)
-        may_go_on = not trial.point.call and (self._fault.run_can_finish or trial.point.before)
-        return max(trial.blank.bound, 1.5 * longest if may_go_on else 0)
+        several = any(len(each.busy) > 1 for each in usual)
+        goes_on = several or trial.point.before or self._fault.run_can_finish
+        return trial.blank.bound + (longest if goes_on and not trial.point.call else 0)
 
     async def _aim(self) -> Victim:
         trial, operator, timers = self._trial, self._operator, self._trial.timers
@@ -162,7 +166,11 @@ class Strike:
 
         if not self._operator.workload.has_workers:
             if busy and (sign := busy.sign) and not trial.point.before:
-                await self._timeline.until(lambda: self._signs.holds(sign), within=within)
+                await self._timeline.until(
+                    lambda: self._signs.holds(sign) or waits.step.done, within=within
+                )
+                if waits.step.done or not self._signs.holds(sign):
+                    raise Missed(f"the operator was not seen busy, which is when {sign.text}")
             return None
         try:
             return await trial.stage.eventually(

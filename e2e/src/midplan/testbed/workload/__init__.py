@@ -53,8 +53,12 @@ class Workload:
 
 def with_deletion(*steps: Step) -> tuple[Step, ...]:
     """Adds the steps that delete what these have made and left, the resource last."""
-    deleted = [step.subject for step in steps if step.action == "delete"]
-    left = [step for step in steps if step.action == "create" and step.subject not in deleted]
+    left = [
+        step
+        for index, step in enumerate(steps)
+        if step.action == "create"
+        and not any(s.action == "delete" and s.subject == step.subject for s in steps[index:])
+    ]
     return steps + tuple(
         Step(
             "delete" if step is steps[0] else f"delete-{step.name}",
