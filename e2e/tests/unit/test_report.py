@@ -62,7 +62,7 @@ def render_everything(outcomes):
     shown(table(outcomes)).encode()
     for outcome in outcomes:
         shown(run_details(outcome)).encode()
-    ElementTree.fromstring(to_junit(outcomes, lambda outcome: False).encode())
+    ElementTree.fromstring(to_junit(outcomes).encode())
     to_html(outcomes).encode()
 
 
@@ -211,7 +211,7 @@ def test_little_or_nothing_still_renders(outcomes):
 
 def test_junit_has_passes_failures_and_skips():
     outcomes = [RECOVERED, WEDGED, missed(), missed(unsupported=False)]
-    suite = ElementTree.fromstring(to_junit(outcomes, lambda o: o.verdict == "recovered"))[0]
+    suite = ElementTree.fromstring(to_junit(outcomes))[0]
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["4", "2", "1"]
     assert [case[0].tag for case in suite] == ["system-out", "failure", "skipped", "failure"]
     assert suite[1].get("name") == "incident + kill at plan"
@@ -233,13 +233,13 @@ def test_ten_times_the_cells_take_no_more_than_ten_times_the_function_calls(rend
 
 
 def test_junit_passes_a_wedge_that_was_expected():
-    assert "<failure" not in to_junit([WEDGED], lambda outcome: True)
+    assert "<failure" not in to_junit([edited(WEDGED, expected=("wedged",))])
 
 
 def test_junit_is_valid_whatever_the_text():
     everything = "".join(map(chr, [*range(0x100), 0xD800, 0xFFFE, 0xFFFF, 0x1F4A5]))
     outcome = edited(missed(everything, unsupported=False), policy=AWKWARD)
-    case = ElementTree.fromstring(to_junit([outcome], lambda outcome: False).encode())[0][0]
+    case = ElementTree.fromstring(to_junit([outcome]).encode())[0][0]
     assert case.get("name").startswith("[/bold][red]<a>&\"']]>")
 
 

@@ -45,7 +45,7 @@ def write(tmp_path):
     ("old", "new", "message"),
     [
         ("helm: chart,", "helms: chart,", r"install.helms: unknown key. Did you mean helm\?"),
-        ("helm: chart,", "kustomize: a,", "line 2: .*values go with helm"),
+        ("helm: chart,", "kustomize: a,", "line 2: .*values goes with helm"),
         ("helm: chart,", "helm: a, manifests: b,", "give exactly one of"),
         ("condition=Ready", "Ready", "line 6: done: must say what to wait for"),
         ("condition=Ready", "pod --for=delete", "must say which pod"),

@@ -16,7 +16,7 @@ from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.signs import Pods, selects
 from midplan.testbed.external.install import Installation
 from midplan.testbed.external.shared import reserve_cluster
-from midplan.testbed.stage import Sandbox, Stage, running
+from midplan.testbed.stage import Sandbox, Stage, watching
 from midplan.testbed.workload.objects import (
     CRD,
     NAMESPACE,
@@ -289,13 +289,8 @@ async def open_sandbox(
             problem = "on --context it must be one that install makes. Install into a new one"
             raise file.document.error(("namespace",), problem)
         sandbox = ExternalSandbox(stage, file, namespace, installation)
-        await stack.enter_async_context(running(*(each.run() for each in sandbox.informers)))
+        await stack.enter_async_context(watching(stage, sandbox.informers))
         stack.push_async_callback(sandbox.tear_down)
-
-        def synced() -> bool:
-            return all(informer.synced.is_set() for informer in sandbox.informers)
-
-        await stage.eventually("the list of pods", synced)
         if installation:
             await stack.enter_async_context(installation.in_use(lambda: _restart(sandbox)))
         await sandbox.apply_manifests()

@@ -8,12 +8,12 @@ import math
 import operator
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from json import loads
-from typing import Any
+from typing import Any, TypeVar
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import MidplanError
@@ -30,9 +30,11 @@ from midplan.link import Policy
 from midplan.runtime import Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.known_bad.image import controller_image
-from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running
-from midplan.testbed.stage.pods import describe, is_running, parse_metrics
+from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, watching
+from midplan.testbed.stage.pods import is_running, parse_metrics
 from midplan.testbed.trial.timers import Timers
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -183,11 +185,11 @@ class ReferenceSandbox(Sandbox):
         return await self.stage.eventually(f"a runner for {name}", find)
 
     async def controllers(self, count: int = 1) -> list[Pod]:
-        def find() -> list[Pod] | None:
+        async def find() -> list[Pod] | None:
             ready = [pod for pod in self._controller_pods() if pod.ready and not pod.deleting]
             return ready if len(ready) >= count else None
 
-        return await self.stage.eventually(f"the controller in {self.namespace}", find, 90)
+        return await self._await_controller(f"the controller in {self.namespace}", find)
 
     async def leader(self) -> Pod:
         async def find() -> Pod | None:
@@ -197,11 +199,13 @@ class ReferenceSandbox(Sandbox):
                         return pod
             return None
 
+        return await self._await_controller("a leader", find)
+
+    async def _await_controller(self, what: str, find: Callable[[], Awaitable[T | None]]) -> T:
         try:
-            return await self.stage.eventually("a leader", find, 90)
+            return await self.stage.eventually(what, find, 90)
         except WaitTimeout as error:
-            seen = await describe(self.cluster, self._controller_pods())
-            raise WaitTimeout(f"{error}\n{seen}") from None
+            raise WaitTimeout(f"{error}\n{await self.describe()}") from None
 
     async def metrics(self, pod: Pod) -> dict[str, float]:
         return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
@@ -288,25 +292,14 @@ async def open_reference(
         witness = await stack.enter_async_context(serve_witness(*addresses))
         sandbox = ReferenceSandbox(stage, namespace, witness, setup)
         stack.push_async_callback(_tear_down, sandbox)
-        informers: list[Informer[Any]] = [
-            sandbox.terraforms,
-            sandbox.pods,
-            sandbox.leases,
-            sandbox.states,
-            sandbox.events,
-        ]
-        await stack.enter_async_context(running(*(informer.run() for informer in informers)))
+        informers = sandbox.terraforms, sandbox.pods, sandbox.leases, sandbox.states, sandbox.events
+        await stack.enter_async_context(watching(stage, informers))
         objects = [
             each if "namespace" in each["metadata"] else await stage.owned_by(namespace, each)
             for each in _objects(sandbox, setup, image)
         ]
         await stage.cluster.apply(objects)
-        try:
-            await sandbox.controllers(setup.replicas)
-        except WaitTimeout as error:
-            raise WaitTimeout(
-                f"{error}\n{await describe(stage.cluster, sandbox.pods.values())}"
-            ) from None
+        await sandbox.controllers(setup.replicas)
         yield sandbox
 
 

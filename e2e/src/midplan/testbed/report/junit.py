@@ -1,21 +1,18 @@
 """The report as JUnit XML, for a CI system."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from midplan.testbed.report.common import by_policy, gaps, notice, printable, title
-from midplan.testbed.verdict.key_entries import injection_time, key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
 
-def to_junit(
-    outcomes: Sequence[Outcome], passes: Callable[[Outcome], bool] = lambda each: each.passed
-) -> str:
+def to_junit(outcomes: Sequence[Outcome]) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="midplan")
     notes = {policy: gaps(row) for policy, row in by_policy(outcomes).items()}
     for outcome in outcomes:
-        suite.append(_case(outcome, passes(outcome), notes[outcome.history.policy]))
+        suite.append(_case(outcome, notes[outcome.history.policy]))
     for element in (root, suite):
         element.attrib |= {
             "tests": str(len(outcomes)),
@@ -28,23 +25,21 @@ def to_junit(
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{printable(tostring(root, "unicode"))}\n'
 
 
-def _case(outcome: Outcome, passed: bool, notes: list[str]) -> Element:
-    run, zero = outcome.history, injection_time(outcome.history)
+def _case(outcome: Outcome, notes: list[str]) -> Element:
+    run = outcome.history
     case = Element(
         "testcase", classname=run.target, name=title(run), time=f"{_duration(outcome):.3f}"
     )
     message = f"{outcome.verdict}: {' '.join(outcome.why)}"
     if outcome.verdict == "skipped":
         SubElement(case, "skipped", message=message)
-    elif not passed:
+    elif not outcome.passed:
         kind = "over-budget" if outcome.over_budget else outcome.verdict
-        advice = [f"{heading}: {text}" for heading, text in outcome.advice.items()]
         failure = SubElement(case, "failure", type=kind, message=message)
-        failure.text = "\n".join([*outcome.why, *advice, f"Replay: {run.replay}"])
-    steps = [f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in key_entries(run)]
+        failure.text = "\n".join([*outcome.why, *outcome.advice_lines, f"Replay: {run.replay}"])
     if own := notice(outcome):
         notes = [f"Time to notice under its own timers: {own}", *notes]
-    SubElement(case, "system-out").text = "\n".join([*steps, message, *notes])
+    SubElement(case, "system-out").text = "\n".join([*outcome.story, message, *notes])
     return case
 
 

@@ -32,7 +32,7 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
     failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
     reasons: dict[str, list[str]] = {}
     for each in failed:
-        reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *_advice(each)])
+        reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *each.advice_lines])
         reasons.setdefault(reason, []).append(common.title(each.history))
     count = (
         f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
@@ -61,17 +61,13 @@ def run_details(outcome: Outcome) -> RenderableType:
         steps,
         Text(),
         _verdict(outcome).append(_times(outcome), "not bold default"),
-        *(_text(sentence) for sentence in [*outcome.why, *_advice(outcome)]),
+        *(_text(sentence) for sentence in [*outcome.why, *outcome.advice_lines]),
         Text(),
         *([_text(f"Time to notice under its own timers: {own}")] if own else []),
         _text(f"Timers: {timers}", "dim"),
         *(_text(f"Not checked: {check}") for check in run.not_checked),
         _text(f"Replay: {run.replay}"),
     )
-
-
-def _advice(outcome: Outcome) -> list[str]:
-    return [f"{heading}: {text}" for heading, text in outcome.advice.items()]
 
 
 def _table(grid: Grid, outcomes: Sequence[Outcome]) -> Table:

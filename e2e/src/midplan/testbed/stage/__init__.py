@@ -1,7 +1,7 @@
 """The stage is the cluster in use. Each experiment or scenario has a sandbox on it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
@@ -153,6 +153,16 @@ class Sandbox:
         pods, timeout = self.all_pods(), 2 * self.stage.scale
         logs = await together(*(read_log(self.cluster, pod, within=timeout) for pod in pods))
         return {pod.key.name: log for pod, log in zip(pods, logs, strict=True) if log is not None}
+
+
+@asynccontextmanager
+async def watching(stage: Stage, informers: Sequence[Informer[Any]]) -> AsyncIterator[None]:
+    """Runs the informers for the block, which begins once each has its first list."""
+    async with running(*(informer.run() for informer in informers)):
+        await stage.eventually(
+            "the first lists", lambda: all(each.synced.is_set() for each in informers), every=0.02
+        )
+        yield
 
 
 @asynccontextmanager

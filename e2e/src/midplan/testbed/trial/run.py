@@ -137,7 +137,7 @@ class TrialRun:
     async def _nudge_at_rest(self) -> None:
         """Shows whether the operator answers a nudge when nothing is wrong."""
         timeline, timers = self._timeline, self._trial.timers
-        if not self._trial.probed or not await self._waits.for_quiet(timers.nudge / 2):
+        if not self._trial.probed or not await self._waits.for_quiet(timers.nudge / 3):
             return
         await self._actions.nudge()
         if await timeline.until(lambda: answered_nudge(timeline.entries), within=timers.nudge):

@@ -11,7 +11,7 @@ from midplan.runtime import Change, Informer
 from midplan.runtime.conditions import REQUESTED_AT
 from midplan.testbed.history.entries import Kind
 from midplan.testbed.history.timeline import Timeline
-from midplan.testbed.stage import running
+from midplan.testbed.stage import watching
 from midplan.testbed.trial.operator import Operator
 from midplan.testbed.workload import Step
 from midplan.testbed.workload.objects import NAMESPACE
@@ -41,11 +41,7 @@ class Signs:
                     named = await self._watch(step, sign.objects) if sign.objects.kind else subject
                     self._found[step.name, sign.objects] = named
         informers = list(self._informers.values())
-        async with running(*(informer.run() for informer in informers)):
-            await self._sandbox.stage.eventually(
-                "the first list of the signs' objects",
-                lambda: all(informer.synced.is_set() for informer in informers),
-            )
+        async with watching(self._sandbox.stage, informers):
             for informer in informers:
                 informer.on_change(self._changed)
                 informer.on_change(lambda change: on_change())

@@ -12,7 +12,7 @@ from midplan.cluster.placement import new_pods_go_to
 from midplan.kube import Key, Pod
 from midplan.kube.resources import NAMESPACES
 from midplan.testbed.history import usual_steps
-from midplan.testbed.history.entries import Aimed, FaultEnded, Worked, select
+from midplan.testbed.history.entries import Aimed, Busy, FaultEnded, Worked
 from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.stage.pods import read_log, run_of
 from midplan.testbed.trial.actions import Actions
@@ -79,10 +79,8 @@ class Strike:
             await self._actions.take(step, hanging=hanging)
         if fault.harm is Harm.NONE:
             await self._operator.release()
-        if (
-            not await timeline.until(waits.has_reacted, within=self._patience())
-            and await waits.probe()
-        ):
+        in_time = await timeline.until(waits.has_reacted, within=self._patience())
+        if not in_time and await waits.probe():
             return
         await self._end(victim)
         # An operator that was only waiting gets a second bound here.
@@ -119,7 +117,8 @@ class Strike:
         pod = worker or await operator.controller()
         text = f"{pod.key.name} is at {trial.point.name}"
         self._timeline.add(Aimed(text=text, uid=run_of(worker) if worker else ""))
-        self._sandbox.allow_deletion(pod)
+        if worker:
+            self._sandbox.allow_deletion(worker)
         await self._placement.aclose()
         victim = Victim(
             trial.stage.cluster,
@@ -181,10 +180,9 @@ class Strike:
 
     async def _still_at_point(self, worker: Pod) -> bool:
         alive = await self._sandbox.cluster.process_state(worker) == "running"
-        step, run = self._waits.step, run_of(worker)
-        begun, ended = (
-            [e for e in found if e.uid == run]
-            for found in (step.busy, select(step.entries, Worked))
-        )
-        finished = step.done or (begun and len(ended) >= len(begun))
+        step = self._waits.step
+        said = [
+            e.kind for e in step.entries if isinstance(e, Busy | Worked) and e.uid == run_of(worker)
+        ]
+        finished = step.done or 0 < said.count("busy") <= said.count("worked")
         return alive and self._operator.still_held() and not finished

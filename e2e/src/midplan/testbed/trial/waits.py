@@ -1,5 +1,8 @@
 """How long a trial waits for the operator, and what it tries before it gives up."""
 
+import asyncio
+
+from midplan.chaos.faults import Harm
 from midplan.testbed.check.reactions import reactions
 from midplan.testbed.check.wedge import answered_nudge, longest_reconcile, signs_of_a_wedge
 from midplan.testbed.history import StepSeen
@@ -19,7 +22,10 @@ class Waits:
         return split_into_steps(self._timeline.entries)[-1]
 
     def has_reacted(self) -> bool:
-        return bool(self.step.done or reactions(self.step, self._trial.unharmed))
+        """A hang's patch stops each piece of work in turn, so there any second piece counts."""
+        step = self.step
+        moved_on = self._trial.fault.harm is Harm.HANG and step.first("edited") and step.busy[1:]
+        return bool(step.done or moved_on or reactions(step, self._trial.unharmed))
 
     async def for_the_end(self) -> None:
         """Waits until the step is done, or the operator has given up and tries nothing more."""
@@ -66,14 +72,11 @@ class Waits:
 
     async def for_quiet(self, seconds: float) -> bool:
         """Waits until the operator has not written for this long. It may never stop."""
-        timeline, deadline = self._timeline, self._timeline.now() + 4 * seconds
-        while timeline.now() < deadline:
-            last = timeline.last("wrote", "step")
-            assert last
-            if not await timeline.until(
-                lambda last=last: timeline.last("wrote", "step") is not last,  # type: ignore[misc]
-                within=last.t + seconds - timeline.now(),
-            ):
+        timeline = self._timeline
+        for _ in range(4):
+            last = timeline.last("wrote")
+            await asyncio.sleep(seconds)
+            if timeline.last("wrote") is last:
                 return True
         return False
 

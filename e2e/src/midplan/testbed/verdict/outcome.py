@@ -77,6 +77,16 @@ class Outcome:
         }
         return {heading: text for heading, text in parts.items() if text}
 
+    @property
+    def advice_lines(self) -> list[str]:
+        return [f"{heading}: {text}" for heading, text in self.advice.items()]
+
+    @property
+    def story(self) -> list[str]:
+        """The key entries, with their times counted from the fault."""
+        zero = injection_time(self.history)
+        return [f"{e.t - zero:+7.2f}s {e.lane}: {e.text}" for e in key_entries(self.history)]
+
     def entries(self, *kinds: Kind) -> list[Entry]:
         return [entry for entry in self.history.timeline if entry.kind in kinds]
 
@@ -94,14 +104,9 @@ class Outcome:
         return judged | self.history.model_dump(mode="json")
 
     def __repr__(self) -> str:
-        run, zero = self.history, injection_time(self.history)
-        lines = [
-            f"{run.policy} + {run.fault} at {run.at}: {self.verdict}. {' '.join(self.why)}",
-            *(f"{entry.t - zero:+7.2f}s {entry.lane}: {entry.text}" for entry in key_entries(run)),
-            *(f"{heading}: {text}" for heading, text in self.advice.items()),
-            f"Replay: {run.replay}",
-        ]
-        return "\n".join(lines)
+        run = self.history
+        title = f"{run.policy} + {run.fault} at {run.at}: {self.verdict}. {' '.join(self.why)}"
+        return "\n".join([title, *self.story, *self.advice_lines, f"Replay: {run.replay}"])
 
 
 def exit_code(outcomes: Sequence[Outcome]) -> int:

@@ -1,18 +1,13 @@
 """The keys of a target file. The descriptions become the JSON Schema that editors show."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from midplan.base.documents import FileModel, Seconds
 from midplan.base.errors import UsageError, choose
 from midplan.kube import Json
-from midplan.testbed.external.file.signs import (
-    BusyOrText,
-    PodsOrLabels,
-    SignOrText,
-    Text,
-)
+from midplan.testbed.external.file.signs import BusyOrText, OneOf, PodsOrLabels, SignOrText, Text
 
 ALLOWANCES = {
     "skipped-work": "that killed work is done again",
@@ -50,11 +45,6 @@ Allowances = Annotated[
     BeforeValidator(_listed, json_schema_input_type=list[str] | str),
 ]
 Port = Annotated[int, Field(ge=1, le=65535)]
-
-
-def _exactly_one(model: FileModel, *keys: str) -> None:
-    if sum(getattr(model, key) is not None for key in keys) != 1:
-        raise ValueError(f"give exactly one of: {', '.join(keys)}")
 
 
 class Metrics(FileModel):
@@ -95,7 +85,9 @@ Images = Annotated[
 ]
 
 
-class InstallStep(FileModel):
+class InstallStep(OneOf):
+    one_of = ("manifests", "kustomize", "helm")
+    goes_with: ClassVar = dict.fromkeys(("release", "version", "values"), ("helm",))
     manifests: Text | None = Field(None, description="A file, a folder or a URL.")
     kustomize: Text | None = Field(None, description="A folder or a URL.")
     helm: Text | None = Field(None, description="A chart: a path, REPO/NAME or an oci:// URL.")
@@ -103,13 +95,6 @@ class InstallStep(FileModel):
     release: Text | None = None
     version: Text | None = Field(None, description="The chart's.")
     values: Sources = Field(default_factory=list, description="Helm values, or files of them.")
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        _exactly_one(self, "manifests", "kustomize", "helm")
-        if not self.helm and (self.release or self.version or self.values):
-            raise ValueError("release, version and values go with helm. Remove them")
-        return self
 
 
 def _manifests(value: object) -> object:
@@ -124,26 +109,18 @@ Install = Annotated[
 ]
 
 
-class Trigger(FileModel):
+class Trigger(OneOf):
+    one_of = ("patch", "create")
     after: SignOrText = Field(description="The operator is at rest, and its worker is idle.")
     patch: Json | None = Field(None, description="A merge patch of the resource.")
     create: Any = Field(None, description="A new object, or a file that holds it.")
     done: SignOrText | None = Field(None, description="Unset: the file's own `done`.")
 
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        _exactly_one(self, "patch", "create")
-        return self
 
-
-class Check(FileModel):
+class Check(OneOf):
+    one_of = ("command", "sign")
     command: Command | None = Field(None, description="It gets KUBECONFIG and NAMESPACE.")
     sign: SignOrText | None = None
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        _exactly_one(self, "command", "sign")
-        return self
 
 
 def _check(value: object) -> object:
@@ -157,7 +134,9 @@ SignOrCommand = Annotated[
 ]
 
 
-class StepKeys(FileModel):
+class StepKeys(OneOf):
+    one_of = ("create", "patch", "delete")
+    goes_with: ClassVar = {"object": ("patch",)}
     name: str | None = Field(None, pattern=r"^[a-z0-9][a-z0-9-]{0,39}$", description="For --at.")
     create: Any = Field(None, description="A new object, or a file that holds it.")
     patch: Json | None = Field(None, description="A merge patch of the resource, or of `object`.")
@@ -167,24 +146,11 @@ class StepKeys(FileModel):
     failed: SignOrText | None = Field(None, description="Unset: the file's own `failed`.")
     check: SignOrCommand | None = Field(None, description="It must pass after the step.")
 
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        _exactly_one(self, "create", "patch", "delete")
-        if self.object and self.patch is None:
-            raise ValueError("object goes with patch. Remove it")
-        if not self.done and not self.delete:
-            raise ValueError("needs done, the sign that the step has ended. Add it")
-        return self
 
-
-class Hang(FileModel):
+class Hang(OneOf):
+    one_of = ("patch", "exec")
     patch: Json | None = Field(None, description="A merge patch of the resource.")
     exec: Command | None = Field(None, description="A command to run in the worker's container.")
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        _exactly_one(self, "patch", "exec")
-        return self
 
 
 class Keys(FileModel, title="midplan target file"):

@@ -1,7 +1,7 @@
 """How a target file spells its signs, and how it names pods."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -57,9 +57,28 @@ def _labels(value: object) -> object:
 PodsOrLabels = Annotated[Pods, BeforeValidator(_labels, json_schema_input_type=Pods | str)]
 
 
-class SignKeys(FileModel):
+class OneOf(FileModel):
+    """A mapping that takes exactly one of some keys. Other keys may each depend on one of those."""
+
+    one_of: ClassVar[tuple[str, ...]]
+    goes_with: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = [key for key in self.one_of if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError(f"give exactly one of: {', '.join(self.one_of)}")
+        for key, kinds in self.goes_with.items():
+            if getattr(self, key) not in (None, []) and given[0] not in kinds:
+                raise ValueError(f"{key} goes with {' or '.join(kinds)}. Remove it")
+        return self
+
+
+class SignKeys(OneOf):
     """Something that an object shows. By default it is the object that the step acts on."""
 
+    one_of: ClassVar[tuple[str, ...]] = ("wait", "field", "condition")
+    goes_with: ClassVar = {"equals": ("field", "condition")}
     wait: Text | None = Field(None, description="The arguments of `kubectl wait`.")
     field: Text | None = None
     condition: Text | None = None
@@ -79,15 +98,6 @@ class SignKeys(FileModel):
             raise ValueError("must be keys with dots between them, such as status.phase")
         return path and path.removeprefix(".")
 
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        kinds = [name for name in type(self).model_fields if name not in ("equals", "until")]
-        if sum(getattr(self, kind) is not None for kind in kinds) != 1:
-            raise ValueError(f"give exactly one of: {', '.join(kinds)}")
-        if self.equals is not None and not (self.field or self.condition):
-            raise ValueError("equals goes with field or condition. Remove it")
-        return self
-
     def sign(self) -> Sign:
         if self.wait:
             return parse_sign(self.wait)
@@ -106,25 +116,21 @@ class SignKeys(FileModel):
 class BusyKeys(SignKeys):
     """Something that an object shows, or a text that the worker logs."""
 
+    one_of = (*SignKeys.one_of, "log")
+    goes_with: ClassVar = SignKeys.goes_with | {"until": ("log",)}
     log: Text | None = None
     until: Text | None = Field(None, description="What the worker logs once it has finished.")
-
-    @model_validator(mode="after")
-    def _both_logged(self) -> Self:
-        if self.until and not self.log:
-            raise ValueError("until goes with log. Remove it")
-        return self
 
     def busy(self) -> Busy:
         return Busy(log=self.log, until=self.until or "") if self.log else Busy(self.sign())
 
 
-def sign_keys(value: object) -> object:
+def _sign_keys(value: object) -> object:
     if isinstance(value, str):
         parse_sign(value)  # Parsing here reports a mistake under the key that the user wrote.
         return {"wait": value}
     return value
 
 
-SignOrText = Annotated[SignKeys, BeforeValidator(sign_keys, json_schema_input_type=SignKeys | str)]
-BusyOrText = Annotated[BusyKeys, BeforeValidator(sign_keys, json_schema_input_type=BusyKeys | str)]
+SignOrText = Annotated[SignKeys, BeforeValidator(_sign_keys, json_schema_input_type=SignKeys | str)]
+BusyOrText = Annotated[BusyKeys, BeforeValidator(_sign_keys, json_schema_input_type=BusyKeys | str)]

@@ -84,6 +84,8 @@ def _step(
     document: Document,
     read: ReadObject,
 ) -> Step:
+    if not (given.done or given.delete):
+        raise document.error(key, "needs done, the sign that the step has ended. Add it")
     made = [step.subject for step in earlier if isinstance(step.subject, dict)]
     action: Action = "delete" if given.delete else "create" if given.create else "patch"
     subject: Json | Objects
