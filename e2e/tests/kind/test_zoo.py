@@ -29,7 +29,8 @@ def keys_of(name, gate):
     noisy = {"metrics": {"port": 8080}}
     return {
         "wait-for-ready": {"declares_metrics": True},
-        "long-back-off": {"declares_metrics": True},
+        # Each of its cells is late and so is tried twice, which would take too long in turn.
+        "long-back-off": {"concurrent": True},
         # A lost node's pod is then evicted before the node is back.
         "leaks": {"work": {"deadline": 28}},
         "service": {
@@ -40,8 +41,9 @@ def keys_of(name, gate):
             "declares_metrics": True,
             "trigger": {"after": DONE, "create": task(name, gate, "second")},
         },
-        "in-turn": by_time,
-        "skips-a-turn": by_time,
+        # Their work outlasts by far the start of the next pod, on a busy cluster too.
+        "in-turn": by_time | {"work": {"seconds": 25, "deadline": 45}},
+        "skips-a-turn": by_time | {"work": {"seconds": 25, "deadline": 45}},
         "drains": by_time | {"work": {"seconds": 10, "deadline": 30, "until": "busy"}},
         "quits": by_time,
         "stores-slowly": {"busy": {"log": "working"}, "work": {"until": "busy"}},

@@ -146,12 +146,13 @@ def _release(trial, number, query):
     # A deleted worker lives on for a while after its fault has landed, and must not finish then.
     spared = trial.fault.run_can_finish or trial.fault.harm is Harm.HANG
     until = query.get("until") or ("landed" if spared else "settled")
+    earlier = timeline.last(until)
 
     def may_finish():
         aimed = timeline.last("aimed")
         if aimed and not aimed.text.startswith(query.get("pod", "")):
             return seen_busy()
-        return timeline.last(until)
+        return timeline.last(until) is not earlier
 
     return may_finish
 

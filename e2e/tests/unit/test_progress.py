@@ -116,7 +116,8 @@ def test_an_operator_that_waits_out_a_partition_survives_however_it_meets_the_nu
         (f"{HIT} 3 running:b 10 ended {AGAIN}", 2, 29, "plan"),
         (f"{HIT} 3 running:b 10 ended {AGAIN}", 2, 20, "apply"),
         (f"errors:0 {HIT} 2 errors:1 3 {AGAIN}", 1, 29, "busy"),
-        (f"errors:0 errors:1 {HIT} errors:2 3 {AGAIN}", 2, 29, "busy"),
+        (f"errors:0 errors:1 {HIT} 2 errors:2 3 {AGAIN}", 1, 29, "busy"),
+        (f"errors:0 running:a busy:a 4 errors:1 5 hit:a errors:2 7 {AGAIN}", 2, 25, "busy"),
     ],
 )
 def test_times(story, detect, recover, point):
@@ -133,7 +134,7 @@ def test_the_start_of_another_shard_is_no_reaction():
 
 def test_a_counter_that_rises_with_no_fault_is_no_sign_of_anything():
     story = f"errors:0 {HIT} errors:1 11 overdue nudged"
-    outcome = judged("freeze", story, f"errors:0 errors:1 {ANSWERS}", USUAL)
+    outcome = judged("freeze", story, f"errors:0 {ANSWERS} errors:1", USUAL)
     assert (outcome.verdict, outcome.detect_seconds) == ("wedged", None)
     assert judged("freeze", story, ANSWERS, USUAL).detect_seconds is not None
 

@@ -1,11 +1,14 @@
 """What shows, from outside, that an operator noticed a fault: anything beyond an unharmed run."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 from midplan.testbed.history import History, StepSeen, usual_steps
 from midplan.testbed.history.entries import Entry, MetricsSampled, select
 from midplan.testbed.history.steps import pod_of
+
+_SAMPLE_LAG = 2.0
 
 
 def reactions(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
@@ -48,9 +51,15 @@ def _complaints(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
     """
     after = step.since("injected")
     found = [entry for entry in after if entry.kind in ("failed", "gave-up", "restarted")]
-    if not any(map(_new_errors, [step.before_fault, *(run.timeline for run in unharmed)])):
+    if not any(map(_counts_other_errors, [step.before_fault, *(run.timeline for run in unharmed)])):
         found += _new_errors([*step.earlier, *step.entries])
     return found
+
+
+def _counts_other_errors(entries: Sequence[Entry]) -> bool:
+    """Errors from before the first work are excused, since a first call often races a start."""
+    began = next((entry.t for entry in entries if entry.kind in ("busy", "ready")), math.inf)
+    return any(error.t > began + _SAMPLE_LAG for error in _new_errors(entries))
 
 
 def _new_errors(entries: Sequence[Entry]) -> list[MetricsSampled]:

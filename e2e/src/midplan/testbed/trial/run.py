@@ -82,9 +82,8 @@ class TrialRun:
 
     async def _take(self, step: Step) -> None:
         self._signs.step = step
-        sign = " and ".join(each.text for each in (step.done, step.at_rest) if each)
         text = f"the step {step.name}"
-        self._timeline.add(StepBegan(text=text, name=step.name, action=step.action, sign=sign))
+        self._timeline.add(StepBegan(text=text, name=step.name, action=step.action, sign=step.sign))
         await self._operator.prepare(step)
         if self._trial.blank.harmed and step.name == self._trial.point.step:
             await self._strike.take(step)

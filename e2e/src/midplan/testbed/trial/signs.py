@@ -85,7 +85,7 @@ class Signs:
             return
         signs = list(filter(None, (step.done, step.at_rest)))
         done = step.done not in self._stale and all(map(self.holds, signs))
-        self._show("ready", "not-ready", done, f"done: {' and '.join(s.text for s in signs)}")
+        self._show("ready", "not-ready", done, f"done: {step.sign}")
         if step.failed:
             failed = step.failed not in self._stale and self.holds(step.failed)
             self._show("gave-up", "tried-again", failed, step.failed.text)

@@ -180,9 +180,7 @@ class Strike:
 
     async def _still_at_point(self, worker: Pod) -> bool:
         alive = await self._sandbox.cluster.process_state(worker) == "running"
-        step = self._waits.step
-        said = [
-            e.kind for e in step.entries if isinstance(e, Busy | Worked) and e.uid == run_of(worker)
-        ]
+        step, run = self._waits.step, run_of(worker)
+        said = [e.kind for e in step.entries if isinstance(e, Busy | Worked) and e.uid == run]
         finished = step.done or 0 < said.count("busy") <= said.count("worked")
         return alive and self._operator.still_held() and not finished

@@ -27,6 +27,11 @@ class Step:
     key: KeyPath = ()
     """The step's place in its target file."""
 
+    @property
+    def sign(self) -> str:
+        """Says what shows that the step is done."""
+        return " and ".join({each.text: None for each in (self.done, self.at_rest) if each})
+
 
 @dataclass(frozen=True)
 class Busy:
