@@ -33,7 +33,7 @@ def render(spec, namespace, **_):
     return "42 pages"
 """
 FAULTS = ("kill", "vanish", "delete", "force-delete", "evict", "node-loss", "freeze", "partition")
-JOBS = 8
+JOBS = 12
 
 
 async def repeat(folder: Path, times: int) -> list[Outcome]:

@@ -8,7 +8,7 @@ from held_work import replace_once
 
 from midplan.testbed import load_target
 from midplan.testbed.experiment import Experiment
-from midplan.testbed.stage import together
+from midplan.testbed.experiment.matrix import run_all
 
 # Twelve controllers start at once, which would starve the tests beside them.
 pytestmark = [pytest.mark.alone, pytest.mark.asyncio(loop_scope="session")]
@@ -49,7 +49,7 @@ async def test_each_row_of_the_readme_is_true(midplan_stage, gate, tmp_path):
         Experiment(load_target(copy_without(guards, gate, tmp_path / f"row-{number}")), row[1])
         for number, (guards, row) in enumerate(zip(removed, rows, strict=True))
     ]
-    outcomes = await together(*(experiment.run(midplan_stage) for experiment in experiments))
+    outcomes = await run_all(midplan_stage, experiments, jobs=12)
     print(*outcomes, sep="\n\n")
     found = [
         [row[0], row[1], outcome.verdict, first_loss(outcome)]

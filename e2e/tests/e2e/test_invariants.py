@@ -52,14 +52,19 @@ CASES = {
 
 async def test_each_known_bad_controller_is_unsafe_for_its_own_reason(midplan_experiment):
     patient = Timers(fault_duration=30, cleanup=3)
-    runs = {
-        name: midplan_experiment(Reference("hardened", command=command(name), timers=patient), *aim)
+    # Each run begins with two unharmed ones, and too many controllers at once would starve.
+    room = asyncio.Semaphore(3)
+
+    async def run(target, *aim):
+        async with room:
+            return await midplan_experiment(target, *aim)
+
+    runs = [
+        run(Reference("hardened", command=command(name), timers=patient), *aim)
         for name, (*aim, _) in CASES.items()
-    }
-    control = midplan_experiment(
-        Reference("hardened", timers=Timers(recovery=30)), KillAndLoseTheLock()
-    )
-    reference, *outcomes = await asyncio.gather(control, *runs.values())
+    ]
+    control = run(Reference("hardened", timers=Timers(recovery=45)), KillAndLoseTheLock())
+    reference, *outcomes = await asyncio.gather(control, *runs)
     for (name, (*_, reasons)), outcome in zip(CASES.items(), outcomes, strict=True):
         assert outcome.verdict == "unsafe", (name, str(outcome))
         assert all(reason in str(outcome) for reason in reasons), (name, str(outcome))

@@ -35,6 +35,7 @@ class Reference(Target):
     default_point = "plan"
     needs_our_images = True
     shows_its_calls = True
+    mask = ("configmap/tfplan-*",)  # A plan that had to wait for approval stays there to be read.
 
     def __init__(
         self, policy: str | None = None, chaos: str = "", *, as_written: bool = False, **setup: Any

@@ -106,16 +106,17 @@ class TrialRun:
         before: list[SeenObject] | None = None
         while True:
             await asyncio.sleep(trial.timers.stay_ready)
-            if not self._waits.step.done:
-                await self._waits.for_the_end()
-            if not self._waits.step.done:
-                return False
             is_last = timeline.now() >= deadline
             settled = await self._look(step, states)
             draft = trial.blank.model_copy(update={"timeline": (*timeline.entries, settled)})
             doubts = any(finding.transient for finding in findings(draft, trial.unharmed))
             moving = not trial.blank.harmed and not _at_rest(settled.objects, before)
-            if self._waits.step.done and (is_last or not (doubts or moving)):
+            lapsed = not self._waits.step.done
+            if lapsed:
+                await self._waits.for_the_end()
+            if not self._waits.step.done:
+                return False
+            if is_last or not (lapsed or doubts or moving):
                 timeline.add(settled)
                 return not (doubts and trial.blank.harmed)
             before = settled.objects
