@@ -54,7 +54,9 @@ async def measure(rounds: int) -> list[Figure]:
             async with open_stage(settings) as stage:
                 await _wait_until_quiet(stage)
                 began = time.monotonic()
-                assert (await Experiment(Reference(), "kill", "plan").run(stage)).passed
+                # Like the command, a new stage has to make its own unharmed runs.
+                fresh = Stage(stage.cluster, stage.scale)
+                assert (await Experiment(Reference(), "kill", "plan").run(fresh)).passed
                 alone = time.monotonic() - began
                 await _wait_until_quiet(stage)
             kept.add(await _run_command(), alone)

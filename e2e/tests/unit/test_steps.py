@@ -73,6 +73,7 @@ def test_each_step_has_its_points(write, text, points):
         (f"steps:\n{PATCH}", r"line 3: steps\[0\]: nothing has been created yet"),
         (f"{CREATE}- {{patch: {{a: 1}}}}", r"line 4: steps\[1\]: needs done"),
         (f"{CREATE}- {{done: create}}", "give exactly one of: create, patch, delete"),
+        (f"{CREATE}- {{delete: a/b, name: Scale up}}", "name: must be up to 40"),
         (f"{CREATE}- {{delete: web}}", "must be KIND/NAME"),
         (f"{CREATE}- {{delete: a/b, object: a/b}}", "object goes with patch"),
         (f"{CREATE}- {{name: delete, patch: {{}}, done: create}}", "another step is named delete"),
@@ -82,7 +83,7 @@ def test_each_step_has_its_points(write, text, points):
         (f"{CREATE}done: create", "resource: is missing"),
         (f"{SHORT}busy: {{log: working}}", "workers: is missing, and busy needs it"),
         (f"{SHORT}workers: a\nbusy: {{wait: create, until: a}}", "until goes with log"),
-        (f"{SHORT}check: Ready", "line 4: check.*must say what to wait for"),
+        (f"{SHORT}check: Ready", "line 4: check: must say what to wait for.*Or give a command"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(write, text, message):
@@ -93,6 +94,12 @@ def test_a_mistake_is_refused_with_its_line(write, text, message):
 def test_the_files_check_follows_its_last_step_before_the_deletion(write):
     steps = read_target_file(write(f"{CREATE}{PATCH}check: [test, 010]")).workload.steps
     assert [step.check and step.check[-1] for step in steps] == [None, "010", None]
+
+
+@pytest.mark.parametrize("check", ["jsonpath={.a}", "{field: a}", "{wait: 'jsonpath={.a}'}"])
+def test_a_check_takes_a_sign_in_any_spelling(write, check):
+    sign = read_target_file(write(f"{SHORT}check: {check}")).workload.steps[0].check
+    assert (sign.holds([{"a": 1}]), sign.holds([{}])) == (True, False)
 
 
 def test_version_1_differs_only_in_its_defaults(write):

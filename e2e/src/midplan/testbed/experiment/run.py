@@ -1,11 +1,8 @@
 """An experiment is a target, a fault and a point. Its trial is compared with unharmed ones."""
 
-import asyncio
 import shlex
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import MidplanError, UsageError, choose
@@ -13,7 +10,7 @@ from midplan.chaos.faults import CHOICES, NO_FAULT, Fault
 from midplan.chaos.victim import Missed
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.existing.helper import IMAGE
-from midplan.cluster.interface import Cluster, Unsupported
+from midplan.cluster.interface import Unsupported
 from midplan.testbed.check.finding import GOOD
 from midplan.testbed.check.reactions import first_notice
 from midplan.testbed.experiment.target import Target
@@ -27,16 +24,6 @@ from midplan.testbed.verdict.judge import judge, problem_of, rests_on_time
 from midplan.testbed.verdict.outcome import Outcome
 
 OnEntry = Callable[[Entry], None]
-
-
-@dataclass
-class _UnharmedRuns:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Waiting for this lock needs no deadline, because its holder's trials have theirs."""
-    histories: Sequence[History] = ()
-
-
-_unharmed: WeakKeyDictionary[Cluster, dict[Hashable, _UnharmedRuns]] = WeakKeyDictionary()
 
 
 class Experiment:
@@ -84,9 +71,9 @@ class Experiment:
     async def run_unharmed(
         self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, overlap: bool = True
     ) -> Sequence[History]:
-        """Returns two runs with no fault. They are made once on a cluster, unless they fail."""
-        target, known = self.target, _unharmed.setdefault(stage.cluster, {})
-        runs = known.setdefault((target.workload_key(self.point), stage.scale), _UnharmedRuns())
+        """Returns two runs with no fault. They are made once on a stage, unless they fail."""
+        target = self.target
+        runs = stage.unharmed[target.workload_key(self.point)]
         async with runs.lock:
             if runs.histories:
                 return runs.histories

@@ -1,7 +1,8 @@
 """The stage is the cluster in use. Each experiment or scenario has a sandbox on it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
@@ -14,6 +15,7 @@ from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, Object, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS
 from midplan.runtime import Change, Informer
+from midplan.testbed.history import History
 from midplan.testbed.stage.diagnostics import Diagnostics
 from midplan.testbed.stage.pods import describe, read_log
 from midplan.testbed.workload.objects import moved
@@ -23,6 +25,13 @@ T = TypeVar("T")
 
 class WaitTimeout(MidplanError):
     """What the testbed was waiting for did not happen in time."""
+
+
+@dataclass
+class UnharmedRuns:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Waiting for this lock needs no deadline, because its holder's trials have theirs."""
+    histories: Sequence[History] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,9 @@ class Stage:
 
     Whoever opens the stage closes this stack before the cluster.
     """
+    unharmed: dict[Hashable, UnharmedRuns] = field(
+        default_factory=lambda: defaultdict(UnharmedRuns)
+    )
 
     @asynccontextmanager
     async def namespace(

@@ -7,7 +7,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from midplan.base.documents import FileModel, Seconds
 from midplan.base.errors import UsageError, choose
 from midplan.kube import Json
-from midplan.testbed.external.file.signs import BusyOrText, OneOf, PodsOrLabels, SignOrText, Text
+from midplan.testbed.external.file.signs import (
+    BusyOrText,
+    OneOf,
+    PodsOrLabels,
+    SignKeys,
+    SignOrText,
+    Text,
+    sign_keys,
+)
 
 ALLOWANCES = {
     "skipped-work": "that killed work is done again",
@@ -117,27 +125,29 @@ class Trigger(OneOf):
     done: SignOrText | None = Field(None, description="Unset: the file's own `done`.")
 
 
-class Check(OneOf):
-    one_of = ("command", "sign")
+class Check(SignKeys):
+    """A sign, or a command."""
+
+    one_of = (*SignKeys.one_of, "command")
     command: Command | None = Field(None, description="It gets KUBECONFIG and NAMESPACE.")
-    sign: SignOrText | None = None
 
 
 def _check(value: object) -> object:
-    if isinstance(value, dict) and {"command", "sign"} & value.keys():
-        return value
-    return {"command" if isinstance(value, list) else "sign": value}
+    try:
+        return {"command": value} if isinstance(value, list) else sign_keys(value)
+    except ValueError as error:
+        raise ValueError(f"{error}. Or give a command, as a list of words") from None
 
 
 SignOrCommand = Annotated[
-    Check, BeforeValidator(_check, json_schema_input_type=Check | SignOrText | Command)
+    Check, BeforeValidator(_check, json_schema_input_type=Check | str | Command)
 ]
 
 
 class StepKeys(OneOf):
     one_of = ("create", "patch", "delete")
     goes_with: ClassVar = {"object": ("patch",)}
-    name: str | None = Field(None, pattern=r"^[a-z0-9][a-z0-9-]{0,39}$", description="For --at.")
+    name: Text | None = Field(None, description="It names the step's points, as in before-NAME.")
     create: Any = Field(None, description="A new object, or a file that holds it.")
     patch: Json | None = Field(None, description="A merge patch of the resource, or of `object`.")
     object: Text | None = Field(None, description="What to patch, as KIND/NAME.")

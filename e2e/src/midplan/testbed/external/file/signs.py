@@ -125,12 +125,12 @@ class BusyKeys(SignKeys):
         return Busy(log=self.log, until=self.until or "") if self.log else Busy(self.sign())
 
 
-def _sign_keys(value: object) -> object:
+def sign_keys(value: object) -> object:
     if isinstance(value, str):
         parse_sign(value)  # Parsing here reports a mistake under the key that the user wrote.
         return {"wait": value}
     return value
 
 
-SignOrText = Annotated[SignKeys, BeforeValidator(_sign_keys, json_schema_input_type=SignKeys | str)]
-BusyOrText = Annotated[BusyKeys, BeforeValidator(_sign_keys, json_schema_input_type=BusyKeys | str)]
+SignOrText = Annotated[SignKeys, BeforeValidator(sign_keys, json_schema_input_type=SignKeys | str)]
+BusyOrText = Annotated[BusyKeys, BeforeValidator(sign_keys, json_schema_input_type=BusyKeys | str)]

@@ -1,5 +1,6 @@
 """Turns a target file's `steps`, and their short form, into a workload and its points."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -86,6 +87,8 @@ def _step(
 ) -> Step:
     if not (given.done or given.delete):
         raise document.error(key, "needs done, the sign that the step has ended. Add it")
+    if given.name and not re.fullmatch(r"[a-z0-9-]{1,40}", given.name):
+        raise document.error((*key, "name"), "must be up to 40 of a-z, 0-9 and -, as in scale-up")
     made = [step.subject for step in earlier if isinstance(step.subject, dict)]
     action: Action = "delete" if given.delete else "create" if given.create else "patch"
     subject: Json | Objects
@@ -122,6 +125,6 @@ def _sign(keys: SignKeys | None) -> Sign | None:
 
 
 def _check(keys: Check, document: Document) -> Sign | tuple[str, ...]:
-    if keys.sign:
-        return keys.sign.sign()
-    return tuple(in_folder(keys.command or (), Path(document.source).absolute().parent))
+    if not keys.command:
+        return keys.sign()
+    return tuple(in_folder(keys.command, Path(document.source).absolute().parent))
