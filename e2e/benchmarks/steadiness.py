@@ -17,6 +17,7 @@ from pathlib import Path
 from midplan.testbed import Outcome, load_target
 from midplan.testbed.experiment.matrix import cells, run_all
 from midplan.testbed.settings import TestbedSettings
+from midplan.testbed.stage import Stage, together
 from midplan.testbed.stage.opening import open_stage
 
 EXAMPLE = Path(__file__).parents[2] / "examples/kopf-operator"
@@ -33,19 +34,26 @@ def render(spec, namespace, **_):
     return "42 pages"
 """
 FAULTS = ("kill", "vanish", "delete", "force-delete", "evict", "node-loss", "freeze", "partition")
-JOBS = 12
+JOBS = 9
+AT_ONCE = 2
 
 
 async def repeat(folder: Path, times: int) -> list[Outcome]:
     outcomes: list[Outcome] = []
+    room = asyncio.Semaphore(AT_ONCE)
+
+    async def once(stage: Stage) -> None:
+        # Targets that are loaded afresh get unharmed runs of their own.
+        correct, buggy = (load_target(folder / f"{name}.yaml") for name in ("fixed", "broken"))
+        plan = cells([correct], ["none", *FAULTS, "controller-kill"], ["busy"])
+        plan += cells([buggy], FAULTS, ["busy"])
+        async with room:
+            outcomes.extend(await run_all(stage, plan, JOBS))
+        counts = Counter((each.history.policy, each.verdict) for each in outcomes)
+        print(f"At a load of {os.getloadavg()[0]:.0f}: {dict(counts)}", flush=True)
+
     async with open_stage(TestbedSettings.load(cluster="local")) as stage:
-        for number in range(1, times + 1):
-            # Targets that are loaded afresh get unharmed runs of their own.
-            correct, buggy = (load_target(folder / f"{n}.yaml") for n in ("fixed", "broken"))
-            plan = cells([correct], ["none", *FAULTS, "controller-kill"], ["busy"])
-            outcomes += await run_all(stage, plan + cells([buggy], FAULTS, ["busy"]), JOBS)
-            counts = Counter((each.history.policy, each.verdict) for each in outcomes)
-            print(f"After {number}, at a load of {os.getloadavg()[0]:.1f}: {counts}", flush=True)
+        await together(*(once(stage) for _ in range(times)))
     return outcomes
 
 

@@ -43,7 +43,7 @@ return [...document.body.querySelectorAll("*")]
 
 
 def edited(outcome, **changes):
-    return replace(outcome, recording=outcome.history.model_copy(update=changes))
+    return replace(outcome, history=outcome.history.model_copy(update=changes))
 
 
 def full_matrix():
