@@ -11,7 +11,7 @@ from midplan.link import Policy
 from midplan.lint.findings import Kind
 from midplan.lint.hazards import lint_policy
 from midplan.lint.service_config import entry_for
-from midplan.testbed.experiment.timers import Timers
+from midplan.testbed.trial.timers import Timers
 
 CASES = Path(__file__).parent / "lint" / "service-configs"
 
