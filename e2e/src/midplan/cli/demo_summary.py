@@ -1,4 +1,4 @@
-"""The summary that `midplan demo` prints. Every figure in it is read from the recordings."""
+"""The summary that `midplan demo` prints. Every figure in it is read from the histories."""
 
 from collections.abc import Sequence
 
