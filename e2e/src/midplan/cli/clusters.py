@@ -27,8 +27,8 @@ def up(
     """Start a cluster with the controller ready. It runs until `midplan down`."""
     import asyncio
 
+    from midplan.cli import playground
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.stage import playground
 
     settings, install = TestbedSettings.load(cluster=cluster), _install(policy, allow_chaos)
     _say(f"Starting a {settings.cluster or 'local'} cluster...")
@@ -43,7 +43,7 @@ def down(directory: Directory = Path(".midplan")) -> None:
     """Stop the cluster that `midplan up` started."""
     import asyncio
 
-    from midplan.testbed.stage import playground
+    from midplan.cli import playground
 
     echo(asyncio.run(playground.down(directory, _say)))
 

@@ -9,10 +9,10 @@ from midplan.cluster.interface import Cluster
 from midplan.cluster.kind.cluster import KindCluster
 from midplan.cluster.kind.start import kind_cluster
 from midplan.cluster.local.start import local_cluster
-from midplan.controller.manifests import CONTROLLER_IMAGE, NAME, Install, manifests
+from midplan.controller.manifests import CONTROLLER_IMAGE, NAME
 from midplan.controller.settings import RUNNER_IMAGE
-from midplan.kube import Client, Json, Key, Pod, Selection
-from midplan.kube.resources import DEPLOYMENTS, PODS
+from midplan.kube import Client, Json, Key, Selection
+from midplan.kube.resources import DEPLOYMENTS
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
 
@@ -82,26 +82,3 @@ def _watches_all_namespaces(deployment: Json) -> bool:
     variables = spec["template"]["spec"]["containers"][0].get("env", [])
     confined = any(v["name"] == "MIDPLAN_NAMESPACE" and v.get("value") for v in variables)
     return bool(spec["replicas"]) and not confined
-
-
-async def install_controller(stage: Stage, install: Install) -> Pod:
-    """Applies what `midplan manifests` prints, and returns a controller pod once it is ready."""
-    cluster = stage.cluster
-
-    async def ready() -> Pod | None:
-        listing = await cluster.kube.list(PODS, Selection(install.namespace))
-        for pod in map(Pod.model_validate, listing.items):
-            if any(status.restart_count > 1 for status in pod.status.container_statuses):
-                raise MidplanError(
-                    f"the controller keeps exiting: {(await cluster.logs(pod))[-2000:]}"
-                )
-            if pod.ready:
-                return pod
-        return None
-
-    for manifest in manifests(install):
-        # The namespace owns these objects, so that they are deleted with the controller.
-        if manifest["kind"].startswith("ClusterRole"):
-            manifest = await stage.owned_by(install.namespace, manifest)
-        await cluster.apply([manifest])
-    return await stage.eventually(f"the controller in {install.namespace}", ready, 90)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from midplan.base.errors import UsageError
+from midplan.base.errors import MidplanError, UsageError
 from midplan.cluster.binaries import fetch_binaries, fetch_tofu, supported
 from midplan.cluster.kind import NAME
 from midplan.cluster.kind.locks import claim_cluster
@@ -12,12 +12,12 @@ from midplan.cluster.local.directory import Layout, claim, link_tools, stop_clus
 from midplan.cluster.local.start import local_cluster
 from midplan.cluster.namespaces import POD_SECURITY_LABEL
 from midplan.cluster.tools import Tools, open_tools
-from midplan.controller.manifests import SYSTEM_NAMESPACE, Install
-from midplan.kube import Client, Key, connect
-from midplan.kube.resources import NAMESPACES
+from midplan.controller.manifests import SYSTEM_NAMESPACE, Install, manifests
+from midplan.kube import Client, Key, Pod, Selection, connect
+from midplan.kube.resources import NAMESPACES, PODS
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
-from midplan.testbed.stage.opening import DOCKERFILES, install_controller, local_images
+from midplan.testbed.stage.opening import DOCKERFILES, local_images
 
 Say = Callable[[str], None]
 
@@ -34,7 +34,7 @@ async def up(directory: Path, install: Install, settings: TestbedSettings, say: 
         return
     opened = local_cluster(directory, images=local_images(), tofu_version=settings.tofu_version)
     async with opened as cluster:
-        await install_controller(Stage(cluster, settings.time_scale), install)
+        await _install_controller(Stage(cluster, settings.time_scale), install)
         cluster.detach()
 
 
@@ -74,7 +74,7 @@ async def _up_on_kind(
             restricted = {"metadata": {"labels": {POD_SECURITY_LABEL: "restricted"}}}
             for name in install.runner_namespaces if cluster.created else ():
                 await cluster.kube.patch(NAMESPACES, Key("", name), restricted)
-            await install_controller(Stage(cluster, scale), install)
+            await _install_controller(Stage(cluster, scale), install)
 
 
 async def _link_tools_for_kind(layout: Layout, tofu_version: str, say: Say) -> None:
@@ -115,3 +115,26 @@ async def _down_on_kind(layout: Layout, say: Say) -> str:
 async def _control_plane_id(tools: Tools) -> str | None:
     nodes = await find_nodes(tools)
     return await nodes[0].id() if nodes else None
+
+
+async def _install_controller(stage: Stage, install: Install) -> None:
+    """Applies what `midplan manifests` prints, and waits until a controller pod is ready."""
+    cluster = stage.cluster
+
+    async def ready() -> Pod | None:
+        listing = await cluster.kube.list(PODS, Selection(install.namespace))
+        for pod in map(Pod.model_validate, listing.items):
+            if any(status.restart_count > 1 for status in pod.status.container_statuses):
+                raise MidplanError(
+                    f"the controller keeps exiting: {(await cluster.logs(pod))[-2000:]}"
+                )
+            if pod.ready:
+                return pod
+        return None
+
+    for manifest in manifests(install):
+        # The namespace owns these objects, so that they are deleted with the controller.
+        if manifest["kind"].startswith("ClusterRole"):
+            manifest = await stage.owned_by(install.namespace, manifest)
+        await cluster.apply([manifest])
+    await stage.eventually(f"the controller in {install.namespace}", ready, 90)
