@@ -84,7 +84,7 @@ async def test_a_fault_is_aimed_at_each_step_and_an_update_can_pass(midplan_stag
     honest = target("none", check="configmap/table --for=jsonpath={.data.rows}=2")
     plan = cells([honest], ["none", "kill", "controller-kill"], [p.name for p in honest.points])
     await run_unharmed(midplan_stage, plan, 4)
-    outcomes = await run_all(midplan_stage, worth_running(plan), 4)
+    outcomes = await run_all(midplan_stage, worth_running(midplan_stage, plan), 4)
     assert [(o.history.fault, o.history.at, o.verdict) for o in outcomes] == [
         ("none", "busy", "survived"),
         ("kill", "busy", "skipped"),

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from midplan.base.errors import UsageError
 from midplan.chaos.faults import CHOICES
 from midplan.cli.main import app
-from midplan.cluster.interface import Unsupported
 from midplan.cluster.local.cluster import LocalCluster
 from midplan.kube import Pod
 from midplan.testbed.external import load_target
@@ -136,11 +135,8 @@ def test_a_selector_needs_every_term():
 
 def test_faults_that_cannot_be_aimed_are_skipped_by_name(write):
     def skipped(target):
-        for name, fault in CHOICES.items():
-            try:
-                fault.check_available(target.lacks(LocalCluster.__new__(LocalCluster)))
-            except Unsupported as error:
-                yield name in str(error) and name
+        lacks = target.lacks(LocalCluster.__new__(LocalCluster))
+        return [name for name, fault in CHOICES.items() if name in fault.why_unavailable(lacks)]
 
     always = {"hang", "blip", "slow-start", "slow-plan"}
     assert set(skipped(load_target(write()))) == always

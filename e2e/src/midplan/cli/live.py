@@ -77,7 +77,7 @@ def run_with_progress(
                 stderr.print("Running with no fault, twice, to compare with...")
             with stderr.status("The unharmed runs"):
                 await run_unharmed(stage, experiments, jobs)
-            plan = worth_running(experiments) if prune else experiments
+            plan = worth_running(stage, experiments) if prune else experiments
             view = _Lines(plan) if len(plan) <= jobs else _Bar(plan)
 
             def keep(experiment: Experiment, outcome: Outcome) -> None:

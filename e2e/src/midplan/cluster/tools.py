@@ -17,6 +17,11 @@ _QUOTED_LINES = 20
 class ToolFailed(MidplanError):
     """The program ran to its end, and its exit code was not 0."""
 
+    def __init__(self, name: str, ending: str = "failed") -> None:
+        super().__init__(f"`{name}` {ending}")
+        self.ending = ending
+        """The exit code and the last lines of output."""
+
 
 @dataclass(frozen=True)
 class Tools:
@@ -46,7 +51,7 @@ class Tools:
             await _end(process)
         if process.returncode:
             last = (errors or output).decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
-            raise ToolFailed("\n".join([f"`{name}` exited with {process.returncode}:", *last]))
+            raise ToolFailed(name, "\n".join([f"exited with {process.returncode}:", *last]))
         return output.decode(errors="replace")
 
     async def start(self, *argv: str | Path) -> asyncio.subprocess.Process:

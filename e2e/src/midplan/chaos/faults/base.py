@@ -7,7 +7,6 @@ from typing import Literal
 
 from midplan.chaos.points import Point
 from midplan.chaos.victim import Victim
-from midplan.cluster.interface import Unsupported
 
 Need = Literal["worker", "operator", "process", "node", "runner", "hang", "proxy"]
 """What a fault works through: a worker's pod, the operator's pod, access to a pod's processes, a
@@ -50,11 +49,9 @@ class Fault:
     run_can_finish = False
     """True if the worker can still finish, so work that was held for the fault is let go."""
 
-    def check_available(self, lacks: Mapping[Need, str]) -> None:
-        """Raises Unsupported if the fault needs what a target lacks. `lacks` gives each reason."""
-        for need in self.needs:
-            if need in lacks:
-                raise Unsupported(f"{self.name} {lacks[need]}")
+    def why_unavailable(self, lacks: Mapping[Need, str]) -> str:
+        """Returns "" unless the fault needs what a target lacks. `lacks` gives each reason."""
+        return next((f"{self.name} {lacks[need]}" for need in self.needs if need in lacks), "")
 
     def applies_at(self, point: Point) -> bool:
         return True

@@ -1,7 +1,8 @@
 """Runs many experiments on one cluster, and lists the verdicts that the presets should get."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from midplan.base.errors import UsageError, choose
@@ -19,6 +20,12 @@ _WEDGED_BY = {
     "keepalive": (Harm.HANG,),
     "hardened": (),
 }
+
+OnEntry = Callable[[Experiment, Entry], None]
+
+
+def _ignore(experiment: Experiment, news: object) -> None:
+    pass
 
 
 def cells(
@@ -65,34 +72,27 @@ def documented(experiment: Experiment) -> tuple[Verdict, ...]:
 
 
 async def run_unharmed(
-    stage: Stage,
-    experiments: Sequence[Experiment],
-    jobs: int,
-    on_entry: Callable[[Experiment, Entry], None] = lambda experiment, entry: None,
+    stage: Stage, experiments: Sequence[Experiment], jobs: int, on_entry: OnEntry = _ignore
 ) -> None:
-    """Gives each experiment that can run here the unharmed runs of its workload."""
-    groups: dict[object, list[Experiment]] = {}
-    for one in experiments:
-        if not one.unharmed and not one.why_unavailable(stage):
-            groups.setdefault(one.target.workload_key(one.point), []).append(one)
+    """Makes the unharmed runs of each workload in which a fault can be injected here."""
+    harmed = (one for one in experiments if one.fault is not NO_FAULT)
+    workloads = {one.workload_key: one for one in harmed if not one.why_unavailable(stage)}
+    slots = asyncio.Semaphore(max(jobs // 2, 1))
 
-    async def run(first: Experiment) -> None:
-        histories = await first.run_unharmed(stage, partial(on_entry, first), overlap=jobs > 1)
-        for one in groups[first.target.workload_key(first.point)]:
-            one.unharmed = histories
+    async def run(one: Experiment) -> None:
+        async with slots:
+            await one.run_unharmed(stage, partial(on_entry, one), overlap=jobs > 1)
 
-    needed = [row[0] for row in groups.values() if any(one.fault is not NO_FAULT for one in row)]
-    await _run_in_parallel(stage, run, needed, max(jobs // 2, 1))
+    await together(*map(run, workloads.values()))
 
 
-def worth_running(experiments: Sequence[Experiment]) -> list[Experiment]:
+def worth_running(stage: Stage, experiments: Sequence[Experiment]) -> list[Experiment]:
     """Keeps each target's default point, and any other at which there is something to hit."""
-    hit = {(one.target, one.point) for one in experiments if one.unharmed and one.has_a_victim()}
     return [
         one
         for one in experiments
         if one.point.name == one.target.default_point
-        or (one.fault is not NO_FAULT and (one.target, one.point) in hit)
+        or (one.fault is not NO_FAULT and one.has_a_victim(stage))
     ]
 
 
@@ -100,61 +100,29 @@ async def run_all(
     stage: Stage,
     experiments: Sequence[Experiment],
     jobs: int,
-    on_entry: Callable[[Experiment, Entry], None] = lambda experiment, entry: None,
-    on_outcome: Callable[[Experiment, Outcome], None] = lambda experiment, outcome: None,
+    on_entry: OnEntry = _ignore,
+    on_outcome: Callable[[Experiment, Outcome], None] = _ignore,
 ) -> list[Outcome]:
-    """Runs at most `jobs` experiments at once, and returns their outcomes in the order given."""
-    outcomes: dict[Experiment, Outcome] = {}
+    """Runs at most `jobs` experiments at once, and returns their outcomes in the order given.
 
-    async def run_cell(one: Experiment) -> None:
-        outcomes[one] = await one.run(stage, partial(on_entry, one))
+    A cell takes its place only once its operator and a spare node are free. These waits need no
+    deadline, because they last only while another experiment runs, and that has deadlines.
+    """
+    outcomes: dict[Experiment, Outcome] = {}
+    slots, nodes = asyncio.Semaphore(jobs), asyncio.Semaphore(max(stage.cluster.spare_nodes, 1))
+    turns = {one.target: asyncio.Lock() for one in experiments if one.target.one_at_a_time}
+
+    async def run(one: Experiment) -> None:
+        node = nodes if "node" in one.fault.needs else nullcontext()
+        async with turns.get(one.target) or nullcontext(), node, slots:
+            outcomes[one] = await one.run(stage, partial(on_entry, one))
         on_outcome(one, outcomes[one])
 
     await run_unharmed(stage, experiments, jobs, on_entry)
-    # The slowest are sorted to the end of the list, so they start first and the matrix does not
-    # finish with one of them running alone.
-    waiting = sorted(
-        experiments, key=lambda e: (_needs_node(e), e.fault.harm is Harm.HANG, e.fault.harm.silent)
-    )
-    await _run_in_parallel(stage, run_cell, waiting, jobs)
+    # The slowest start first, so that the matrix does not finish with one of them running alone.
+    await together(*map(run, sorted(experiments, key=_slowness)[::-1]))
     return [outcomes[experiment] for experiment in experiments]
 
 
-def _needs_node(experiment: Experiment) -> bool:
-    return "node" in experiment.fault.needs
-
-
-async def _run_in_parallel(
-    stage: Stage,
-    run: Callable[[Experiment], Awaitable[object]],
-    waiting: list[Experiment],
-    jobs: int,
-) -> None:
-    """Runs the experiments in `waiting` from the last to the first, `jobs` at a time.
-
-    It passes over any that would only block on its operator or on a spare node. Its own waits need
-    no deadline, because they last only while an experiment runs, and that has deadlines.
-    """
-    in_progress: list[Experiment] = []
-    changed = asyncio.Condition()
-
-    def can_start(one: Experiment) -> bool:
-        if one.target.one_at_a_time and any(each.target is one.target for each in in_progress):
-            return False
-        nodes_in_use = sum(map(_needs_node, in_progress))
-        return not (_needs_node(one) and nodes_in_use and nodes_in_use >= stage.cluster.spare_nodes)
-
-    async def work() -> None:
-        while True:
-            async with changed:
-                await changed.wait_for(lambda: not waiting or any(map(can_start, waiting)))
-                if not (one := next(filter(can_start, reversed(waiting)), None)):
-                    return
-                waiting.remove(one)
-                in_progress.append(one)
-            await run(one)
-            async with changed:
-                in_progress.remove(one)
-                changed.notify_all()
-
-    await together(*(work() for _ in range(jobs)))
+def _slowness(one: Experiment) -> tuple[bool, ...]:
+    return "node" in one.fault.needs, one.fault.harm is Harm.HANG, one.fault.harm.silent

@@ -44,63 +44,57 @@ class Experiment:
         fault = fault or target.default_fault
         self.fault = CHOICES[choose("fault", fault, CHOICES)] if isinstance(fault, str) else fault
         self.point = target.point(at)
-        self.unharmed: Sequence[History] = ()
-        """The runs that this one is compared with. `run` makes them if they are not here yet."""
+        self.workload_key = target.workload_key(self.point)
         if not self.fault.applies_at(self.point):
             where = ", ".join(each.name for each in target.points if self.fault.applies_at(each))
             raise UsageError(f"{self.fault.name} does not apply at {at}. Aim it at one of: {where}")
 
     async def run(self, stage: Stage, on_entry: OnEntry = lambda entry: None) -> Outcome:
         if self.fault is NO_FAULT:
-            history = self.unharmed[0] if self.unharmed else await self._trial(stage, on_entry)
-            return judge(self._blank(stage).model_copy(update=_facts(history)))
+            history, *_ = self._unharmed(stage) or [await self._trial(stage, on_entry)]
+            seen = {
+                name: getattr(history, name) for name in ("timeline", "logs", "resource", "pods")
+            }
+            return judge(self._blank(stage).model_copy(update=seen))
         if reason := self.why_unavailable(stage):
             return self._not_run(stage, FaultMissed(text=reason, unsupported=True))
-        self.unharmed = self.unharmed or await self.run_unharmed(stage, on_entry)
-        if problem_of(self.unharmed):
-            return judge(self._blank(stage), self.unharmed)
-        if not self.has_a_victim():
+        unharmed = await self.run_unharmed(stage, on_entry)
+        if problem_of(unharmed):
+            return judge(self._blank(stage), unharmed)
+        if not self.has_a_victim(stage):
             reason = f"with no fault there is no worker to hit {self.point.summary}"
             return self._not_run(stage, FaultMissed(text=reason, unsupported=True))
         history = await self._trial(stage, on_entry)
-        if rests_on_time(history, self.unharmed):
+        if rests_on_time(history, unharmed):
             again = await self._trial(stage, on_entry)
             history = history.model_copy(update={"repeat": again.timeline})
-        return judge(history, self.unharmed)
+        return judge(history, unharmed)
 
     async def run_unharmed(
         self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, overlap: bool = True
     ) -> Sequence[History]:
-        """Returns two runs with no fault. They are made once on a stage, unless they fail."""
-        target = self.target
-        runs = stage.unharmed[target.workload_key(self.point)]
+        """Returns two runs with no fault, which are made once on a stage."""
+        target, runs = self.target, stage.unharmed[self.workload_key]
         async with runs.lock:
-            if runs.histories:
-                return runs.histories
-            one = Experiment(target, NO_FAULT, self.point.name)
-            first = one._trial(stage, on_entry, probed=not target.shows_its_calls)
-            if overlap and not target.one_at_a_time:
-                histories = await together(first, one._trial(stage))
-            else:
-                histories = [await first]
-                if not problem_of(histories):
-                    histories.append(await one._trial(stage))
-            if not problem_of(histories):
-                runs.histories = histories
-            return histories
+            if not runs.histories:
+                one = Experiment(target, NO_FAULT, self.point.name)
+                first = one._trial(stage, on_entry, probed=not target.shows_its_calls)
+                if overlap and not target.one_at_a_time:
+                    runs.histories = await together(first, one._trial(stage))
+                elif problem_of(histories := [await first]):
+                    runs.histories = histories
+                else:
+                    runs.histories = [*histories, await one._trial(stage)]
+        return runs.histories
 
     def why_unavailable(self, stage: Stage) -> str:
-        try:
-            self.fault.check_available(self.target.lacks(stage.cluster))
-        except Unsupported as error:
-            return str(error)
-        return ""
+        return self.fault.why_unavailable(self.target.lacks(stage.cluster))
 
-    def has_a_victim(self) -> bool:
+    def has_a_victim(self, stage: Stage) -> bool:
         """Returns whether the unharmed runs had something to hit at the point."""
-        usual = usual_steps(self.point.step, self.unharmed)
         if self.point.call or not self.target.has_workers:
             return True
+        usual = usual_steps(self.point.step, self._unharmed(stage))
         if not self.point.before:
             return bool(usual) and all(step.busy for step in usual)
         at_rest = [latest(step.earlier, Settled) for step in usual]
@@ -110,6 +104,9 @@ class Experiment:
         """Returns an inconclusive outcome, for the report of an experiment that did not finish."""
         return self._not_run(stage, Entry(lane="fault", kind="aborted", text=why))
 
+    def _unharmed(self, stage: Stage) -> Sequence[History]:
+        return stage.unharmed[self.workload_key].histories
+
     def _not_run(self, stage: Stage, reason: Entry) -> Outcome:
         return judge(self._blank(stage).model_copy(update={"timeline": (reason,)}))
 
@@ -117,8 +114,9 @@ class Experiment:
         self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, probed: bool = False
     ) -> History:
         timers, blank = self.target.timers.scaled(stage.scale), self._blank(stage)
+        unharmed = self._unharmed(stage) if blank.harmed else ()
         trial = Trial(
-            stage, Timeline(on_entry), self.fault, self.point, timers, blank, self.unharmed, probed
+            stage, Timeline(on_entry), self.fault, self.point, timers, blank, unharmed, probed
         )
         history = None
         with _recording_errors(trial.timeline):
@@ -134,7 +132,7 @@ class Experiment:
     def _time_to_notice(self, history: History, stage: Stage) -> float | None:
         if not (step := history.harmed_step):
             return None
-        noticed, injected = first_notice(step, self.unharmed), step.first("injected")
+        noticed, injected = first_notice(step, self._unharmed(stage)), step.first("injected")
         if not (injected and (end := noticed or step.first("overdue"))):
             return None
         took = end.t - injected.t
@@ -180,10 +178,6 @@ class Experiment:
             replay=self._replay(stage),
             timeline=(),
         )
-
-
-def _facts(history: History) -> dict[str, object]:
-    return {name: getattr(history, name) for name in ("timeline", "logs", "resource", "pods")}
 
 
 @contextmanager

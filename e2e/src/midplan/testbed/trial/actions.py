@@ -22,13 +22,13 @@ from midplan.testbed.workload.signs import Objects, Sign
 
 class Actions:
     def __init__(self, trial: Trial, operator: Operator, signs: Signs) -> None:
-        self._trial, self._operator, self._signs = trial, operator, signs
+        self._trial, self._operator, self.signs = trial, operator, signs
         self._sandbox, self._kube = operator.sandbox, operator.sandbox.kube
         self._undo_hang: Json | None = None
 
     async def take(self, step: Step, *, hanging: bool = False) -> None:
         """Takes the step's action. With `hanging`, its object gets the workload's hang patch."""
-        self._signs.arm()
+        self.signs.arm()
         hang = self._operator.workload.hang if hanging else None
         if hang:
             self._trial.timeline.note("fault", "edited", "the object gets the patch for a hang")
@@ -47,19 +47,19 @@ class Actions:
             if not error.status:
                 raise
             raise self._operator.mistake(step.key, f"the cluster refused it: {error}") from None
-        self._signs.look()
+        self.signs.look()
 
     async def end_hang(self) -> None:
         """Undoes the hang patch, so that a retry can finish."""
         if undo := self._undo_hang:
             self._undo_hang = None
             with suppress(ApiError):  # The field may be immutable.
-                await self._patch(self._signs.step, undo)
+                await self._patch(self.signs.step, undo)
 
     async def nudge(self) -> None:
         """Changes the object, which an operator that is not wedged would act on."""
         usual = {"metadata": {"annotations": {REQUESTED_AT: secrets.token_hex(4)}}}
-        step, workload = self._signs.step, self._operator.workload
+        step, workload = self.signs.step, self._operator.workload
         self._trial.timeline.note("fault", "nudged", "changed the object")
         # The file's nudge is written for its own objects.
         patch = workload.nudge if isinstance(step.subject, dict) else None
@@ -76,7 +76,7 @@ class Actions:
 
         The operator has answered if it writes to the copy, or starts a worker.
         """
-        sandbox, signs, first = self._sandbox, self._signs, self._operator.workload.steps[0]
+        sandbox, signs, first = self._sandbox, self.signs, self._operator.workload.steps[0]
         name = f"{self._key(first).name[:40]}-sibling"
         workers = {pod.uid for pod in sandbox.workers()}
         created = await self._create(first, patched(first.subject, {"metadata": {"name": name}}))
@@ -95,7 +95,7 @@ class Actions:
     async def check(self, check: Sign | tuple[str, ...]) -> str:
         """Returns how the user's check failed, or "" if it passed."""
         if isinstance(check, Sign):
-            return "" if self._signs.holds(check) else f"this does not hold: {check.text}"
+            return "" if self.signs.holds(check) else f"this does not hold: {check.text}"
         cluster, namespace = self._sandbox.cluster, self._sandbox.namespace
         # The command sees the trial's context alone, whichever is current in the user's file.
         view = await cluster.kubectl_command("config", "view", "--minify", "--flatten")
@@ -107,7 +107,7 @@ class Actions:
                 limit = self._trial.timers.recovery
                 await tools.run("env", f"NAMESPACE={namespace}", *words, timeout=limit)
             except ToolFailed as error:
-                return f"its command exited with {str(error).partition(' exited with ')[2]}"
+                return f"its command {error.ending}"
             except MidplanError:
                 return f"its command did not end in {limit:g}s"
         return ""
@@ -117,27 +117,33 @@ class Actions:
             self._undo_hang = hang and reverse_patch(step.subject, hang)
             await self._create(step, patched(step.subject, hang or {}))
             return True
-        watch = self._signs.subject(step)
+        watch, patch = self.signs.subject(step), step.patch or {}
         if hang:
-            before = patched(watch.get(self._key(step)), step.patch or {})
-            self._undo_hang = reverse_patch(before, hang)
-            await self._patch(step, hang)
-        if step.action == "patch":
-            await self._patch(step, patched(step.patch, hang) if hang else step.patch or {})
-        elif not await self._kube.delete(watch.resource, self._key(step)):
+            self._undo_hang = reverse_patch(patched(watch.get(self._key(step)), patch), hang)
+        if hang or step.action == "patch":
+            await self._patch(step, _both(patch, hang or {}))
+        if step.action == "delete" and not await self._kube.delete(watch.resource, self._key(step)):
             # An operator may delete its own resource once that has finished.
-            self._signs.accept_what_holds()
+            self.signs.accept_what_holds()
         return True
 
     async def _create(self, step: Step, manifest: Json) -> Json:
-        return await self._sandbox.create_work(self._signs.subject(step).resource, manifest)
+        return await self._sandbox.create_work(self.signs.subject(step).resource, manifest)
 
     async def _patch(self, step: Step, patch: Json) -> None:
-        self._signs.our_annotations |= set((patch.get("metadata") or {}).get("annotations") or ())
+        self.signs.our_annotations |= set((patch.get("metadata") or {}).get("annotations") or ())
         patch = filled_in(patch, self._sandbox.namespace)
-        await self._kube.patch(self._signs.subject(step).resource, self._key(step), patch)
+        await self._kube.patch(self.signs.subject(step).resource, self._key(step), patch)
 
     def _key(self, step: Step) -> Key:
         subject = step.subject
         name = subject.name if isinstance(subject, Objects) else Key.of(subject).name
         return self._sandbox.key(name.replace(NAMESPACE, self._sandbox.namespace))
+
+
+def _both(first: Json, second: Json) -> Json:
+    """Returns one merge patch that does what the two do in turn. A null in either is kept."""
+    shared = (
+        key for key in second if isinstance(first.get(key), dict) and isinstance(second[key], dict)
+    )
+    return first | second | {key: _both(first[key], second[key]) for key in shared}

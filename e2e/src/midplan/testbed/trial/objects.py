@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any, Self
 
-from midplan.cluster.discovery import all_served
+from midplan.cluster.discovery import APIResource
 from midplan.kube import ApiError, Json, Resource, Selection
 from midplan.testbed.history.entries import SeenObject
 from midplan.testbed.history.steps import KEEP_PODS_RUNNING
@@ -33,13 +33,9 @@ class EndStates:
         """Every value that a Secret has held, since a copy of one may outlive it."""
 
     @classmethod
-    async def starting_now(cls, sandbox: Sandbox) -> Self:
+    async def starting_now(cls, sandbox: Sandbox, served: list[APIResource]) -> Self:
         """Of an object that is there already, only the name will be recorded."""
-        kinds = [
-            each.resource
-            for each in await all_served(sandbox.kube)
-            if each.namespaced and {"list", "create"} <= set(each.verbs)
-        ]
+        kinds = (e.resource for e in served if e.namespaced and {"list", "create"} <= set(e.verbs))
         states = cls(sandbox, [kind for kind in kinds if kind.kind not in _NOT_STATE])
         states._older = set(await states._list())
         return states

@@ -37,9 +37,7 @@ class TrialRun:
         self._workers = Workers(self._sandbox, trial.timeline, self._signs, operator.workload.busy)
         self._actions = Actions(trial, operator, self._signs)
         self._waits = Waits(trial, self._actions)
-        self._strike = Strike(
-            trial, operator, self._signs, self._workers, self._actions, self._waits
-        )
+        self._strike = Strike(trial, operator, self._workers, self._waits)
         self._resource: Json | None = None
         self._pods: tuple[Json, ...] = ()
         self._logs: dict[str, str] = {}
@@ -48,8 +46,8 @@ class TrialRun:
     async def run(self, node: SpareNode | None) -> History:
         """`node` is the one that the fault will take down, if it needs one."""
         async with self._strike.prepared(node), AsyncExitStack() as recording:
-            states = await EndStates.starting_now(self._sandbox)
-            await recording.enter_async_context(self._signs.recording(self._workers.look))
+            served = await recording.enter_async_context(self._signs.recording(self._workers.look))
+            states = await EndStates.starting_now(self._sandbox, served)
             await recording.enter_async_context(self._workers.recording())
             await recording.enter_async_context(running(self._sample(), self._operator.follow()))
             await self._take_steps(states)

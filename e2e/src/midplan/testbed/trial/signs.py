@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from midplan.base.errors import suggest
-from midplan.cluster.discovery import all_served
+from midplan.cluster.discovery import APIResource, all_served
 from midplan.kube import Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import PODS
 from midplan.runtime import Change, Informer
@@ -24,6 +24,7 @@ class Signs:
         self.our_annotations = {REQUESTED_AT}
         """A change to one of these is the testbed's own, and not the operator's."""
         self._operator, self._sandbox, self._timeline = operator, operator.sandbox, timeline
+        self._served: list[APIResource] = []
         self._informers: dict[tuple[Resource, Selection], Informer[Json]] = {}
         self._found: dict[tuple[str, Objects], Informer[Json]] = {}
         self._armed = False
@@ -31,21 +32,38 @@ class Signs:
         self._shown: dict[Kind, bool] = {}
 
     @asynccontextmanager
-    async def recording(self, on_change: Callable[[], None]) -> AsyncIterator[None]:
-        """Starts the watches, and waits for the first list of each, before any sign is tried."""
-        busy = self._operator.workload.busy
-        for step in self._operator.workload.steps:
-            subject = self._found[step.name, Objects()] = await self._watch_subject(step)
+    async def recording(self, on_change: Callable[[], None]) -> AsyncIterator[list[APIResource]]:
+        """Starts the watches, and waits for the first list of each, before any sign is tried.
+
+        It yields the kinds that the cluster serves, once the workload's own are among them.
+        """
+        operator, steps, busy = (
+            self._operator,
+            self._operator.workload.steps,
+            self._operator.workload.busy,
+        )
+        own = {
+            s.name: await operator.resource_of(s, s.subject)
+            for s in steps
+            if isinstance(s.subject, dict)
+        }
+        self._served = await all_served(self._sandbox.kube)
+        for step in steps:
+            named = step.subject
+            named = named if isinstance(named, Objects) else Objects(name=Key.of(named).name)
+            subject = self._found[step.name, Objects()] = self._watch(
+                step, named, own.get(step.name)
+            )
             for sign in step.done, step.at_rest, step.failed, step.check, busy and busy.sign:
                 if isinstance(sign, Sign):
-                    named = await self._watch(step, sign.objects) if sign.objects.kind else subject
-                    self._found[step.name, sign.objects] = named
+                    watch = self._watch(step, sign.objects) if sign.objects.kind else subject
+                    self._found[step.name, sign.objects] = watch
         informers = list(self._informers.values())
         async with watching(self._sandbox.stage, informers):
             for informer in informers:
                 informer.on_change(self._changed)
                 informer.on_change(lambda change: on_change())
-            yield
+            yield self._served
 
     def subject(self, step: Step | None = None) -> Informer[Json]:
         """Returns the watch of the object that a step acts on."""
@@ -110,13 +128,7 @@ class Signs:
                 self._timeline.note("conditions", "wrote", f"it wrote to {change.key.name}")
         self.look()
 
-    async def _watch_subject(self, step: Step) -> Informer[Json]:
-        if isinstance(step.subject, Objects):
-            return await self._watch(step, step.subject)
-        resource = await self._operator.resource_of(step, step.subject)
-        return await self._watch(step, Objects(name=Key.of(step.subject).name), resource)
-
-    async def _watch(
+    def _watch(
         self, step: Step, objects: Objects, resource: Resource | None = None
     ) -> Informer[Json]:
         namespace, labels, name = (
@@ -124,7 +136,7 @@ class Signs:
             for text in (objects.namespace or NAMESPACE, objects.labels, objects.name)
         )
         if not resource:
-            every = await all_served(self._sandbox.kube)
+            every = self._served
             if not (served := next((each for each in every if each.has_name(objects.kind)), None)):
                 hint = suggest(objects.kind, sorted({each.resource.kind.lower() for each in every}))
                 raise self._operator.mistake(step.key, f"the cluster has no {objects.kind}. {hint}")

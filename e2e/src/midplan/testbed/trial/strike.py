@@ -15,9 +15,7 @@ from midplan.testbed.history import usual_steps
 from midplan.testbed.history.entries import Aimed, Busy, FaultEnded, Worked
 from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.stage.pods import read_log, run_of
-from midplan.testbed.trial.actions import Actions
 from midplan.testbed.trial.operator import Operator, Trial
-from midplan.testbed.trial.signs import Signs
 from midplan.testbed.trial.waits import Waits
 from midplan.testbed.trial.workers import Workers
 from midplan.testbed.workload import Step
@@ -27,18 +25,10 @@ QUIET_PERIODS = 3
 
 
 class Strike:
-    def __init__(
-        self,
-        trial: Trial,
-        operator: Operator,
-        signs: Signs,
-        workers: Workers,
-        actions: Actions,
-        waits: Waits,
-    ) -> None:
+    def __init__(self, trial: Trial, operator: Operator, workers: Workers, waits: Waits) -> None:
         self._trial, self._timeline, self._fault = trial, trial.timeline, trial.fault
         self._operator, self._sandbox = operator, operator.sandbox
-        self._signs, self._workers, self._actions, self._waits = signs, workers, actions, waits
+        self._workers, self._waits, self._actions = workers, waits, waits.actions
         self._node: SpareNode | None = None
         self._placement, self._access, self._in_force = (AsyncExitStack() for _ in range(3))
         self._logged_before: dict[str, int] = {}
@@ -166,9 +156,9 @@ class Strike:
         if not self._operator.workload.has_workers:
             if busy and (sign := busy.sign) and not trial.point.before:
                 await self._timeline.until(
-                    lambda: self._signs.holds(sign) or waits.step.done, within=within
+                    lambda: self._actions.signs.holds(sign) or waits.step.done, within=within
                 )
-                if waits.step.done or not self._signs.holds(sign):
+                if waits.step.done or not self._actions.signs.holds(sign):
                     raise Missed(f"the operator was not seen busy, which is when {sign.text}")
             return None
         try:

@@ -14,7 +14,7 @@ from midplan.testbed.trial.operator import Trial
 class Waits:
     def __init__(self, trial: Trial, actions: Actions) -> None:
         self._trial, self._timeline, self._timers = trial, trial.timeline, trial.timers
-        self._actions = actions
+        self.actions = actions
 
     @property
     def step(self) -> StepSeen:
@@ -62,7 +62,7 @@ class Waits:
         def wedged() -> bool:
             return not went_on() and bool(signs_of_a_wedge(self.step, trial.unharmed, bound))
 
-        await self._actions.nudge()
+        await self.actions.nudge()
         await timeline.until(answered, within=self._timers.nudge)
         await timeline.until(
             lambda: not wedged() or longest_reconcile(self.step) > bound,
