@@ -188,3 +188,12 @@ def test_a_controller_may_die_only_of_a_fault_aimed_at_it(death):
     for outcome in judged("kill", once, USUAL), judged("controller-kill", once + death(12), USUAL):
         assert outcome.verdict == "unsafe"
         assert str(outcome).count("controller_stays_up") == 1
+
+
+def test_a_history_is_split_once_and_its_copy_afresh():
+    run = history(f"ready settled {DELETION}")
+    assert run.steps is run.steps
+    shorter = run.model_copy(update={"timeline": run.timeline[:2]})
+    assert [step.name for step in run.steps] == ["create", "delete"]
+    assert [step.name for step in shorter.steps] == ["create"]
+    assert run == history(f"ready settled {DELETION}")

@@ -106,17 +106,13 @@ def _pairs(
             yield ours, theirs
         elif ours.fields is not None:
             rest.append(ours)
-    left = [each for each in unpaired.values() if each.fields is not None]
+    left = {key: each for key, each in unpaired.items() if each.fields is not None}
     for ours in rest:
         fields = (ours.fields or {}).items()
-        alike = [each for each in left if _group(each) == _group(ours)]
-        theirs = max(
-            alike, key=lambda each: len(fields & (each.fields or {}).items()), default=None
-        )
-        if theirs:
-            left.remove(theirs)
-        yield ours, theirs
-    yield from ((None, theirs) for theirs in left)
+        alike = (key for key, each in left.items() if _group(each) == _group(ours))
+        best = max(alike, key=lambda k: len(fields & (left[k].fields or {}).items()), default=None)
+        yield ours, left.pop(best) if best else None
+    yield from ((None, theirs) for theirs in left.values())
 
 
 def _group(seen: SeenObject) -> Group:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from midplan.chaos.faults import Harm
 from midplan.testbed.check.finding import Finding, broke
 from midplan.testbed.history import History
-from midplan.testbed.history.entries import CallFailed, Entry, MetricsSampled, select
+from midplan.testbed.history.entries import CallFailed, Entry, MetricsSampled, of_kind, select
 
 
 def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
@@ -22,7 +22,7 @@ def controller_stays_up(entries: Sequence[Entry], kills: int) -> list[str]:
     failures, samples = select(entries, CallFailed), select(entries, MetricsSampled)
     # One exit may show in each of these ways, so the longest list counts and not their sum.
     signs: list[Sequence[Entry]] = [
-        [entry for entry in entries if entry.kind == "exited"],
+        of_kind(entries, "exited"),
         [entry for entry in failures if entry.reason == "NewLeader"],
         [new for old, new in pairwise(samples) if old.started != new.started],
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from midplan.chaos.faults import Harm
 from midplan.testbed.history import StepSeen
-from midplan.testbed.history.entries import Busy, FaultEnded, PodChanged, Unread, Worked, select
+from midplan.testbed.history.entries import Busy, PodChanged, Unread, Worked, select
 
 _MARGIN = 1.0
 """Times that differ by less than this many seconds are never evidence."""
@@ -22,60 +22,41 @@ class Fate:
     timed: bool = False
 
 
-@dataclass(frozen=True)
 class Piece:
     """One piece of work, in a step that was done."""
 
-    step: StepSeen
-    busy: Busy
+    def __init__(self, step: StepSeen, busy: Busy) -> None:
+        assert step.done
+        self.step, self.busy = step, busy
+        later = step.after(busy)
+        self.said_finished = next((w for w in select(later, Worked) if w.uid == busy.uid), None)
 
-    @property
-    def said_finished(self) -> Worked | None:
-        later = select(self.step.entries[self.step.entries.index(self.busy) :], Worked)
-        return next((each for each in later if each.uid == self.busy.uid), None)
+        # These are the worker's states from when it ended, or was told to.
+        pods = (pod for pod in select(step.entries, PodChanged) if pod.uid == busy.uid)
+        ends = [pod for pod in pods if pod.state not in ("pending", "running")]
+        self.exit = next((pod.state for pod in ends if pod.state.startswith("exited")), "")
+        self.exited_by_itself = bool(ends) and ends[0].state == "exited 0"
 
-    @property
-    def ends(self) -> list[PodChanged]:
-        """The worker's states from when it ended, or was told to."""
-        pods = (pod for pod in select(self.step.entries, PodChanged) if pod.uid == self.busy.uid)
-        return [pod for pod in pods if pod.state not in ("pending", "running")]
-
-    @property
-    def exit(self) -> str:
-        return next((pod.state for pod in self.ends if pod.state.startswith("exited")), "")
-
-    @property
-    def exited_by_itself(self) -> bool:
-        return bool(self.ends) and self.ends[0].state == "exited 0"
-
-    @property
-    def sequel(self) -> list[float]:
+        self.sequel = [each.t - busy.t for each in [*select(later, Busy), step.done]]
         """The times until each later piece of work, and until the step was done."""
-        assert self.step.done
-        later = self.step.busy[self.step.busy.index(self.busy) + 1 :]
-        return [each.t - self.busy.t for each in [*later, self.step.done]]
-
-    @property
-    def length(self) -> float:
+        again = (each for each in step.busy if each.uid == busy.uid)
+        times = (each.t - busy.t for each in [*ends, *again] if each.t > busy.t)
+        self.length = min([*times, self.sequel[-1]])
         """The time until the worker ended, was told to or was busy again, or the step was done."""
-        again = (each for each in self.step.busy if each.uid == self.busy.uid)
-        times = (each.t - self.busy.t for each in [*self.ends, *again] if each.t > self.busy.t)
-        return min([*times, self.sequel[-1]])
 
 
 def fate_of(task: Busy, step: StepSeen, usual: list[StepSeen], harm: Harm) -> Fate:
-    piece, index = Piece(step, task), step.busy.index(task)
+    piece, index = Piece(step, task), next(i for i, busy in enumerate(step.busy) if busy is task)
     peers = [Piece(each, each.busy[index]) for each in usual if len(each.busy) > index]
     if not peers:
         return Fate(None, "No unharmed run has that piece of work.")
-    healed = any(each.spared for each in select(step.entries, FaultEnded))
-    came_back = healed and step.done in step.since("ended")
+    came_back = step.healed and step.follows(step.done, "ended")
     gave_in = _gave_in(piece, peers) if harm.silent and not came_back else None
     lost_log = harm is Harm.SHUTDOWN and task.uid in {e.uid for e in select(step.entries, Unread)}
     if all(peer.said_finished for peer in peers) and not lost_log:
         if not piece.said_finished:
             return Fate(False, "the worker never logged that it had finished")
-        if piece.said_finished in step.before_fault:
+        if not step.follows(piece.said_finished, "injected"):
             return Fate(None, "The worker had finished before the fault. Give it more to do.")
         return gave_in if gave_in and not piece.exited_by_itself else Fate(True)
     if piece.exited_by_itself:

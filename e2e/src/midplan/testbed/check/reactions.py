@@ -1,11 +1,10 @@
 """What shows, from outside, that an operator noticed a fault: anything beyond an unharmed run."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 from midplan.testbed.history import History, StepSeen, usual_steps
-from midplan.testbed.history.entries import Entry, MetricsSampled, select
+from midplan.testbed.history.entries import Entry, MetricsSampled, first_of, of_kind, select
 from midplan.testbed.history.steps import pod_of
 
 _SAMPLE_LAG = 2.0
@@ -25,7 +24,7 @@ def reactions(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
 def first_notice(step: StepSeen, unharmed: Sequence[History]) -> Entry | None:
     """The reference's failed call is preferred, since its watch may lag that of the new pod."""
     found = reactions(step, unharmed)
-    return min(found, key=lambda entry: entry.kind != "failed", default=None)
+    return first_of(found, "failed") or next(iter(found), None)
 
 
 def took_another_worker(step: StepSeen, unharmed: Sequence[History]) -> bool:
@@ -49,8 +48,7 @@ def _complaints(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
 
     Its error counter is believed only if that stood still before the fault and in unharmed runs.
     """
-    after = step.since("injected")
-    found = [entry for entry in after if entry.kind in ("failed", "gave-up", "restarted")]
+    found = of_kind(step.since("injected"), "failed", "gave-up", "restarted")
     if not any(map(_counts_other_errors, [step.before_fault, *(run.timeline for run in unharmed)])):
         found += _new_errors([*step.earlier, *step.entries])
     return found
@@ -58,8 +56,8 @@ def _complaints(step: StepSeen, unharmed: Sequence[History]) -> list[Entry]:
 
 def _counts_other_errors(entries: Sequence[Entry]) -> bool:
     """Errors from before the first work are excused, since a first call often races a start."""
-    began = next((entry.t for entry in entries if entry.kind in ("busy", "ready")), math.inf)
-    return any(error.t > began + _SAMPLE_LAG for error in _new_errors(entries))
+    began = first_of(entries, "busy", "ready")
+    return any(began and error.t > began.t + _SAMPLE_LAG for error in _new_errors(entries))
 
 
 def _new_errors(entries: Sequence[Entry]) -> list[MetricsSampled]:

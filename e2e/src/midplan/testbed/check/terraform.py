@@ -32,8 +32,9 @@ def applies_never_overlap(entries: Entries) -> Iterator[str]:
 
 
 def live_apply_keeps_its_lock(entries: Entries) -> Iterator[str]:
+    effects = _effects(entries)
     for held, released in _lock_releases(entries):
-        live = any(start < released < end - _SKEW for start, end in _effects(entries))
+        live = any(start < released < end - _SKEW for start, end in effects)
         if live and held.operation == "OperationTypeApply":
             yield f"at {released:.1f}s the lock was taken from an Apply that was still running"
 

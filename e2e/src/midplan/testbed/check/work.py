@@ -28,8 +28,7 @@ def _disturbed(step: StepSeen, harm: Harm) -> Busy | None:
     """Returns the piece of work that the fault hit, or None if it hit an idle worker."""
     assert step.victim
     own = [busy for busy in step.busy if busy.uid == step.victim.uid]
-    later = step.since("injected")
-    if earlier := [busy for busy in own if busy not in later]:
+    if earlier := [busy for busy in own if not step.follows(busy, "injected")]:
         return earlier[-1]
     return own[0] if own and harm is Harm.HANG else None
 
@@ -64,7 +63,7 @@ def _begun(history: History, step: StepSeen, usual: list[StepSeen]) -> Finding |
             return _skipped(step, "no worker was busy in it, as one is with no fault")
     # A trigger makes the operator call a worker, so there must have been one to answer.
     elif history.at == "idle" and history.harm in (Harm.DEATH, Harm.SHUTDOWN, Harm.SILENCE):
-        answered = _others_that_ran(step) or step.done in step.since("ended")
+        answered = _others_ran(step) or step.follows(step.done, "ended")
         return None if answered else _skipped(step, "no worker could have answered")
     return None
 
@@ -74,25 +73,26 @@ def _count(step: StepSeen) -> int:
 
     A sign that names no worker is not credited to one that Kubernetes started after the fault.
     """
-    started, later = {pod.uid for pod in step.started_by_operator}, step.since("injected")
+    started = {pod.uid for pod in step.started_by_operator}
     too_late = {run.uid for run in step.new_runs if step.done and run.t > step.done.t}
-    credited = (busy for busy in step.busy if busy.own or busy.uid in started or busy not in later)
-    return sum(busy.uid not in too_late for busy in credited)
+    in_time = (busy for busy in step.busy if busy.uid not in too_late)
+    return sum(b.own or b.uid in started or not step.follows(b, "injected") for b in in_time)
 
 
-def _others_that_ran(step: StepSeen) -> list[PodChanged]:
-    """Returns the workers, other than the victim, that could have worked after the fault."""
-    at_fault = {pod.uid: pod for pod in select(step.before_fault, PodChanged)}
+def _others_ran(step: StepSeen) -> bool:
+    """Returns whether a worker other than the victim could have worked after the fault."""
+    assert step.victim
+    at_fault = {pod.uid: pod.state for pod in select(step.before_fault, PodChanged)}
     later = select(step.since("injected"), PodChanged)
-    states = [*(pod for pod in at_fault.values() if pod.state == "running"), *later]
-    ran = (pod for pod in states if pod.state in ("running", "exited 0"))
-    return [pod for pod in ran if step.victim and pod.uid != step.victim.uid]
+    ran = {uid for uid, state in at_fault.items() if state == "running"}
+    ran |= {pod.uid for pod in later if pod.state in ("running", "exited 0")}
+    return bool(ran - {step.victim.uid})
 
 
 def _may_have_worked_unseen(step: StepSeen, task: Busy, harm: Harm) -> str:
     if unread := [each for each in select(step.entries, Unread) if each.uid != task.uid]:
         return f"Another worker may have done the work: {unread[0].text}. Give it more to do."
-    if not task.own and (harm is Harm.HANG or _others_that_ran(step)):
+    if not task.own and (harm is Harm.HANG or _others_ran(step)):
         return "The sign of busy cannot show which worker did the work. Use a log line for busy."
     if len(step.busy) > _count(step):
         return "Another worker was busy, but was first seen after the step was done."

@@ -1,12 +1,13 @@
 """A history is the raw facts of one trial, with their times. It holds no conclusion."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_serializer
 
 from midplan.chaos.faults import NO_FAULT, Harm
-from midplan.testbed.history.entries import Duration, Entry
+from midplan.testbed.history.entries import Duration, Entry, first_of
 from midplan.testbed.history.steps import StepSeen, split_into_steps
 
 __all__ = ["History", "StepSeen", "usual_steps"]
@@ -44,6 +45,16 @@ class History(BaseModel, frozen=True):
         return self.fault != NO_FAULT.name
 
     @property
+    def title(self) -> str:
+        return f"{self.policy} + {self.fault} at {self.at}"
+
+    @property
+    def zero(self) -> float:
+        """The time that reports count from, which is the injection's if there was one."""
+        injected = first_of(self.timeline, "injected")
+        return injected.t if injected else 0.0
+
+    @cached_property
     def steps(self) -> list[StepSeen]:
         return split_into_steps(self.timeline)
 
@@ -51,6 +62,12 @@ class History(BaseModel, frozen=True):
     def harmed_step(self) -> StepSeen | None:
         """The step in which the fault landed."""
         return next((step for step in self.steps if step.first("landed")), None)
+
+    def __copy__(self) -> Self:
+        """`model_copy` may give the copy another timeline, so the steps do not go with it."""
+        copy = super().__copy__()
+        vars(copy).pop("steps", None)
+        return copy
 
     @field_serializer("timeline", "repeat")
     def _as_saved(self, timeline: tuple[Entry, ...]) -> list[dict[str, Any]]:

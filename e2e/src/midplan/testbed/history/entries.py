@@ -1,6 +1,6 @@
 """The facts of a history. A kind that carries more than its text has a class of its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Reversible
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
@@ -60,7 +60,7 @@ Kind = Literal[
 
 class Entry(BaseModel, frozen=True, strict=True, extra="allow", validate_by_name=True):
     t: float = Field(0, allow_inf_nan=False, description="Seconds since the experiment began.")
-    lane: Lane
+    lane: Lane = "fault"
     kind: Kind
     text: str
 
@@ -74,7 +74,6 @@ class Entry(BaseModel, frozen=True, strict=True, extra="allow", validate_by_name
 
 
 class StepBegan(Entry, frozen=True):
-    lane: Lane = "fault"
     kind: Kind = "step"
     name: str
     action: str
@@ -84,19 +83,16 @@ class StepBegan(Entry, frozen=True):
 class Aimed(Entry, frozen=True):
     """The worker is at the point."""
 
-    lane: Lane = "fault"
     kind: Kind = "aimed"
     uid: str = ""
 
 
 class FaultMissed(Entry, frozen=True):
-    lane: Lane = "fault"
     kind: Kind = "missed"
     unsupported: bool = False
 
 
 class FaultEnded(Entry, frozen=True):
-    lane: Lane = "fault"
     kind: Kind = "ended"
     spared: bool = Field(False, description="The victim was then still running.")
 
@@ -112,7 +108,6 @@ class SeenObject(BaseModel, frozen=True):
 class Settled(Entry, frozen=True):
     """What there was once a step was done, and the operator had had time to tidy up."""
 
-    lane: Lane = "fault"
     kind: Kind = "settled"
     objects: list[SeenObject] = Field(default_factory=list)
     workers: list[str] = Field(default_factory=list, description="The workers that are ready.")
@@ -123,7 +118,6 @@ class Settled(Entry, frozen=True):
 class Finished(Entry, frozen=True):
     """The last look: the final state of the trial. No later entry counts as evidence."""
 
-    lane: Lane = "fault"
     kind: Kind = "finished"
     pods: str = Field("", description="Their state and logs, if an unharmed run did not finish.")
     status: str = Field("", description="The resource's status, as JSON.")
@@ -266,5 +260,13 @@ def select(entries: Iterable[Entry], wanted: type[E]) -> list[E]:
     return [entry for entry in entries if isinstance(entry, wanted)]
 
 
-def latest(entries: Iterable[Entry], wanted: type[E]) -> E | None:
-    return next(reversed(select(entries, wanted)), None)
+def latest(entries: Reversible[Entry], wanted: type[E]) -> E | None:
+    return next((entry for entry in reversed(entries) if isinstance(entry, wanted)), None)
+
+
+def of_kind(entries: Iterable[Entry], *kinds: Kind) -> list[Entry]:
+    return [entry for entry in entries if entry.kind in kinds]
+
+
+def first_of(entries: Iterable[Entry], *kinds: Kind) -> Entry | None:
+    return next((entry for entry in entries if entry.kind in kinds), None)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from midplan.base.errors import MidplanError
-from midplan.testbed.history.entries import Entry, Kind, Lane, class_of
+from midplan.testbed.history.entries import Entry, Kind, Lane, class_of, first_of
 
 
 class Timeline:
@@ -30,7 +30,7 @@ class Timeline:
         self.add(class_of(kind)(lane=lane, kind=kind, text=text))
 
     def last(self, *kinds: Kind) -> Entry | None:
-        return next((entry for entry in reversed(self.entries) if entry.kind in kinds), None)
+        return first_of(reversed(self.entries), *kinds)
 
     def fail(self, error: MidplanError) -> None:
         """Makes `until` raise the error. This is how a watch's handler ends a trial."""

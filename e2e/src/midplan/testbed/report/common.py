@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from midplan.base.durations import format_duration
 from midplan.chaos.faults import FAULTS
@@ -16,6 +17,8 @@ from midplan.testbed.verdict.outcome import Outcome
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,6 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
-def title(run: History) -> str:
-    return f"{run.policy} + {run.fault} at {run.at}"
-
-
 def seconds(value: float | None) -> str:
     if value is None:
         return "-"
@@ -63,17 +62,17 @@ def notice(outcome: Outcome) -> str:
     return seconds(value) if value < 100 else format_duration(round(value))
 
 
-def by_policy(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
-    rows: dict[str, list[Outcome]] = {}
-    for outcome in outcomes:
-        rows.setdefault(outcome.history.policy, []).append(outcome)
-    return rows
+def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def gaps(outcomes: Sequence[Outcome]) -> list[str]:
     """Lists what these runs leave untested or unchecked, and for which operators."""
     found: dict[tuple[str, str], dict[str, None]] = {}
-    for name, row in by_policy(outcomes).items():
+    for name, row in grouped(outcomes, lambda each: each.history.policy).items():
         for gap in _gaps(row):
             found.setdefault(gap, {})[name] = None
     return [f"{kind} ({', '.join(names)}): {text}" for (kind, text), names in found.items()]
@@ -97,9 +96,9 @@ def timers(run: History) -> list[tuple[str, str]]:
 @dataclass(frozen=True)
 class Grid:
     at: str
-    policies: list[str]
-    rows: list[tuple[str, list[int | None]]]
-    """Each row has a fault and, for each policy, the index of its outcome."""
+    policies: list[str] = field(default_factory=list)
+    rows: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The index of each outcome, by fault and then by policy."""
 
 
 def grids(outcomes: Sequence[Outcome]) -> list[Grid]:
@@ -108,17 +107,13 @@ def grids(outcomes: Sequence[Outcome]) -> list[Grid]:
     Rows and columns keep the order of the outcomes. A repeated experiment gets a further row, so
     that none is hidden.
     """
-    points: dict[str, dict[tuple[str, int], dict[str, int]]] = {}
-    repeats: Counter[tuple[str, str, str]] = Counter()
+    found: dict[str, Grid] = {}
+    repeats: Counter[str] = Counter()
     for index, run in enumerate(outcome.history for outcome in outcomes):
-        repeats[cell := (run.at, run.fault, run.policy)] += 1
-        points.setdefault(run.at, {}).setdefault((run.fault, repeats[cell]), {})[run.policy] = index
-    found = []
-    for at, faults in points.items():
-        policies = list(dict.fromkeys(policy for point, _, policy in repeats if point == at))
-        rows = [
-            (fault if nth == 1 else f"{fault} ({nth})", [cells.get(name) for name in policies])
-            for (fault, nth), cells in faults.items()
-        ]
-        found.append(Grid(at, policies, rows))
-    return found
+        repeats[run.title] += 1
+        fault = run.fault if repeats[run.title] == 1 else f"{run.fault} ({repeats[run.title]})"
+        grid = found.setdefault(run.at, Grid(run.at))
+        grid.rows.setdefault(fault, {})[run.policy] = index
+        if run.policy not in grid.policies:
+            grid.policies.append(run.policy)
+    return list(found.values())

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from midplan.testbed.report.common import by_policy, gaps, notice, printable, title
+from midplan.testbed.report.common import gaps, grouped, notice, printable
 from midplan.testbed.verdict.outcome import Outcome
 
 
 def to_junit(outcomes: Sequence[Outcome]) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="midplan")
-    notes = {policy: gaps(row) for policy, row in by_policy(outcomes).items()}
+    rows = grouped(outcomes, lambda each: each.history.policy)
+    notes = {policy: gaps(row) for policy, row in rows.items()}
     for outcome in outcomes:
         suite.append(_case(outcome, notes[outcome.history.policy]))
     for element in (root, suite):
@@ -19,7 +20,7 @@ def to_junit(outcomes: Sequence[Outcome]) -> str:
             "failures": str(len(suite.findall("testcase/failure"))),
             "errors": "0",
             "skipped": str(len(suite.findall("testcase/skipped"))),
-            "time": f"{sum(map(_duration, outcomes)):.3f}",
+            "time": _seconds(outcomes),
         }
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{printable(tostring(root, "unicode"))}\n'
@@ -27,9 +28,7 @@ def to_junit(outcomes: Sequence[Outcome]) -> str:
 
 def _case(outcome: Outcome, notes: list[str]) -> Element:
     run = outcome.history
-    case = Element(
-        "testcase", classname=run.target, name=title(run), time=f"{_duration(outcome):.3f}"
-    )
+    case = Element("testcase", classname=run.target, name=run.title, time=_seconds([outcome]))
     message = f"{outcome.verdict}: {' '.join(outcome.why)}"
     if outcome.verdict == "skipped":
         SubElement(case, "skipped", message=message)
@@ -43,5 +42,6 @@ def _case(outcome: Outcome, notes: list[str]) -> Element:
     return case
 
 
-def _duration(outcome: Outcome) -> float:
-    return max((entry.t for entry in outcome.history.timeline), default=0.0)
+def _seconds(outcomes: Sequence[Outcome]) -> str:
+    timelines = (each.history.timeline for each in outcomes)
+    return f"{sum(timeline[-1].t for timeline in timelines if timeline):.3f}"

@@ -1,13 +1,14 @@
 """Turns a timeline into swim lanes: bars for states, marks for events and curves for gauges."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
-from typing import Literal, TypeVar
+from itertools import groupby, zip_longest
+from typing import Literal
 
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import (
     CallSampled,
+    E,
     Entry,
     Kind,
     LockChanged,
@@ -15,13 +16,14 @@ from midplan.testbed.history.entries import (
     PodChanged,
     StatusChanged,
     WitnessVisited,
+    of_kind,
     select,
 )
+from midplan.testbed.report.common import grouped
 
 Tone = Literal["plain", "busy", "good", "bad"]
 State = tuple[str, Tone] | None
 Entries = Sequence[Entry]
-E = TypeVar("E", bound=Entry)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Bar:
 class Row:
     """One row of a lane. It holds either bars, marks or a curve."""
 
-    name: str
+    name: str = ""
     bars: Sequence[Bar] = ()
     marks: Sequence[float] = ()
     curve: Sequence[tuple[float, float]] = ()
@@ -48,12 +50,25 @@ class Row:
 def lanes(run: History) -> dict[str, list[Row]]:
     """Returns the rows of each lane, and leaves out those for which nothing was recorded."""
     entries = run.timeline
+    pods = grouped(select(entries, PodChanged), lambda pod: pod.uid).values()
+    gates = grouped(select(entries, WitnessVisited), lambda visit: visit.gate)
     found = {
-        "Fault": [*_fault(entries)],
-        "Pod": [*_pods(entries), _marks(entries, "busy", "a worker got busy")],
+        "Fault": [
+            *(Row(marks=[step.began.t], label=step.began.text) for step in run.steps[1:]),
+            *(_marks(entries, e.kind, e.text, "bad") for e in of_kind(entries, "injected")[:1]),
+            _marks(entries, "missed", "the fault missed", "bad"),
+            _marks(entries, "triggered", "triggered"),
+            _marks(entries, "nudged", "nudged"),
+            _marks(entries, "approved", "plan approved"),
+            _marks(entries, "ended", "fault ended"),
+        ],
+        "Pod": [
+            *(Row(f"pod {number}", _bars(pod, _pod)) for number, pod in enumerate(pods, 1)),
+            _marks(entries, "busy", "a worker got busy"),
+        ],
         "Channel and calls": [
             Row("call", [_pending(bar) for bar in _sampled(entries, _call)]),
-            Row("channel", _sampled(entries, _channel)),
+            Row("channel", [*_sampled(entries, _channel)]),
             _marks(entries, "failed", "call failed", "bad"),
         ],
         "Queue": [
@@ -69,7 +84,7 @@ def lanes(run: History) -> dict[str, list[Row]]:
             _marks(entries, "not-ready", "no longer done", "bad"),
             _marks(entries, "gave-up", "gave up", "bad"),
         ],
-        "Witness": [*_visits(entries)],
+        "Witness": [Row(gate, [*_visits(visits)]) for gate, visits in gates.items()],
     }
     filled = {
         lane: [row for row in rows if row.bars or row.marks or row.curve]
@@ -78,43 +93,24 @@ def lanes(run: History) -> dict[str, list[Row]]:
     return {lane: rows for lane, rows in filled.items() if rows}
 
 
-def _of(entries: Entries, kind: Kind) -> list[Entry]:
-    return [entry for entry in entries if entry.kind == kind]
-
-
-def _by(entries: Sequence[E], key: Callable[[E], object]) -> Iterable[list[E]]:
-    groups: dict[object, list[E]] = {}
-    for entry in entries:
-        groups.setdefault(key(entry), []).append(entry)
-    return groups.values()
-
-
 def _bars(changes: Sequence[E], state_of: Callable[[E], State], merge: bool = True) -> list[Bar]:
     """Returns a bar for each state, up to the next change. A state of None leaves a gap."""
-    bars: list[Bar] = []
-    previous: State = None
-    for entry, following in zip_longest(changes, changes[1:]):
-        state, end = state_of(entry), following.t if following else None
-        if state and merge and state == previous:
-            bars[-1] = replace(bars[-1], end=end)
-        elif state:
-            bars.append(Bar(entry.t, end, *state))
-        previous = state
-    return bars
+    states = [(entry.t, state_of(entry)) for entry in changes]
+    if merge:
+        states = [next(same) for _, same in groupby(states, lambda each: each[1])]
+    spans = zip_longest(states, [t for t, _ in states[1:]])
+    return [Bar(start, end, *state) for (start, state), end in spans if state]
 
 
-def _sampled(entries: Entries, state_of: Callable[[CallSampled], State]) -> list[Bar]:
-    """Returns bars for the sampled calls.
+def _sampled(entries: Entries, state_of: Callable[[CallSampled], State]) -> Iterator[Bar]:
+    """Yields bars for the sampled calls.
 
     A bar ends at a failure if there is one, because that time is more exact than the next sample's.
     """
-    failures = [entry.t for entry in _of(entries, "failed")]
-    return [
-        replace(bar, end=next((t for t in failures if bar.start < t < bar.end), bar.end))
-        if bar.end is not None
-        else bar
-        for bar in _bars(select(entries, CallSampled), state_of)
-    ]
+    failures = [entry.t for entry in of_kind(entries, "failed")]
+    for bar in _bars(select(entries, CallSampled), state_of):
+        during = (t for t in failures if bar.end is not None and bar.start < t < bar.end)
+        yield replace(bar, end=next(during, bar.end))
 
 
 def _pending(bar: Bar) -> Bar:
@@ -122,27 +118,10 @@ def _pending(bar: Bar) -> Bar:
 
 
 def _marks(entries: Entries, kind: Kind, label: str, tone: Tone = "plain") -> Row:
-    marks = [entry.t for entry in _of(entries, kind)]
+    marks = [entry.t for entry in of_kind(entries, kind)]
     if len(marks) > 1:
         label += f", {len(marks)} times"
-    return Row("", marks=marks, label=label, tone=tone)
-
-
-def _fault(entries: Entries) -> Iterator[Row]:
-    for entry in _of(entries, "step")[1:]:
-        yield Row("", marks=[entry.t], label=entry.text)
-    for entry in _of(entries, "injected")[:1]:
-        yield _marks(entries, "injected", entry.text, "bad")
-    yield _marks(entries, "missed", "the fault missed", "bad")
-    yield _marks(entries, "triggered", "triggered")
-    yield _marks(entries, "nudged", "nudged")
-    yield _marks(entries, "approved", "plan approved")
-    yield _marks(entries, "ended", "fault ended")
-
-
-def _pods(entries: Entries) -> Iterator[Row]:
-    for number, changes in enumerate(_by(select(entries, PodChanged), lambda pod: pod.uid), 1):
-        yield Row(f"pod {number}", _bars(changes, _pod))
+    return Row(marks=marks, label=label, tone=tone)
 
 
 def _pod(entry: PodChanged) -> State:
@@ -160,8 +139,7 @@ def _call(entry: CallSampled) -> State:
 
 def _channel(entry: CallSampled) -> State:
     tones: dict[str, Tone] = {"READY": "good", "TRANSIENT_FAILURE": "bad"}
-    channel = entry.channel
-    return (channel, tones.get(channel, "plain")) if channel else None
+    return (entry.channel, tones.get(entry.channel, "plain")) if entry.channel else None
 
 
 def _lock(entry: LockChanged) -> State:
@@ -186,20 +164,17 @@ def _longest_running(entries: Entries) -> Row:
             curve += [(drop, curve[-1][1]), (drop, 0.0)]
         curve.append((entry.t, value))
     if not curve:
-        return Row("")
+        return Row()
     peak, last = max(value for _, value in curve), curve[-1][1]
     label = f"{last:.0f}s and climbing" if last == peak > 0 else f"peak {peak:.0f}s"
     return Row("longest running", curve=curve, label=label)
 
 
-def _visits(entries: Entries) -> Iterator[Row]:
-    for at_gate in _by(select(entries, WitnessVisited), lambda visit: visit.gate):
-        bars = []
-        for visit in _by(at_gate, lambda visit: visit.number):
-            first, last = visit[0], visit[-1]
-            if (outcome := last.outcome) == "open":
-                bars.append(Bar(first.t, None, first.text, "busy"))
-            else:
-                tone: Tone = "good" if outcome == "answered" else "plain"
-                bars.append(Bar(first.t, last.t, f"{first.text}, then {outcome}", tone))
-        yield Row(at_gate[0].gate, bars)
+def _visits(at_gate: Sequence[WitnessVisited]) -> Iterator[Bar]:
+    for visit in grouped(at_gate, lambda visit: str(visit.number)).values():
+        first, last = visit[0], visit[-1]
+        if last.outcome == "open":
+            yield Bar(first.t, None, first.text, "busy")
+        else:
+            tone: Tone = "good" if last.outcome == "answered" else "plain"
+            yield Bar(first.t, last.t, f"{first.text}, then {last.outcome}", tone)

@@ -3,17 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib.resources import files
 
-from jinja2 import Environment, FunctionLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from midplan.chaos.points import POINTS
 from midplan.testbed.history import History
 from midplan.testbed.report import common
-from midplan.testbed.report.common import grids
 from midplan.testbed.report.lanes import lanes
-from midplan.testbed.verdict.key_entries import injection_time, key_entries
+from midplan.testbed.verdict.key_entries import key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
 _MAX_TICKS = 8
@@ -21,43 +18,27 @@ _MAX_TICKS = 8
 
 def to_html(outcomes: Sequence[Outcome]) -> str:
     environment = Environment(
-        loader=FunctionLoader(_template),
+        loader=PackageLoader("midplan.testbed.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(common=common, axis_of=Axis.of, lanes=lanes, key_entries=key_entries)
-    page = environment.get_template("page.html").render(
-        outcomes=outcomes,
-        grids=grids(outcomes),
-        counts=Counter(outcome.verdict for outcome in outcomes),
-        points=POINTS,
-    )
-    return common.printable(page)
+    environment.globals.update(common=common, axis_of=Axis, lanes=lanes, key_entries=key_entries)
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    page = environment.get_template("page.html")
+    return common.printable(page.render(outcomes=outcomes, counts=counts, points=POINTS))
 
 
-def _template(name: str) -> str:
-    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
-
-
-@dataclass(frozen=True)
 class Axis:
     """The time axis of a chart. Positions are percentages, so the page resizes with no script."""
 
-    start: float
-    end: float
-    zero: float
-    injected: float | None
-    bound: float | None
-
-    @classmethod
-    def of(cls, run: History) -> "Axis":
+    def __init__(self, run: History) -> None:
         times = [entry.t for entry in run.timeline] or [0.0]
         first = {entry.kind: entry.t for entry in reversed(run.timeline)}
-        bound = first["landed"] + run.bound if "landed" in first else None
-        end = max(times[-1], times[0] + 1)
-        return cls(times[0], end, injection_time(run), first.get("injected"), bound)
+        self.start, self.end = times[0], max(times[-1], times[0] + 1)
+        self.zero, self.injected = run.zero, first.get("injected")
+        self.bound = first["landed"] + run.bound if "landed" in first else None
 
     def x(self, t: float | None) -> float:
         """Returns the position of a time, in percent. None means the right edge."""

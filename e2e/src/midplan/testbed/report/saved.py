@@ -2,26 +2,27 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt, TypeAdapter, ValidationError
 
 from midplan.base.documents import KeyPath, dotted
 from midplan.base.errors import UsageError
-from midplan.testbed.check.finding import Verdict
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import LONGEST_RUN, Entry, Kind, Lane, class_of
 from midplan.testbed.report.common import printable
 from midplan.testbed.verdict.advice import could_hide
 from midplan.testbed.verdict.judge import judge
-from midplan.testbed.verdict.outcome import Outcome, Unharmed
+from midplan.testbed.verdict.outcome import Outcome
 
 VERSION = 2
 MAX_BYTES = 64 << 20
 _FIX = "Give a file written by `midplan run --json` or `midplan matrix --json`"
+_NOT_READ = ("version", "logs", "resource", "pods")
 
-M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
 
 
 class _BadFile(Exception):
@@ -37,18 +38,8 @@ class _SavedEntry(BaseModel):
     data: dict[str, Any] = Field(default_factory=dict)
 
 
-class _SavedRun(BaseModel):
-    timeline: list[_SavedEntry]
-    repeat: list[_SavedEntry] = Field(default_factory=list)
+class _Comparison(BaseModel):
     compared_with: list[StrictInt] = Field(default_factory=list, max_length=10)
-
-
-class _EarlierJudgement(BaseModel):
-    verdict: Verdict
-    why: tuple[str, ...] = ()
-    detect_seconds: float | None = Field(None, allow_inf_nan=False)
-    recover_seconds: float | None = Field(None, allow_inf_nan=False)
-    unharmed: Unharmed | None = None
 
 
 def to_json(outcomes: Sequence[Outcome], *, alone: bool = False) -> str:
@@ -68,11 +59,14 @@ def load(path: Path) -> list[Outcome]:
     """Reads one run or a matrix from a file of up to 64 MiB, or raises UsageError."""
     try:
         document = _read(path)
-        cells, saved = _cells(document), document.get("unharmed_runs", [])
-        if not isinstance(saved, list):
-            raise _BadFile(("unharmed_runs",), "must be a list")
+        _check_version(document, ())
+        saved = _validate(list[Any], document.get("unharmed_runs", []), ("unharmed_runs",))
         unharmed = [_history(run, ("unharmed_runs", i)) for i, run in enumerate(saved)]
-        return [_outcome(cell, where, unharmed) for where, cell in cells]
+        if "timeline" in document:
+            return [_outcome(document, (), unharmed)]
+        if not (cells := _validate(list[Any], document["cells"], ("cells",))):
+            raise _BadFile(("cells",), "it holds no runs")
+        return [_outcome(cell, ("cells", i), unharmed) for i, cell in enumerate(cells)]
     except _BadFile as error:
         raise UsageError(printable(f"{str(path)[:300]}: {error}")) from None
 
@@ -97,17 +91,6 @@ def _read(path: Path) -> Any:
         raise _BadFile((), "nested too deeply, or a number is too long") from None
 
 
-def _cells(document: Any) -> list[tuple[KeyPath, Any]]:
-    _check_version(document, ())
-    if "timeline" in document:
-        return [((), document)]
-    if not isinstance(cells := document.get("cells"), list):
-        raise _BadFile((), "not a midplan recording: it has no timeline and no list of cells")
-    if not cells:
-        raise _BadFile(("cells",), "it holds no runs")
-    return [(("cells", index), cell) for index, cell in enumerate(cells)]
-
-
 def _check_version(document: Any, where: KeyPath) -> None:
     if not isinstance(document, dict) or not document.keys() & {"timeline", "cells"}:
         raise _BadFile(where, "not a midplan recording")
@@ -120,12 +103,12 @@ def _outcome(cell: Any, where: KeyPath, unharmed: list[History]) -> Outcome:
     history = _history(cell, where)
     # Version 1 saved conclusions in place of the facts behind them, so its verdict has to stand.
     if cell.get("version", 1) == 1 or cell.get("judged_earlier") is True:
-        earlier = _validate(_EarlierJudgement, cell, where)
+        facts = {"history": history, "compared_with": (), "judged_earlier": True}
+        outcome = _validate(Outcome, cell | facts, where)
         hint = could_hide(history.fault)
-        if earlier.verdict == "skipped" and hint not in earlier.why:
-            earlier.why += (hint,)
-        return Outcome(history, **dict(earlier), judged_earlier=True)
-    places = _validate(_SavedRun, cell, where).compared_with
+        lacks_hint = outcome.verdict == "skipped" and hint not in outcome.why
+        return replace(outcome, why=(*outcome.why, hint)) if lacks_hint else outcome
+    places = _validate(_Comparison, cell, where).compared_with
     if not all(0 <= place < len(unharmed) for place in places):
         raise _BadFile((*where, "compared_with"), "names a run that unharmed_runs lacks")
     return judge(history, [unharmed[place] for place in places])
@@ -133,30 +116,28 @@ def _outcome(cell: Any, where: KeyPath, unharmed: list[History]) -> Outcome:
 
 def _history(cell: Any, where: KeyPath) -> History:
     _check_version(cell, where)
-    replaced: dict[str, Any] = {"version": VERSION, "timeline": (), "repeat": ()}
-    in_memory_only: dict[str, Any] = {"logs": {}, "resource": None, "pods": ()}
-    run = _validate(History, cell | replaced | in_memory_only, where)
+    fields = {key: value for key, value in cell.items() if key not in _NOT_READ}
+    fields["timeline"] = _entries(cell.get("timeline"), (*where, "timeline"))
+    fields["repeat"] = _entries(cell.get("repeat", []), (*where, "repeat"))
+    run = _validate(History, fields, where)
     if not 0 <= run.bound <= LONGEST_RUN:
         raise _BadFile((*where, "bound"), f"{run.bound:g} is not a plausible number of seconds")
-    saved = _validate(_SavedRun, cell, where)
-    timeline = _entries(saved.timeline, (*where, "timeline"))
-    repeat = _entries(saved.repeat, (*where, "repeat"))
-    return run.model_copy(update={"timeline": timeline, "repeat": repeat})
+    return run
 
 
-def _entries(timeline: list[_SavedEntry], where: KeyPath) -> tuple[Entry, ...]:
+def _entries(timeline: Any, where: KeyPath) -> list[Entry]:
     entries: list[Entry] = []
-    for index, saved in enumerate(timeline):
+    for index, saved in enumerate(_validate(list[_SavedEntry], timeline, where)):
         if not (entries[-1].t if entries else 0) <= saved.t <= LONGEST_RUN:
             raise _BadFile((*where, index, "t"), f"{saved.t:g} is out of order or out of range")
         fields = saved.data | saved.model_dump(exclude={"data"})
         entries.append(_validate(class_of(saved.kind), fields, (*where, index, "data")))
-    return tuple(entries)
+    return entries
 
 
-def _validate(model: type[M], value: Any, where: KeyPath) -> M:
+def _validate(model: type[T], value: Any, where: KeyPath) -> T:
     try:
-        return model.model_validate(value)
+        return TypeAdapter(model).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         problem = "is missing" if first["type"] == "missing" else first["msg"]

@@ -8,8 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from midplan.testbed.report import common
-from midplan.testbed.report.common import Grid, grids
-from midplan.testbed.verdict.key_entries import injection_time, key_entries
+from midplan.testbed.verdict.key_entries import key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
 
@@ -22,7 +21,7 @@ def table(outcomes: Sequence[Outcome]) -> RenderableType:
     )
     if any(map(common.notice, outcomes)):
         key += "\nown: the time to notice under the operator's own timers."
-    tables = (_table(grid, outcomes) for grid in grids(outcomes))
+    tables = (_table(grid, outcomes) for grid in common.grids(outcomes))
     return Group(*tables, Text(key, "dim"))
 
 
@@ -33,7 +32,7 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
     reasons: dict[str, list[str]] = {}
     for each in failed:
         reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *each.advice_lines])
-        reasons.setdefault(reason, []).append(common.title(each.history))
+        reasons.setdefault(reason, []).append(each.history.title)
     count = (
         f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
         f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
@@ -44,7 +43,7 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
 
 def run_details(outcome: Outcome) -> RenderableType:
     """Describes one run: its key entries, its verdict, and the command that replays it."""
-    run, zero = outcome.history, injection_time(outcome.history)
+    run, zero = outcome.history, outcome.history.zero
     steps = Table.grid(
         Column(justify="right", no_wrap=True),
         Column(style="dim", no_wrap=True),
@@ -57,7 +56,7 @@ def run_details(outcome: Outcome) -> RenderableType:
     own = common.notice(outcome)
     timers = ", ".join(f"{name} {value}" for name, value in common.timers(run))
     return Group(
-        _text(common.title(run), "bold"),
+        _text(run.title, "bold"),
         steps,
         Text(),
         _verdict(outcome).append(_times(outcome), "not bold default"),
@@ -70,12 +69,13 @@ def run_details(outcome: Outcome) -> RenderableType:
     )
 
 
-def _table(grid: Grid, outcomes: Sequence[Outcome]) -> Table:
+def _table(grid: common.Grid, outcomes: Sequence[Outcome]) -> Table:
     names = [f"fault at {grid.at}", *grid.policies]
     columns = (Column(_text(name), overflow="fold") for name in names)
     drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-    for fault, cells in grid.rows:
-        drawn.add_row(_text(fault), *("" if i is None else _cell(outcomes[i]) for i in cells))
+    for fault, row in grid.rows.items():
+        cells = (_cell(outcomes[row[name]]) if name in row else "" for name in grid.policies)
+        drawn.add_row(_text(fault), *cells)
     drawn.add_row()
     return drawn
 

@@ -8,7 +8,7 @@ from midplan.testbed.check.finding import GOOD, VERDICTS, Finding, Verdict
 from midplan.testbed.check.reactions import first_notice
 from midplan.testbed.check.wedge import answers_nudge, answers_sibling
 from midplan.testbed.history import History, StepSeen, usual_steps
-from midplan.testbed.history.entries import FaultMissed, Settled, select
+from midplan.testbed.history.entries import FaultMissed, first_of, select
 from midplan.testbed.verdict.advice import could_hide
 from midplan.testbed.verdict.outcome import Outcome, Unharmed
 
@@ -37,13 +37,14 @@ def judge(history: History, unharmed: Sequence[History] = ()) -> Outcome:
             "raise --notice-budget."
         )
     timed = step if history.harmed else next(iter(history.steps), None)
+    reaction = first_notice(step, unharmed) if step else None
     return Outcome(
         history,
         verdict,
         tuple(why),
-        _detect_seconds(step, unharmed) if step else None,
+        round(step.seconds_until(reaction), 3) if step and reaction else None,
         _recover_seconds(timed, history.at) if timed and verdict in (*GOOD, "late") else None,
-        _summary(unharmed, timed),
+        _summary(unharmed, timed) if unharmed else None,
         tuple(unharmed),
     )
 
@@ -75,11 +76,9 @@ def _decide(history: History, unharmed: Sequence[History]) -> tuple[Verdict, lis
 
 def _why_not_judged(history: History, unharmed: Sequence[History]) -> list[Finding]:
     """Returns a finding for a trial that did not reach its end, or whose fault did not land."""
-    kinds = {entry.kind for entry in history.timeline}
-    stop = next((e for e in history.timeline if e.kind in ("missed", "aborted")), None)
     # What cannot be deployed on this cluster shows that in its unharmed runs.
     lacking = (e for run in unharmed for e in select(run.timeline, FaultMissed) if e.unsupported)
-    stop = stop or next(lacking, None)
+    stop = first_of(history.timeline, "missed", "aborted") or next(lacking, None)
     if isinstance(stop, FaultMissed) and stop.unsupported:
         return [Finding("skipped", f"Not tested: {stop.text}. {could_hide(history.fault)}".strip())]
     if stop and stop.kind == "aborted":
@@ -90,32 +89,25 @@ def _why_not_judged(history: History, unharmed: Sequence[History]) -> list[Findi
         reason = f"The fault did not land: {stop.text}."
     elif problem := problem_of(unharmed):
         reason = f"Not run, since the run with no fault failed. {problem}"
-    elif "finished" in kinds and (history.harmed_step or not history.harmed):
+    elif first_of(history.timeline, "finished") and (history.harmed_step or not history.harmed):
         return []
     else:
         reason = "Nothing proves that the fault ran its course."
     return [Finding("inconclusive", reason)]
 
 
-def _detect_seconds(step: StepSeen, unharmed: Sequence[History]) -> float | None:
-    notice, injected = first_notice(step, unharmed), step.first("injected")
-    return round(notice.t - injected.t, 3) if notice and injected else None
-
-
 def _recover_seconds(step: StepSeen, point: str) -> float | None:
     if not step.done:
         return None
     start = step.first("injected") or step.first("busy") or step.began
-    if point in _MUST_AWAIT_PROOF and step.done in step.since("ended"):
+    if point in _MUST_AWAIT_PROOF and step.follows(step.done, "ended"):
         start = step.first("ended") or start
     return round(max(step.done.t - start.t, 0), 3)
 
 
-def _summary(unharmed: Sequence[History], step: StepSeen | None) -> Unharmed | None:
-    if not unharmed:
-        return None
+def _summary(unharmed: Sequence[History], step: StepSeen | None) -> Unharmed:
     usual = usual_steps(step.name, unharmed)[:1] if step else []
-    objects = [o for each in usual for s in select(each.entries, Settled) for o in s.objects]
+    objects = usual[0].settled.objects if usual and usual[0].settled else []
     return Unharmed(
         problem=problem_of(unharmed),
         seconds=(_recover_seconds(usual[0], "") or 0) if usual else 0,

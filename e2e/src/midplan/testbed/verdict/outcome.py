@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from midplan.testbed.check.finding import GOOD, Verdict
 from midplan.testbed.history import History
-from midplan.testbed.history.entries import Duration, Entry, Finished, Kind, latest
+from midplan.testbed.history.entries import Duration, Entry, Finished, Kind, latest, of_kind
 from midplan.testbed.verdict.advice import what_to_fix
-from midplan.testbed.verdict.key_entries import injection_time, key_entries
+from midplan.testbed.verdict.key_entries import key_entries
 
 
 class Unharmed(BaseModel, frozen=True):
@@ -29,10 +29,10 @@ class Outcome:
 
     history: History
     verdict: Verdict
-    why: tuple[str, ...]
-    detect_seconds: float | None = None
+    why: tuple[str, ...] = ()
+    detect_seconds: FiniteFloat | None = None
     """The time from the injection until the controller gave up on the call."""
-    recover_seconds: float | None = None
+    recover_seconds: FiniteFloat | None = None
     """The time until Ready.
 
     It counts from the injection, or from the fault's end if an Apply had to wait for that.
@@ -84,11 +84,11 @@ class Outcome:
     @property
     def story(self) -> list[str]:
         """The key entries, with their times counted from the fault."""
-        zero = injection_time(self.history)
+        zero = self.history.zero
         return [f"{e.t - zero:+7.2f}s {e.lane}: {e.text}" for e in key_entries(self.history)]
 
     def entries(self, *kinds: Kind) -> list[Entry]:
-        return [entry for entry in self.history.timeline if entry.kind in kinds]
+        return of_kind(self.history.timeline, *kinds)
 
     def to_json(self) -> dict[str, Any]:
         judged = {
@@ -105,7 +105,7 @@ class Outcome:
 
     def __repr__(self) -> str:
         run = self.history
-        title = f"{run.policy} + {run.fault} at {run.at}: {self.verdict}. {' '.join(self.why)}"
+        title = f"{run.title}: {self.verdict}. {' '.join(self.why)}"
         return "\n".join([title, *self.story, *self.advice_lines, f"Replay: {run.replay}"])
 
 

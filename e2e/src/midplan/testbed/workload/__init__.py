@@ -58,19 +58,10 @@ class Workload:
 
 def with_deletion(*steps: Step) -> tuple[Step, ...]:
     """Adds the steps that delete what these have made and left, the resource last."""
-    left = [
-        step
-        for index, step in enumerate(steps)
-        if step.action == "create"
-        and not any(s.action == "delete" and s.subject == step.subject for s in steps[index:])
-    ]
-    return steps + tuple(
-        Step(
-            "delete" if step is steps[0] else f"delete-{step.name}",
-            "delete",
-            step.subject,
-            done=GONE,
-            key=step.key,
-        )
-        for step in reversed(left)
-    )
+    deletions = []
+    for index, step in enumerate(steps):
+        deleted = any(s.action == "delete" and s.subject == step.subject for s in steps[index:])
+        if step.action == "create" and not deleted:
+            name = f"delete-{step.name}" if index else "delete"
+            deletions.append(Step(name, "delete", step.subject, done=GONE, key=step.key))
+    return (*steps, *reversed(deletions))

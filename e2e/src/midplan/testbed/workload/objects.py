@@ -1,7 +1,7 @@
 """Reads the Kubernetes objects of a target, and moves them to another namespace."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +37,14 @@ def read_objects(path: Path) -> list[Json]:
 def parse_objects(text: str, path: str) -> list[Json]:
     found = []
     try:
-        for line, value in _documents(text):
+        for node in yaml.compose_all(text, _Loader):
+            if (value := _Loader("").construct_document(node)) is None:
+                continue
             listed = isinstance(value, dict) and value.get("kind") == "List"
             items = (value.get("items") or []) if listed else [value]
             for each in items:
                 if problem := manifest_problem(each):
-                    raise UsageError(f"{path}, line {line}: {problem}")
+                    raise UsageError(f"{path}, line {node.start_mark.line + 1}: {problem}")
                 found.append(each)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -118,11 +120,3 @@ def moved(manifest: Json, namespace: str, accounts: Collection[str] = ()) -> Jso
                 case {"kind": "ServiceAccount", "name": str(name)} if name in accounts:
                     subject["namespace"] = namespace
     return copy
-
-
-def _documents(text: str) -> Iterator[tuple[int, Any]]:
-    loader = _Loader(text)
-    while loader.check_node():
-        node = loader.get_node()
-        if node and (value := loader.construct_document(node)) is not None:
-            yield node.start_mark.line + 1, value
