@@ -4,12 +4,12 @@ import asyncio
 import json
 
 import pytest
+from bad_controllers import command
 
 from midplan.chaos.faults.deaths import Kill
 from midplan.chaos.faults.silences import Partition
 from midplan.kube import Key
 from midplan.kube.resources import LEASES
-from midplan.testbed.known_bad.controllers import command
 from midplan.testbed.reference import Reference
 from midplan.testbed.trial.timers import Timers
 

@@ -15,7 +15,7 @@ from midplan.cluster.binaries import TOFU_VERSION
 from midplan.cluster.kind.images import TOFU_REPOSITORY, assemble_context, project_file
 from midplan.cluster.kind.spare import SPARE, SPARE_NAME
 from midplan.controller.manifests import CONTROLLER_IMAGE
-from midplan.testbed.known_bad.controllers import command
+from midplan.testbed.known_bad.controllers import COMMAND
 from midplan.testbed.known_bad.image import TEST_IMAGE, controller_image
 from midplan.testbed.stage.opening import DOCKERFILES
 
@@ -72,7 +72,7 @@ async def test_the_test_image_is_provided_only_for_a_known_bad_controller():
     for other in [], ["python3", "-m", "midplan.controller"]:
         assert await controller_image(cluster, other) == CONTROLLER_IMAGE
     cluster.provide.assert_not_called()
-    assert await controller_image(cluster, command("untidy")) == TEST_IMAGE.name
+    assert await controller_image(cluster, COMMAND) == TEST_IMAGE.name
     cluster.provide.assert_awaited_once_with([TEST_IMAGE])
 
 

@@ -1,1 +1,1 @@
-"""Code that is wrong on purpose, for scenarios and negative controls. Do not copy it."""
+"""Code that is wrong on purpose, for scenarios. Do not copy it."""

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from midplan.base.durations import format_duration
 from midplan.chaos.api_proxy import ApiFault, Injection, api_proxy
 from midplan.controller.terraform.resource.status import Terraform
-from midplan.testbed.known_bad.controllers import command
+from midplan.testbed.known_bad.controllers import COMMAND
 from midplan.testbed.reference.sandbox import ReferenceSandbox, Setup, open_reference
 from midplan.testbed.scenarios import ScenarioResult
 from midplan.testbed.stage import Stage, together
@@ -23,7 +23,7 @@ async def play(stage: Stage) -> list[ScenarioResult]:
 
 
 async def _known_bad(stage: Stage) -> list[ScenarioResult]:
-    async with _after_the_lost_write(stage, command("forgetful")) as (sandbox, fault):
+    async with _after_the_lost_write(stage, COMMAND) as (sandbox, fault):
         # The timeout is set only now, or on a busy machine it could end the run before the write is
         # lost.
         await sandbox.edit("first", timeout=format_duration(TIMEOUT * stage.scale))
@@ -34,15 +34,12 @@ async def _known_bad(stage: Stage) -> list[ScenarioResult]:
         # The nudge makes sure that the status which is read was decided after the deadline.
         tf = await sandbox.handled("first")
         postponed = tf.status.condition("Reconciling") and _reason(tf) == "Postponed"
+        age = f"{time.time() - started:.0f}s into a timeout of {tf.spec.timeout}"
         result = ScenarioResult(
             "A controller that logs and drops a failed status write",
             "stays postponed",
             "stays postponed" if postponed else _reason(tf),
-            (
-                *_facts(sandbox, fault),
-                f"{time.time() - started:.0f}s into a timeout of {tf.spec.timeout} it is still "
-                f"Reconciling: {_reason(tf)}",
-            ),
+            (*_facts(sandbox, fault), f"{age} it is still Reconciling: {_reason(tf)}"),
         )
         return [result]
 
@@ -91,10 +88,8 @@ async def _after_the_lost_write(
         )
         async with open_reference(stage, "lost-status-write", setup) as sandbox:
             leader = await sandbox.leader()
-            applying, planning = (
-                sandbox.witness.hold("first", "apply"),
-                sandbox.witness.hold("second", "plan"),
-            )
+            applying = sandbox.witness.hold("first", "apply")
+            planning = sandbox.witness.hold("second", "plan")
             await sandbox.create("first")
             await sandbox.reached(applying)
             await sandbox.create("second")
