@@ -9,246 +9,203 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import SPARE, SpareNode
 from midplan.controller.janitor import JanitorOptions, add_janitor
 from midplan.controller.settings import RUNNER_IMAGE
+from midplan.controller.terraform.run.pod_template import CONTAINER_SECURITY, POD_SECURITY
 from midplan.kube import Json, Key, Node, Pod, Selection
 from midplan.kube.models import timestamp
 from midplan.kube.resources import EVENTS, NODES, PODS
 from midplan.runtime import Informer, Manager
 from midplan.testbed.scenarios import ScenarioResult
-from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running
+from midplan.testbed.stage import Sandbox, Stage, WaitTimeout, running, together
 
 GRACE = 2.0
 TIMEOUT = 20.0
-_STORAGE = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
-_SIZE = {"storage": "1Mi"}
 
 
 async def play(stage: Stage) -> list[ScenarioResult]:
     async with stage.cluster.spare_node() as node, stage.namespace("stale-pods") as namespace:
-        sandbox = _JanitorSandbox(stage, namespace)
-        web, batch = await _run(sandbox, *_restartable_workloads(namespace, node))
-        await _silence_node(sandbox, node)
+        scene = _Scene(stage, namespace, node)
+        web, batch = await together(scene.start("Deployment", "web"), scene.start("Job", "batch"))
+        await scene.silence_node()
         # A kubelet reports this phase as its machine shuts down.
-        await sandbox.set_phase(web, "Failed")
+        await scene.set_phase(web, "Failed")
         await node.reboot()
-        await stage.eventually("the Job's pod to fail", lambda: sandbox.is_now(batch, "Failed"))
-        await stage.eventually("the Deployment's new pod", lambda: sandbox.ready_pod("web"))
+        await scene.until(batch, "Failed")
+        await stage.eventually("the Deployment's new pod", lambda: scene.ready_pod("web"))
 
-        results = [await _without_a_janitor(sandbox, web, batch)]
-        async with _janitor(sandbox, dry_run=False) as janitor:
-            results.append(await _stale_pods_go(janitor, web, batch))
-            await stage.cluster.apply([await stage.owned_by(namespace, _volume(namespace))])
-            cache, db = await _run(sandbox, *_stateful_workloads(namespace, node))
-            await _silence_node(sandbox, node)
-            await sandbox.set_phase(cache, "Unknown")
-            await sandbox.set_phase(db, "Unknown")
-            results.append(await _lost_node_is_left(janitor, node, cache, db))
-            async with running(_send_heartbeats(stage, node)):
-                results.append(await _claim_is_respected(janitor, cache, db))
-        return results
+        async with scene.janitor(dry_run=True):
+            events = await scene.final_events(web, batch, each=1)
+        title = "After a reboot, with the janitor only watching, stale pods linger"
+        results = [await scene.result(title, events, web="Failed", batch="Failed")]
+
+        async with scene.janitor(dry_run=False) as cached:
+            events = await scene.final_events(web, batch, each=1)
+            # A Job's finalizer holds its pod until the failure has been counted.
+            with suppress(WaitTimeout):
+                await scene.until(batch, "gone", TIMEOUT)
+            title, evidence = "The janitor deletes them", events + scene.counts()
+            results.append(await scene.result(title, evidence, web="gone", batch="gone"))
+            return results + await _lose_stateful_pods(scene, cached)
 
 
-class _JanitorSandbox(Sandbox):
-    """A sandbox whose methods read the API server directly, so they never see a stale cache."""
+async def _lose_stateful_pods(scene: "_Scene", cached: Informer[Pod]) -> list[ScenarioResult]:
+    stage, node = scene.stage, scene.node
+    claims = [await scene.make_volume("db")]
+    cache, db = await together(
+        scene.start("StatefulSet", "cache"),
+        scene.start("StatefulSet", "db", volumeClaimTemplates=claims),
+    )
+    await scene.silence_node()
+    await scene.set_phase(cache, "Unknown")
+    await scene.set_phase(db, "Unknown")
+
+    def seen() -> bool:
+        """Once its cache shows neither pod as Running, the janitor has queued their keys."""
+        phases = {pod.uid: pod.status.phase for pod in cached.values()}
+        return "Running" not in (phases.get(cache.uid), phases.get(db.uid))
+
+    await stage.eventually("the janitor to see the pods", seen, TIMEOUT)
+    await scene.final_events(cache, db, each=0)
+    if not await scene.node_is_lost():
+        raise MidplanError(f"{node.name} came back too soon to show anything")
+    title = "It leaves alone the pods of a node that is still away"
+    evidence = [f"{node.name} is not Ready, and the janitor has no work or timer left"]
+    away = await scene.result(title, evidence, cache="Unknown", db="Unknown")
+
+    async with running(scene.send_heartbeats()):
+        # Each pod gets one Event for the delete, and one for what follows when the delete hangs.
+        events = await scene.final_events(cache, db, each=2)
+        process = await stage.cluster.process_state(db)
+        title = "That node is Ready again but hung: only the pod with no claim is force-deleted"
+        evidence = [*events, f"db's process is {process}", *scene.counts()]
+        return [away, await scene.result(title, evidence, cache="gone", db="Terminating")]
+
+
+class _Scene(Sandbox):
+    """The node, the pods on it and the janitor.
+
+    Its methods read the API server directly, so they never see a stale cache.
+    """
+
+    _manager: Manager
+    _source: str
+    """The name under which the latest janitor reports its Events."""
+
+    def __init__(self, stage: Stage, namespace: str, node: SpareNode) -> None:
+        super().__init__(stage, namespace)
+        self.node = node
+        self._first_pods: dict[str, Pod] = {}
+
+    async def start(self, kind: str, app: str, **spec: Any) -> Pod:
+        """Applies a workload, and returns its pod once it is ready."""
+        await self.cluster.apply([_workload(kind, self.key(app), self.node, spec)])
+        pod = await self.stage.eventually(f"{app} to run", lambda: self.ready_pod(app), 120)
+        self._first_pods[app] = pod
+        return pod
+
+    async def make_volume(self, app: str) -> Json:
+        """Makes a volume for a StatefulSet's one pod, and returns the template of its claim."""
+        name, size = self.namespace, {"storage": "1Mi"}
+        storage = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+        spec = storage | {
+            "capacity": size,
+            "claimRef": self.key(f"data-{app}-0")._asdict(),
+            "hostPath": {"path": f"/tmp/{name}"},
+        }
+        volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}}
+        await self.cluster.apply([await self.stage.owned_by(name, volume | {"spec": spec})])
+        wanted = storage | {"volumeName": name, "resources": {"requests": size}}
+        return {"metadata": {"name": "data"}, "spec": wanted}
 
     async def ready_pod(self, app: str) -> Pod | None:
-        listing = await self.stage.cluster.kube.list(PODS, Selection(self.namespace, f"app={app}"))
+        listing = await self.kube.list(PODS, Selection(self.namespace, f"app={app}"))
         pods = map(Pod.model_validate, listing.items)
         return next((pod for pod in pods if pod.ready and pod.status.phase == "Running"), None)
 
     async def state(self, pod: Pod) -> str:
-        raw = await self.stage.cluster.kube.find(PODS, pod.key)
+        raw = await self.kube.find(PODS, pod.key)
         if raw is None or (now := Pod.model_validate(raw)).uid != pod.uid:
             return "gone"
         return "Terminating" if now.deleting else now.status.phase
 
-    async def states(self, *pods: Pod) -> str:
-        return ", ".join([f"{_app(pod)} {await self.state(pod)}" for pod in pods])
+    async def until(self, pod: Pod, state: str, within: float = 60.0) -> None:
+        async def reached() -> bool:
+            return await self.state(pod) == state
 
-    async def is_now(self, pod: Pod, state: str) -> bool:
-        return await self.state(pod) == state
+        await self.stage.eventually(f"{pod.key.name} to be {state}", reached, within)
 
     async def set_phase(self, pod: Pod, phase: str) -> None:
-        await self.stage.cluster.kube.patch(PODS, pod.key, {"status": {"phase": phase}}, "status")
+        await self.kube.patch(PODS, pod.key, {"status": {"phase": phase}}, "status")
 
-    async def node_is(self, node: SpareNode, *, ready: bool) -> bool:
-        raw = await self.stage.cluster.kube.get(NODES, Key("", node.name))
-        return Node.model_validate(raw).ready == ready
+    async def result(self, title: str, evidence: list[str], **states: str) -> ScenarioResult:
+        """Compares the first pod of each app with the state that is expected of it."""
+        expected = [f"{app} {state}" for app, state in states.items()]
+        observed = [f"{app} {await self.state(self._first_pods[app])}" for app in states]
+        return ScenarioResult(title, ", ".join(expected), ", ".join(observed), tuple(evidence))
 
-    async def events(self, pod: Pod, source: str) -> list[str]:
-        about = Selection(self.namespace, fields=f"involvedObject.uid={pod.uid},source={source}")
-        events = (await self.stage.cluster.kube.list(EVENTS, about)).items
-        events.sort(key=lambda event: event["firstTimestamp"])
-        return [f"{_app(pod)}: {event['reason']}: {event['message']}" for event in events]
+    async def node_is_lost(self) -> bool:
+        return not Node.model_validate(await self.kube.get(NODES, Key("", self.node.name))).ready
 
+    async def silence_node(self) -> None:
+        await self.node.silence()
+        await self.stage.eventually("the node controller to miss the node", self.node_is_lost, 120)
 
-@dataclass(frozen=True)
-class _Janitor:
-    sandbox: _JanitorSandbox
-    name: str
-    manager: Manager
-    pods: Informer[Pod]
+    async def send_heartbeats(self) -> None:
+        while True:
+            ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": timestamp(time.time())}
+            status = {"status": {"conditions": [ready]}}
+            await self.kube.patch(NODES, Key("", self.node.name), status, "status")
+            await asyncio.sleep(1)
 
-    async def has_seen_the_change_to(self, *pods: Pod) -> bool:
-        """Returns whether the janitor's cache shows none of these pods as Running.
-
-        By then the janitor has queued their keys.
-        """
-        cached = {pod.uid: pod.status.phase for pod in self.pods.values()}
-        return all(cached.get(pod.uid) != "Running" for pod in pods)
+    @asynccontextmanager
+    async def janitor(self, *, dry_run: bool) -> AsyncIterator[Informer[Pod]]:
+        """Runs a janitor for the block, and yields its cache of pods."""
+        self._source = "janitor-dry-run" if dry_run else "janitor"
+        self._manager = manager = Manager(self.kube, self._source)
+        pods = manager.informer(PODS, Pod.model_validate, self.here)
+        nodes = manager.informer(NODES, Node.model_validate)
+        add_janitor(manager, pods, nodes, JanitorOptions(GRACE * self.stage.scale, dry_run))
+        async with running(manager.run(signals=False)):
+            yield pods
 
     async def final_events(self, *pods: Pod, each: int) -> list[str]:
         """Returns the janitor's Events, once every pod has `each` of them and its queue is idle."""
 
-        async def events() -> list[list[str]]:
-            return [await self.sandbox.events(pod, self.name) for pod in pods]
-
         async def finished() -> bool:
-            reported = all(len(about_one) >= each for about_one in await events())
-            queue = self.manager.metrics.queues["janitor"].statistics()
+            reported = all([len(await self._events(pod)) >= each for pod in pods])
+            queue = self._manager.metrics.queues["janitor"].statistics()
             return reported and not (any(queue.depth.values()) or queue.waiting or queue.working)
 
-        await self.sandbox.stage.eventually("the janitor to finish", finished, TIMEOUT)
-        return [event for about_one in await events() for event in about_one]
+        await self.stage.eventually("the janitor to finish", finished, TIMEOUT)
+        return [event for pod in pods for event in await self._events(pod)]
 
     def counts(self) -> list[str]:
         return [
             f"{sample.name}{{action={sample.labels['action']}}} {sample.value:g}"
-            for family in self.manager.metrics.registry.collect()
+            for family in self._manager.metrics.registry.collect()
             for sample in family.samples
             if sample.name == "midplan_janitor_actions_total" and sample.value
         ]
 
-
-async def _without_a_janitor(sandbox: _JanitorSandbox, web: Pod, batch: Pod) -> ScenarioResult:
-    async with _janitor(sandbox, dry_run=True) as janitor:
-        events = await janitor.final_events(web, batch, each=1)
-    return ScenarioResult(
-        "After a reboot, with the janitor only watching, stale pods linger",
-        expected="web Failed, batch Failed",
-        observed=await sandbox.states(web, batch),
-        evidence=tuple(events),
-    )
+    async def _events(self, pod: Pod) -> list[str]:
+        about = f"involvedObject.uid={pod.uid},source={self._source}"
+        events = (await self.kube.list(EVENTS, Selection(self.namespace, fields=about))).items
+        events.sort(key=lambda event: event["firstTimestamp"])
+        return [f"{pod.metadata.labels['app']}: {e['reason']}: {e['message']}" for e in events]
 
 
-async def _stale_pods_go(janitor: _Janitor, web: Pod, batch: Pod) -> ScenarioResult:
-    sandbox = janitor.sandbox
-    events = await janitor.final_events(web, batch, each=1)
-    with suppress(
-        WaitTimeout
-    ):  # A Job's finalizer holds its pod until the failure has been counted.
-        await sandbox.stage.eventually(
-            "batch to go", lambda: sandbox.is_now(batch, "gone"), TIMEOUT
-        )
-    return ScenarioResult(
-        "The janitor deletes them",
-        expected="web gone, batch gone",
-        observed=await sandbox.states(web, batch),
-        evidence=(*events, *janitor.counts()),
-    )
-
-
-async def _lost_node_is_left(
-    janitor: _Janitor, node: SpareNode, cache: Pod, db: Pod
-) -> ScenarioResult:
-    seen = partial(janitor.has_seen_the_change_to, cache, db)
-    await janitor.sandbox.stage.eventually("the janitor to see the pods", seen, TIMEOUT)
-    await janitor.final_events(cache, db, each=0)
-    if not await janitor.sandbox.node_is(node, ready=False):
-        raise MidplanError(f"{node.name} came back too soon to show anything")
-    return ScenarioResult(
-        "It leaves alone the pods of a node that is still away",
-        expected="cache Unknown, db Unknown",
-        observed=await janitor.sandbox.states(cache, db),
-        evidence=(f"{node.name} is not Ready, and the janitor has no work or timer left",),
-    )
-
-
-async def _claim_is_respected(janitor: _Janitor, cache: Pod, db: Pod) -> ScenarioResult:
-    # Each pod gets one Event for the delete, and one for what follows when the delete hangs.
-    events = await janitor.final_events(cache, db, each=2)
-    process = await janitor.sandbox.stage.cluster.process_state(db)
-    return ScenarioResult(
-        "That node is Ready again but hung: only the pod with no claim is force-deleted",
-        expected="cache gone, db Terminating",
-        observed=await janitor.sandbox.states(cache, db),
-        evidence=(*events, f"db's process is {process}", *janitor.counts()),
-    )
-
-
-@asynccontextmanager
-async def _janitor(sandbox: _JanitorSandbox, *, dry_run: bool) -> AsyncIterator[_Janitor]:
-    name = "janitor-dry-run" if dry_run else "janitor"
-    manager = Manager(sandbox.stage.cluster.kube, name)
-    pods = manager.informer(PODS, Pod.model_validate, Selection(sandbox.namespace))
-    nodes = manager.informer(NODES, Node.model_validate)
-    add_janitor(manager, pods, nodes, JanitorOptions(GRACE * sandbox.stage.scale, dry_run))
-    async with running(manager.run(signals=False)):
-        yield _Janitor(sandbox, name, manager, pods)
-
-
-async def _silence_node(sandbox: _JanitorSandbox, node: SpareNode) -> None:
-    await node.silence()
-    lost = partial(sandbox.node_is, node, ready=False)
-    await sandbox.stage.eventually("the node controller to miss the node", lost, within=120)
-
-
-async def _send_heartbeats(stage: Stage, node: SpareNode) -> None:
-    while True:
-        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": timestamp(time.time())}
-        status = {"status": {"conditions": [ready]}}
-        await stage.cluster.kube.patch(NODES, Key("", node.name), status, "status")
-        await asyncio.sleep(1)
-
-
-async def _run(sandbox: _JanitorSandbox, *workloads: Json) -> list[Pod]:
-    """Applies the workloads, and returns the pod of each once it is ready."""
-    await sandbox.stage.cluster.apply(workloads)
-    return [
-        await sandbox.stage.eventually(f"{app} to run", partial(sandbox.ready_pod, app), within=120)
-        for app in (workload["metadata"]["name"] for workload in workloads)
-    ]
-
-
-def _restartable_workloads(namespace: str, node: SpareNode) -> list[Json]:
-    return [
-        _workload(namespace, "Deployment", "web", node),
-        _workload(namespace, "Job", "batch", node),
-    ]
-
-
-def _stateful_workloads(namespace: str, node: SpareNode) -> list[Json]:
-    wanted = _STORAGE | {"volumeName": namespace, "resources": {"requests": _SIZE}}
-    claim = {"metadata": {"name": "data"}, "spec": wanted}
-    return [
-        _workload(namespace, "StatefulSet", "cache", node),
-        _workload(namespace, "StatefulSet", "db", node, volumeClaimTemplates=[claim]),
-    ]
-
-
-def _volume(namespace: str) -> Json:
-    spec = _STORAGE | {
-        "capacity": _SIZE,
-        "claimRef": {"namespace": namespace, "name": "data-db-0"},
-        "hostPath": {"path": f"/tmp/{namespace}"},
-    }
-    metadata = {"name": namespace}
-    return {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
-
-
-def _workload(namespace: str, kind: str, app: str, node: SpareNode, **spec: Any) -> Json:
+def _workload(kind: str, key: Key, node: SpareNode, spec: Json) -> Json:
+    labels = {"app": key.name}
     container = {
         "name": "main",
         "image": RUNNER_IMAGE,
         "command": ["python3", "-c", "import signal; signal.pause()"],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": CONTAINER_SECURITY,
     }
     pod = {
         "containers": [container],
@@ -258,18 +215,13 @@ def _workload(namespace: str, kind: str, app: str, node: SpareNode, **spec: Any)
         # The pod tolerates a lost node's taints too, so it is not evicted and only the janitor
         # deletes it.
         "tolerations": [{"operator": "Exists"}],
-        "securityContext": {"runAsNonRoot": True, "runAsUser": 65532}
-        | {"seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": POD_SECURITY,
     }
     if kind != "Job":
-        spec["selector"] = {"matchLabels": {"app": app}}
+        spec["selector"] = {"matchLabels": labels}
     return {
         "apiVersion": "batch/v1" if kind == "Job" else "apps/v1",
         "kind": kind,
-        "metadata": {"namespace": namespace, "name": app},
-        "spec": spec | {"template": {"metadata": {"labels": {"app": app}}, "spec": pod}},
+        "metadata": key._asdict(),
+        "spec": spec | {"template": {"metadata": {"labels": labels}, "spec": pod}},
     }
-
-
-def _app(pod: Pod) -> str:
-    return pod.metadata.labels["app"]
