@@ -1,7 +1,7 @@
 """Only what was approved runs, on deletion too."""
 
 import pytest
-from terraforms import delete, gone, pending
+from terraforms import approve, delete, gone, pending
 
 from midplan.controller.terraform.resource.status import FINALIZER, TERRAFORMS
 from midplan.kube.resources import CONFIG_MAPS, SECRETS
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 async def applied_by_hand(sandbox, name, module):
     await sandbox.create(name, {"main.tf": module}, approvePlan="", destroyResourcesOnDeletion=True)
-    await sandbox.approve(name)
+    await approve(sandbox, name)
     return await sandbox.ready(name)
 
 
@@ -45,7 +45,7 @@ async def test_a_destroy_that_cannot_run_as_applied_takes_an_edit_once_approved(
     await sandbox.edit("kept", destroy=True)
     await pending(sandbox, "kept")
     assert cloud.log == ["a"]
-    await sandbox.approve("kept")
+    await approve(sandbox, "kept")
     await gone(sandbox, "kept")
     assert cloud.log == ["a", "-a"]
 

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import pytest
+from terraforms import approve, event_about
 
 from midplan.chaos.api_proxy import ApiFault, api_proxy
 from midplan.cluster.interface import SPARE
@@ -91,7 +92,7 @@ async def test_no_sign_of_death_unlocks_under_a_runner_that_is_only_cut_off(midp
                 outage = proxy.inject(ApiFault.SILENCE)
                 assert hold.holding, "the sign must be false when it is given"
                 assert await sandbox.lock(name) == lock
-                assert sign in (await sandbox.event(name, "ApplyInterrupted"))["message"]
+                assert sign in (await event_about(sandbox, name, "ApplyInterrupted"))["message"]
                 assert not hold.holding
                 assert outage.hits
                 assert await sandbox.cluster.process_state(pod) == "running"
@@ -125,7 +126,7 @@ async def test_no_sign_of_death_unlocks_under_a_runner_that_is_only_cut_off(midp
                 await stage("deleted", delete_node, "was deleted")
             await node.destroy()
         for name in runs:
-            await sandbox.approve(name)
+            await approve(sandbox, name)
             await sandbox.ready(name)
             assert sandbox.witness.effects(name) == ["hung-up", "answered"]
         assert overlaps == []
@@ -179,7 +180,7 @@ async def test_a_runner_that_may_hold_no_lease_is_unlocked_on_a_persons_word(san
 
         await sandbox.stage.eventually("the kubelet to kill the runner", gone)
         await sandbox.edit("bare", tfstate={"forceUnlock": "yes", "lockIdentifier": record.run_id})
-        await sandbox.approve("bare")
+        await approve(sandbox, "bare")
         await sandbox.ready("bare")
         assert (backend.lock, sandbox.witness.effects("bare")) == (None, ["hung-up", "answered"])
     assert await sandbox.leaks("bare") == []

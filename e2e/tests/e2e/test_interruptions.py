@@ -7,6 +7,7 @@ import time
 
 import pytest
 from quotas import enforce_quota
+from terraforms import approve, event_about
 
 from midplan.kube.models import timestamp
 from midplan.kube.resources import LEASES, NODES, PODS, SECRETS, Key
@@ -122,9 +123,9 @@ async def test_an_apply_on_a_silent_node_keeps_its_lock_until_the_node_is_fenced
         taint = {"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}
         add_taint = [{"op": "add", "path": "/spec/taints/-", "value": taint}]
         await sandbox.kube.patch(NODES, Key("", node.name), add_taint)
-        await sandbox.approve("silent")
+        await approve(sandbox, "silent")
         await sandbox.ready("silent")
-    assert "out of service" in (await sandbox.event("silent", "ApplyInterrupted"))["message"]
+    assert "out of service" in (await event_about(sandbox, "silent", "ApplyInterrupted"))["message"]
     assert sandbox.witness.effects("silent") == ["hung-up", "answered"]
     assert await sandbox.leaks("silent") == []
 
@@ -202,7 +203,7 @@ async def test_the_lock_of_a_first_init_that_died_is_released(sandbox, workspace
     await sandbox.kube.delete(SECRETS, sandbox.key(f"tfstate-default-{name}"))
     await sandbox.cluster.signal(await sandbox.runner(name), signal.SIGKILL)
     await sandbox.ready(name)
-    assert "init-id" in (await sandbox.event(name, "LockReleased"))["message"]
+    assert "init-id" in (await event_about(sandbox, name, "LockReleased"))["message"]
     assert await sandbox.leaks(name) == []
 
 
@@ -214,7 +215,7 @@ async def test_the_lock_rule_holds_on_the_http_back_end(sandbox, http_backend):
         dead = backend.lock
         await sandbox.cluster.signal(await sandbox.runner("http"), signal.SIGKILL)
         await sandbox.ready("http")
-        assert dead["ID"] in (await sandbox.event("http", "LockReleased"))["message"]
+        assert dead["ID"] in (await event_about(sandbox, "http", "LockReleased"))["message"]
         assert (backend.lock, sandbox.witness.effects("http")) == (None, ["answered"])
 
         # The same owner and operation, but no record of ours vouches for it.

@@ -7,7 +7,7 @@ import secrets
 
 import pytest
 import pytest_asyncio
-from terraforms import data_of, delete_state, gone, pending
+from terraforms import data_of, delete_state, event_about, gone, pending
 
 from midplan.chaos.witness import archive
 from midplan.cluster.binaries import ensure_providers, supported
@@ -159,7 +159,7 @@ async def test_real_providers_and_nested_modules_go_through_the_whole_lifecycle(
         for pod in (await sandbox.runner("app"), await sandbox.leader())
     ]
     assert "local-exec" in logs[0], "the secret was echoed to a log"
-    await sandbox.event("app", "TerraformAppliedSucceed")
+    await event_about(sandbox, "app", "TerraformAppliedSucceed")
     assert password not in str([logs, shown, sandbox.events.values(), readable])
 
     await sandbox.kube.delete(TERRAFORMS, sandbox.key("app"))
@@ -267,7 +267,7 @@ async def test_a_destroy_that_cannot_run_keeps_the_finalizer_and_the_state(sandb
     assert "destroyResourcesOnDeletion" in await sandbox.reason("doomed", "TFExecPlanFailed")
     await sandbox.edit("doomed", destroyResourcesOnDeletion=False)
     await gone(sandbox, "doomed")
-    await sandbox.event("doomed", "Finalized")
+    await event_about(sandbox, "doomed", "Finalized")
     assert await sandbox.kube.find(SECRETS, sandbox.key("tfstate-default-doomed"))
 
 

@@ -7,7 +7,7 @@ import re
 import signal
 
 import pytest
-from terraforms import delete_state
+from terraforms import approve, delete_state
 
 from midplan.kube.resources import CONFIG_MAPS, PODS
 
@@ -55,7 +55,7 @@ async def test_a_killed_apply_names_what_it_made_and_repeats_none_of_it_unasked(
     module += f'import {{\n to = terraform_data.a\n id = "{made[1]}"\n}}'
     await sandbox.put(CONFIG_MAPS, "killed", data={"main.tf": module})
     await sandbox.until("killed", lambda tf: "1 to import" in tf.status.condition("Ready").message)
-    await sandbox.approve("killed")
+    await approve(sandbox, "killed")
     await sandbox.ready("killed")
     assert cloud.log == ["a", "b", "b"]
 

@@ -1,7 +1,7 @@
 """A state has one owner."""
 
 import pytest
-from terraforms import delete
+from terraforms import delete, event_about
 
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube.resources import SECRETS
@@ -17,7 +17,7 @@ async def test_deleting_an_object_that_only_watches_anothers_state_destroys_noth
     await sandbox.create("watcher", files, approvePlan="disable", **spec)
     await sandbox.ready("watcher")
     await delete(sandbox, "watcher")
-    await sandbox.event("watcher", "DestroySkipped")
+    await event_about(sandbox, "watcher", "DestroySkipped")
     assert cloud.log == ["a"]
     assert await sandbox.kube.find(SECRETS, sandbox.key("tfstate-default-owner"))
 

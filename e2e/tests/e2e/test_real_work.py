@@ -4,7 +4,7 @@ import json
 
 import pytest
 from aiohttp import web
-from terraforms import data_of, gone, pending
+from terraforms import approve, data_of, event_about, gone, pending
 
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube import Selection
@@ -128,7 +128,8 @@ async def test_deleting_an_object_together_with_its_inputs_still_destroys(sandbo
     for resource in CONFIG_MAPS, SECRETS, TERRAFORMS:
         await sandbox.kube.delete(resource, tf.key)
     await gone(sandbox, "together")
-    assert (await sandbox.event("together", "Finalized"))["message"] == "Destroyed its resources."
+    finalized = await event_about(sandbox, "together", "Finalized")
+    assert finalized["message"] == "Destroyed its resources."
 
     async def copies_are_gone():
         copies = Selection(sandbox.namespace, f"midplan.dev/inputs-of={tf.uid}")
@@ -212,7 +213,7 @@ async def test_a_secret_in_a_mapped_file_or_only_in_the_state_is_shown_nowhere(s
         logs = [await sandbox.cluster.logs(pod) for pod in pods]
         return str([plan, logs, sandbox.terraforms.values(), sandbox.events.values()])
 
-    await sandbox.approve("quiet")
+    await approve(sandbox, "quiet")
     await sandbox.ready("quiet")
     assert "hunter2" not in await shown()
     # The secret is no longer read, and the plan updates the value that it was.

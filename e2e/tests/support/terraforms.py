@@ -10,6 +10,7 @@ from aiohttp import web
 from midplan.chaos.witness import EFFECT
 from midplan.controller.terraform.resource.status import TERRAFORMS
 from midplan.kube.resources import SECRETS
+from midplan.testbed.reference.sandbox import asks_for_approval
 
 
 async def data_of(sandbox, name):
@@ -37,6 +38,19 @@ async def delete_state(sandbox, secret):
 async def pending(sandbox, name, other_than=None):
     tf = await sandbox.until(name, lambda tf: tf.status.plan.pending not in (None, other_than))
     return tf.status.plan.pending
+
+
+async def approve(sandbox, name):
+    tf = await sandbox.until(name, asks_for_approval)
+    await sandbox.edit(name, approvePlan=tf.status.plan.pending)
+
+
+async def event_about(sandbox, name, reason):
+    def find():
+        about = (e for e in sandbox.events.values() if e["involvedObject"]["name"] == name)
+        return next((event for event in about if event["reason"] == reason), None)
+
+    return await sandbox.stage.eventually(f"the event {reason} on {name}", find)
 
 
 class Cloud:

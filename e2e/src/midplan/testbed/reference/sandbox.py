@@ -115,22 +115,16 @@ class ReferenceSandbox(Sandbox):
     async def edit(self, name: str, **spec: Any) -> None:
         await self.kube.patch(TERRAFORMS, self.key(name), {"spec": spec})
 
-    async def approve(self, name: str) -> Terraform:
-        """Waits for a plan that needs approval, and approves it. Returns the object as it asked."""
-        tf = await self.until(name, _asks_for_approval)
-        await self.edit(name, approvePlan=tf.status.plan.pending)
-        return tf
-
     async def keep_approving(self, name: str) -> None:
         """Plays the person who approves each plan that waits, for as long as it is left to run."""
         while True:
-            tf = await self.terraforms.until(self.key(name), _asks_for_approval)
+            tf = await self.terraforms.until(self.key(name), asks_for_approval)
             assert tf
             await self.edit(name, approvePlan=tf.status.plan.pending)
             await self.terraforms.until(self.key(name), partial(operator.is_not, tf))
 
-    async def nudge(self, name: str, token: str = "") -> str:
-        token = token or secrets.token_hex(4)
+    async def nudge(self, name: str) -> str:
+        token = secrets.token_hex(4)
         patch = {"metadata": {"annotations": {REQUESTED_AT: token}}}
         await self.kube.patch(TERRAFORMS, self.key(name), patch)
         return token
@@ -153,11 +147,7 @@ class ReferenceSandbox(Sandbox):
         )
 
     async def reached(self, hold: Hold) -> None:
-        try:
-            await asyncio.wait_for(hold.reached.wait(), 90 * self.stage.scale)
-        except TimeoutError:
-            states = {tf.key.name: tf.status.condition("Ready") for tf in self.terraforms.values()}
-            raise WaitTimeout(f"tofu never reached the witness: {states}") from None
+        await self._wait("tofu to reach the witness", hold.reached.wait)
 
     async def reason(self, name: str, reason: str, within: float = 90.0) -> str:
         """Waits for Ready to give this reason, and returns its message."""
@@ -186,26 +176,20 @@ class ReferenceSandbox(Sandbox):
 
     async def controllers(self, count: int = 1) -> list[Pod]:
         async def find() -> list[Pod] | None:
-            ready = [pod for pod in self._controller_pods() if pod.ready and not pod.deleting]
+            ready = self._ready_controllers()
             return ready if len(ready) >= count else None
 
-        return await self._await_controller(f"the controller in {self.namespace}", find)
+        return await self._wait(f"the controller in {self.namespace}", find)
 
     async def leader(self) -> Pod:
         async def find() -> Pod | None:
-            for pod in await self.controllers():
+            for pod in self._ready_controllers():
                 with suppress(MidplanError):  # The pod may have just died.
                     if (await self.metrics(pod)).get("leader_election_master_status"):
                         return pod
             return None
 
-        return await self._await_controller("a leader", find)
-
-    async def _await_controller(self, what: str, find: Callable[[], Awaitable[T | None]]) -> T:
-        try:
-            return await self.stage.eventually(what, find, 90)
-        except WaitTimeout as error:
-            raise WaitTimeout(f"{error}\n{await self.describe()}") from None
+        return await self._wait("a leader", find)
 
     async def metrics(self, pod: Pod) -> dict[str, float]:
         return parse_metrics(await self.cluster.fetch(pod, HTTP_PORT, "/metrics"), "terraform")
@@ -222,13 +206,6 @@ class ReferenceSandbox(Sandbox):
         if tf := self.terraforms.get(self.key(name)):
             return KubernetesBackend(self.kube, tf).lease
         return self.key(f"lock-tfstate-default-{name}")
-
-    async def event(self, name: str, reason: str) -> Json:
-        def find() -> Json | None:
-            about = (e for e in self.events.values() if e["involvedObject"]["name"] == name)
-            return next((event for event in about if event["reason"] == reason), None)
-
-        return await self.stage.eventually(f"the event {reason} on {name}", find)
 
     async def leaks(self, *names: str) -> list[str]:
         """Returns what these objects have left behind, once they have had time to clean up."""
@@ -247,8 +224,17 @@ class ReferenceSandbox(Sandbox):
         in_progress = (await self.metrics(await self.leader()))["midplan_runs_in_progress"]
         return [*found, "a slot"] if in_progress else found
 
-    def _controller_pods(self) -> list[Pod]:
-        return [pod for pod in self.pods.values() if LABELS.items() <= pod.metadata.labels.items()]
+    async def _wait(self, what: str, probe: Callable[[], Awaitable[T | None]]) -> T:
+        """If time runs out, the error also describes the objects and the pods."""
+        try:
+            return await self.stage.eventually(what, probe, 90)
+        except WaitTimeout as error:
+            states = {tf.key.name: tf.status.condition("Ready") for tf in self.terraforms.values()}
+            raise WaitTimeout(f"{error}. Objects: {states}\n{await self.describe()}") from None
+
+    def _ready_controllers(self) -> list[Pod]:
+        ours = (pod for pod in self.pods.values() if LABELS.items() <= pod.metadata.labels.items())
+        return [pod for pod in ours if pod.ready and not pod.deleting]
 
     async def _leaks(self, name: str) -> list[str]:
         # A terminating pod is not the controller's leak, since a lost node may never confirm its
@@ -266,7 +252,7 @@ class ReferenceSandbox(Sandbox):
         return leaks
 
 
-def _asks_for_approval(tf: Terraform | None) -> bool:
+def asks_for_approval(tf: Terraform | None) -> bool:
     return tf is not None and tf.status.plan.pending not in (None, tf.spec.approve_plan)
 
 

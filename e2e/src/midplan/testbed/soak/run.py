@@ -14,6 +14,7 @@ from midplan.chaos.points import POINTS
 from midplan.chaos.victim import Missed, Victim
 from midplan.chaos.witness import Gate
 from midplan.cluster.interface import SpareNode
+from midplan.controller.terraform.resource.status import Terraform
 from midplan.kube import Pod
 from midplan.testbed.check.exits import controller_stays_up
 from midplan.testbed.check.terraform import INVARIANTS
@@ -154,9 +155,8 @@ class _Soak:
         async def pool_has_shrunk() -> bool:
             return (await self.footprint()).descriptors <= before.descriptors + SPARE_DESCRIPTORS
 
-        with suppress(
-            WaitTimeout
-        ):  # Idle connections close after 15 s, and a leaked one never does.
+        # Idle connections close after 15 s, and a leaked one never does.
+        with suppress(WaitTimeout):
             await sandbox.stage.eventually("idle connections to close", pool_has_shrunk, 30)
         return SoakResult(
             seed=self._seed,
@@ -182,7 +182,7 @@ class _Soak:
         return [
             f"{tf.key.name}: {(ready := tf.status.condition('Ready')) and ready.message}"
             for tf in self._sandbox.terraforms.values()
-            if not tf.ready or tf.requested_at != tf.status.last_handled_reconcile_at
+            if not _is_at_rest(tf)
         ]
 
     async def _keep_busy(self) -> None:
@@ -198,13 +198,8 @@ class _Soak:
             await asyncio.sleep(0.4 * sandbox.stage.scale / self._pace)
 
     def _idle(self) -> list[str]:
-        return [
-            tf.key.name
-            for tf in self._sandbox.terraforms.values()
-            if tf.ready
-            and tf.requested_at == tf.status.last_handled_reconcile_at
-            and tf.key.name != self._on_spare_node
-        ]
+        at_rest = filter(_is_at_rest, self._sandbox.terraforms.values())
+        return [tf.key.name for tf in at_rest if tf.key.name != self._on_spare_node]
 
     def _live_runners(self) -> list[Pod]:
         names = (name for name in self._timelines if name != self._on_spare_node)
@@ -269,3 +264,7 @@ class _Soak:
         async with asynccontextmanager(fault.inject)(victim):
             if fault.lasting:
                 await asyncio.sleep(2 * sandbox.timers.fault_duration)
+
+
+def _is_at_rest(tf: Terraform) -> bool:
+    return tf.ready and tf.requested_at == tf.status.last_handled_reconcile_at
