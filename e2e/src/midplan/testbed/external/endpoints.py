@@ -6,9 +6,10 @@ from contextlib import suppress
 from operator import add
 
 from midplan.base.errors import MidplanError
+from midplan.kube import Pod
 from midplan.kube.resources import PODS
+from midplan.testbed.external.file.keys import Metrics
 from midplan.testbed.external.sandbox import ExternalSandbox
-from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.history.entries import MetricsSampled
 from midplan.testbed.stage import together
 from midplan.testbed.stage.pods import parse_metrics
@@ -21,69 +22,40 @@ _RECONCILES = re.compile(r"\.(reconcileHandler|Reconcile|ReconcileKind)\(")
 _CALLS = re.compile(r"grpc\.\(\*ClientConn\)\.Invoke\(")
 
 
-class Endpoints:
-    def __init__(self, sandbox: ExternalSandbox, pods: OperatorPods) -> None:
-        self._sandbox, self._pods, self._keys = sandbox, pods, sandbox.file.keys
+async def fetch_from_ports(
+    sandbox: ExternalSandbox, pods: list[Pod], path: str, port: int | None = None
+) -> list[str]:
+    """Fetches the path from `port`, or if that is None from each port that the one pod declares."""
+    if len(pods) != 1 or sandbox.file.shares_operator:
+        return []
+    spec = (await sandbox.kube.find(PODS, pods[0].key) or {}).get("spec", {})
+    declared = [
+        each["containerPort"]
+        for container in spec.get("containers", ())
+        for each in container.get("ports", ())
+    ]
 
-    async def await_metrics(self) -> None:
-        """Waits until the operator's metrics can be read, or raises Missed."""
+    async def one(port: int) -> str:
+        with suppress(MidplanError):  # The port may serve something else.
+            return await sandbox.cluster.fetch(pods[0], port, path)
+        return ""
 
-        async def why_not() -> str:
-            try:
-                await self.sample()
-            except MidplanError as error:
-                return f"the operator's metrics cannot be read: {error}"
-            return ""
+    return await together(*map(one, [port] if port else declared[:_MAX_PORTS]))
 
-        async def answer() -> bool:
-            await self._pods.raise_if_exited()
-            return not await why_not()
 
-        self._pods.only_pod()
-        await self._pods.wait(answer, why_not)
-
-    async def sample(self) -> MetricsSampled | None:
-        """Reads the error counter and the age of the oldest reconcile, if either is served."""
-        metrics, errors = self._keys.metrics, 0.0
-        if metrics:
-            pod = self._pods.only_pod()
-            texts = [await self._sandbox.cluster.fetch(pod, metrics.port, metrics.path)]
-            # A labelled counter is absent until it is first used.
-            errors = _parsed(texts[0], add).get(metrics.errors, 0.0)
-        else:
-            texts = await self._fetch(None, "/metrics")
-        ages = []
-        for text in texts:
-            with suppress(MidplanError):
-                ages += [v for name, v in _parsed(text, max).items() if name.endswith(_LONGEST)]
-        if not (metrics or ages):
-            return None
-        longest = round(max(ages)) if ages else None
-        text = f"{errors:g} errors counted" if metrics else f"longest running {longest}s"
-        return MetricsSampled(text=text, longest=longest, errors=errors)
-
-    async def stack(self) -> str:
-        dumps = await self._fetch(self._keys.pprof, "/debug/pprof/goroutine?debug=2")
-        return next(filter(None, map(parked_goroutine, dumps)), "")
-
-    async def _fetch(self, port: int | None, path: str) -> list[str]:
-        """Fetches the path from `port`, or if that is None from each port that the pod declares."""
-        sandbox, pods = self._sandbox, self._pods.now()
-        if len(pods) != 1 or sandbox.file.shares_operator:
-            return []
-        spec = (await sandbox.kube.find(PODS, pods[0].key) or {}).get("spec", {})
-        declared = [
-            each["containerPort"]
-            for container in spec.get("containers", ())
-            for each in container.get("ports", ())
-        ]
-
-        async def one(port: int) -> str:
-            with suppress(MidplanError):  # The port may serve something else.
-                return await sandbox.cluster.fetch(pods[0], port, path)
-            return ""
-
-        return await together(*map(one, [port] if port else declared[:_MAX_PORTS]))
+def sample_of(texts: list[str], metrics: Metrics | None) -> MetricsSampled | None:
+    """Reads the error counter and the age of the oldest reconcile, if either is served."""
+    # A labelled counter is absent until it is first used.
+    errors = _parsed(texts[0], add).get(metrics.errors, 0.0) if metrics else 0.0
+    ages = []
+    for text in texts:
+        with suppress(MidplanError):
+            ages += [v for name, v in _parsed(text, max).items() if name.endswith(_LONGEST)]
+    if not (metrics or ages):
+        return None
+    longest = round(max(ages)) if ages else None
+    text = f"{errors:g} errors counted" if metrics else f"longest running {longest}s"
+    return MetricsSampled(text=text, longest=longest, errors=errors)
 
 
 def _parsed(text: str, combine: Callable[[float, float], float]) -> dict[str, float]:

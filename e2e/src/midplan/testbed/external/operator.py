@@ -1,21 +1,27 @@
 """A target file's operator, while it runs."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from midplan.base.documents import KeyPath
 from midplan.base.errors import MidplanError
 from midplan.chaos.victim import Missed, Victim
+from midplan.cluster.discovery import APIResource, find_kind
+from midplan.cluster.interface import Unsupported
 from midplan.cluster.tools import ToolFailed
 from midplan.kube import Json, Pod, Resource
 from midplan.runtime import Change
-from midplan.testbed.external.endpoints import Endpoints
+from midplan.testbed.external.endpoints import fetch_from_ports, parked_goroutine, sample_of
 from midplan.testbed.external.sandbox import ExternalSandbox
-from midplan.testbed.external.startup import OperatorPods
 from midplan.testbed.history.entries import MetricsSampled, latest
 from midplan.testbed.history.timeline import Timeline
-from midplan.testbed.stage.pods import Exits, describe_crash_loops, is_running, restarts
+from midplan.testbed.stage import WaitTimeout
+from midplan.testbed.stage.pods import Exits, describe, describe_crash_loops, is_running, restarts
 from midplan.testbed.trial.operator import Operator
 from midplan.testbed.workload import Step
+
+T = TypeVar("T")
 
 
 class ExternalOperator(Operator):
@@ -24,26 +30,48 @@ class ExternalOperator(Operator):
     def __init__(self, sandbox: ExternalSandbox, timeline: Timeline) -> None:
         self.sandbox, self.workload = sandbox, sandbox.file.workload
         self._keys, self._timeline = sandbox.file.keys, timeline
-        self._own = OperatorPods(sandbox)
-        self._endpoints = Endpoints(sandbox, self._own)
         self._exits = Exits(timeline)
+        self._at_start: list[Pod] = []
+        """The operator's own pods, as they were once it had started."""
 
     async def start(self) -> None:
         """Waits for the operator to start, or raises Missed."""
-        await self._own.await_start()
+        if self.sandbox.file.starts_operator or self._keys.operator:
+            if not (pods := await self._wait(self._ready_pods)):
+                raise self._too_late(await self._why_not_started())
+            self._at_start = pods
         if self._keys.metrics:
-            await self._endpoints.await_metrics()
+            await self._await_metrics()
         await self.sandbox.make_namespaces()
         self.sandbox.on_pod_change(self._pod_changed)
 
     def pods(self) -> list[Pod]:
-        return self._own.now()
+        return [pod for own in self._at_start if (pod := self.sandbox.pod(own.key))]
 
     async def controller(self) -> Pod:
-        return self._own.only_pod()
+        if len(self._at_start) != 1:
+            raise Unsupported(
+                f"{len(self._at_start)} pods could be the operator, and this needs one. Give its "
+                "labels under the file's operator key, and run one replica"
+            )
+        return (self.pods() or self._at_start)[0]
 
     async def resource_of(self, step: Step, manifest: Json) -> Resource:
-        return await self._own.await_kind(step.key, manifest)
+        """Waits for the kind, since an operator may install its own CRD after it has started."""
+        lack = f"the cluster has no kind {manifest['kind']} in {manifest['apiVersion']}"
+
+        async def served() -> APIResource | None:
+            found = await find_kind(self.sandbox.kube, manifest["apiVersion"], manifest["kind"])
+            if not found and not self._at_start:
+                raise self.mistake(step.key, f"{lack}. Is a CRD missing?")
+            return found
+
+        if not (found := await self._wait(served)):
+            raise self._too_late(f"{lack}. List its CRD under install or manifests")
+        if not found.namespaced:
+            problem = "is cluster-scoped, and an experiment keeps to a namespace. Use another kind"
+            raise self.mistake(step.key, f"{found.resource.kind} {problem}")
+        return found.resource
 
     def mistake(self, key: KeyPath, problem: str) -> MidplanError:
         return self.sandbox.file.document.error(key, problem)
@@ -77,16 +105,18 @@ class ExternalOperator(Operator):
         """With no `metrics` key, the gauge is looked for only once the operator is overdue."""
         timeline = self._timeline
         if not timeline.last("pod", "injected", "settled"):
-            await self._own.raise_if_exited()
+            await self._raise_if_exited(self.pods())
         if not (self._keys.metrics or timeline.last("overdue")):
             return
         with suppress(MidplanError):  # An operator that was killed does not answer for a while.
-            sample, last = await self._endpoints.sample(), latest(timeline.entries, MetricsSampled)
+            sample, last = await self._read_metrics(), latest(timeline.entries, MetricsSampled)
             if sample and not (last and last.data == sample.data):
                 timeline.add(sample)
 
     async def stack(self) -> str:
-        return await self._endpoints.stack()
+        path = "/debug/pprof/goroutine?debug=2"
+        dumps = await fetch_from_ports(self.sandbox, self.pods(), path, self._keys.pprof)
+        return next(filter(None, map(parked_goroutine, dumps)), "")
 
     def lacks_a_worker(self) -> bool:
         return bool(self._keys.workers) and not self._timeline.last(
@@ -96,27 +126,82 @@ class ExternalOperator(Operator):
     async def describe(self) -> str:
         sandbox, busy = self.sandbox, self.workload.busy
         seen = await sandbox.describe()
-        if not self._own.at_start and (loops := await describe_crash_loops(sandbox.cluster)):
+        if not self._at_start and (loops := await describe_crash_loops(sandbox.cluster)):
             seen += f"\nThe operator may be among the pods that are crash-looping:\n{loops}"
         if not (self._keys.workers and self.lacks_a_worker()):
             return seen.strip()
         if busy and self._timeline.last("pod"):
             meaning = busy.sign.text if busy.sign else f"its log has {busy.log!r}"
             return f"no worker was seen busy, where busy means that {meaning}. {seen}"
-        there = (pod for each in sandbox.informers for pod in each.values())
-        others = [
-            p
-            for p in there
-            if p.key.namespace == sandbox.workers_namespace and p not in self.pods()
-        ]
+        there = (pod for pod in sandbox.watched() if pod.key.namespace == sandbox.workers_namespace)
+        others = [pod for pod in there if pod not in self.pods()]
         labels = "; ".join(f"{pod.key.name} has {pod.metadata.labels}" for pod in others[:3])
         seen = "\n".join(filter(None, [labels, seen.strip()]))
         seen = seen or "Is the operator installed, and running? midplan did not start it"
         selector = self._keys.workers.selector
         return f"no pod in {sandbox.workers_namespace} matches the selector {selector}. {seen}"
 
+    async def _wait(self, probe: Callable[[], Awaitable[T | None]]) -> T | None:
+        """Polls `probe` while the operator runs. It returns None once the file's `wait` is over."""
+
+        async def look() -> T | None:
+            await self._raise_if_exited(self.pods())
+            return await probe()
+
+        with suppress(WaitTimeout):
+            return await self.sandbox.stage.eventually("the target", look, self._keys.wait)
+        return None
+
+    def _too_late(self, why: str) -> Missed:
+        return Missed(f"after a wait of {self._keys.wait * self.sandbox.stage.scale:g}s, {why}")
+
+    async def _ready_pods(self) -> list[Pod] | None:
+        pods = self.sandbox.operator_pods()
+        if self.sandbox.file.starts_operator and not self.sandbox.installation:
+            await self._raise_if_exited(pods)
+        return pods if all(pod.ready for pod in pods) else None
+
+    async def _why_not_started(self) -> str:
+        sandbox, keys = self.sandbox, self._keys
+        if pods := sandbox.operator_pods():
+            unready = min(pods, key=lambda pod: pod.ready)
+            return f"the operator is not ready: {await describe(sandbox.cluster, [unready])}"
+        if keys.operator:
+            return f"no pod matches the operator's selector {keys.operator.selector}"
+        if keys.workers and sandbox.all_pods():
+            return f"every pod matches {keys.workers.selector}. Select the workers alone"
+        return "the operator has no pod. Check its manifests"
+
+    async def _raise_if_exited(self, pods: list[Pod]) -> None:
+        before = {pod.uid: restarts(pod) for pod in self._at_start}
+        for pod in pods:
+            if restarts(pod) > before.get(pod.uid, 0) or pod.status.phase == "Failed":
+                seen = await describe(self.sandbox.cluster, [pod])
+                raise Missed(f"the operator exited before there was work to disturb: {seen}")
+
+    async def _await_metrics(self) -> None:
+        async def answer() -> MetricsSampled | None:
+            with suppress(MidplanError):
+                return await self._read_metrics()
+            return None
+
+        await self.controller()  # Without exactly one pod, waiting would not help.
+        if not await self._wait(answer):
+            try:
+                await self._read_metrics()
+            except MidplanError as error:
+                raise self._too_late(f"the operator's metrics cannot be read: {error}") from None
+
+    async def _read_metrics(self) -> MetricsSampled | None:
+        if metrics := self._keys.metrics:
+            pod = await self.controller()
+            texts = [await self.sandbox.cluster.fetch(pod, metrics.port, metrics.path)]
+        else:
+            texts = await fetch_from_ports(self.sandbox, self.pods(), "/metrics")
+        return sample_of(texts, metrics)
+
     def _pod_changed(self, change: Change[Pod]) -> None:
-        if any(own.key == change.key for own in self._own.at_start):
+        if any(own.key == change.key for own in self._at_start):
             self._exits.changed(change)
             if change.old and change.new and restarts(change.new) > restarts(change.old):
                 self._timeline.note("queue", "restarted", "the operator was restarted")

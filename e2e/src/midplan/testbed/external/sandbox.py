@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from midplan.base.errors import MidplanError, UsageError
+from midplan.base.errors import MidplanError
 from midplan.chaos.faults import Fault
 from midplan.cluster.discovery import find_kind
 from midplan.cluster.existing import ExistingCluster
@@ -39,13 +39,8 @@ class ExternalSandbox(Sandbox):
         super().__init__(stage, namespace)
         self.file, self.installation = file, installation
         self.finalizer_timeout = file.keys.bound
-        self.workers_namespace = (
-            self._filled(getattr(file.keys.workers, "namespace", "")) or namespace
-        )
-        others = {
-            self.workers_namespace,
-            self._filled(getattr(file.keys.operator, "namespace", "")),
-        }
+        self.workers_namespace = self._namespace_of(file.keys.workers) or namespace
+        others = {self.workers_namespace, self._namespace_of(file.keys.operator)}
         if installation:
             others |= {Key.of(each).namespace for each in installation.objects}
         self.informers += [
@@ -64,12 +59,16 @@ class ExternalSandbox(Sandbox):
         status = pod.status.model_copy(update={"container_statuses": tuple(statuses)})
         return pod.model_copy(update={"status": status})
 
+    def watched(self) -> list[Pod]:
+        """Returns every pod in the watched namespaces, whoever it belongs to."""
+        return [pod for informer in self.informers for pod in informer.values()]
+
     def all_pods(self) -> list[Pod]:
-        pods = (pod for informer in self.informers for pod in informer.values())
+        operator = self.file.keys.operator
         return [
             pod
-            for pod in pods
-            if self._is_ours(pod) or self.is_worker(pod) or self._matches_operator_selector(pod)
+            for pod in self.watched()
+            if self._is_ours(pod) or self.is_worker(pod) or self._is_among(operator, pod)
         ]
 
     def pod(self, key: Key) -> Pod | None:
@@ -77,8 +76,7 @@ class ExternalSandbox(Sandbox):
 
     def is_worker(self, pod: Pod) -> bool:
         there = pod.key.namespace == self.workers_namespace and pod.key.name != commands.NAME
-        workers = self.file.keys.workers
-        return bool(there and workers and self._selects(workers, pod))
+        return there and self._is_among(self.file.keys.workers, pod)
 
     def operator_pods(self) -> list[Pod]:
         """Returns the operator's own pods.
@@ -89,11 +87,13 @@ class ExternalSandbox(Sandbox):
         pods = [pod for pod in self.all_pods() if not self.is_worker(pod) and not pod.deleting]
         if self.file.starts_operator:  # The selector may also match someone else's pods.
             pods = [pod for pod in pods if self._is_ours(pod)]
-        return (
-            [pod for pod in pods if self._matches_operator_selector(pod)]
-            if self.file.keys.operator
-            else pods
-        )
+        named = self.file.keys.operator
+        return [pod for pod in pods if not named or self._is_among(named, pod)]
+
+    async def restart_operator(self) -> None:
+        """Deletes the operator's pods, except bare ones, which nothing would create again."""
+        pods = [pod for pod in self.operator_pods() if pod.controller]
+        await self.replace_pods(pods, self.file.keys.wait)
 
     async def apply_manifests(self) -> None:
         file, keys = self.file, self.file.keys
@@ -117,7 +117,12 @@ class ExternalSandbox(Sandbox):
                 labels = (metadata.get("labels") or {}) | MANAGED_BY_LABEL
                 await self.kube.create(NAMESPACES, {"metadata": metadata | {"labels": labels}})
                 await self._await_account(key.name)
-        self._check_workers_are_ours()
+        if not self._may_disturb_workers():
+            raise self.file.document.error(
+                ("workers",),
+                f"midplan did not make the namespace {self.workers_namespace}, so on --context "
+                "the selector must hold $(NAMESPACE), which keeps it to this experiment's pods",
+            )
 
     async def set_up(self) -> None:
         """Creates the other objects in `setup`, and waits for its workloads.
@@ -157,22 +162,18 @@ class ExternalSandbox(Sandbox):
             with suppress(MidplanError):
                 await step()
 
-    def _filled(self, text: str | None) -> str:
-        return (text or "").replace(NAMESPACE, self.namespace)
+    def _namespace_of(self, named: Pods | None) -> str:
+        return (named.namespace or "").replace(NAMESPACE, self.namespace) if named else ""
 
-    def _selects(self, pods: Pods, pod: Pod) -> bool:
-        return selects(self._filled(pods.selector), pod)
+    def _is_among(self, named: Pods | None, pod: Pod) -> bool:
+        if not named or self._namespace_of(named) not in ("", pod.key.namespace):
+            return False
+        return selects(named.selector.replace(NAMESPACE, self.namespace), pod)
 
     def _is_ours(self, pod: Pod) -> bool:
         if self.installation and self.installation.owns(pod):
             return True
         return pod.key.namespace == self.namespace and not self.file.keys.namespace
-
-    def _matches_operator_selector(self, pod: Pod) -> bool:
-        if not (named := self.file.keys.operator):
-            return False
-        there = self._filled(named.namespace) in ("", pod.key.namespace)
-        return there and self._selects(named, pod)
 
     def _may_disturb_workers(self) -> bool:
         """On --context, pods in someone else's namespace may be someone else's workers."""
@@ -181,14 +182,6 @@ class ExternalSandbox(Sandbox):
             return True
         told_apart = NAMESPACE in workers.selector and not self.file.keys.namespace
         return told_apart or self.cluster.made(self.workers_namespace)
-
-    def _check_workers_are_ours(self) -> None:
-        if not self._may_disturb_workers():
-            raise self.file.document.error(
-                ("workers",),
-                f"midplan did not make the namespace {self.workers_namespace}, so on --context "
-                "the selector must hold $(NAMESPACE), which keeps it to this experiment's pods",
-            )
 
     async def _await_account(self, namespace: str) -> None:
         # The API server refuses pods until this ServiceAccount exists.
@@ -199,34 +192,32 @@ class ExternalSandbox(Sandbox):
 
     async def _put(self, key: str, manifest: Json) -> None:
         try:
-            if manifest["kind"] == CRD:
-                await self._apply_crd(key, manifest)
-            else:
-                await self._apply(key, manifest)
+            problem = await self._apply(manifest)
         except ApiError as error:
             raise self.refusal(key, manifest, error) from None
+        if problem:
+            raise self.file.document.error((key,), f"{title(manifest)} {problem}")
 
-    async def _apply_crd(self, key: str, crd: Json) -> None:
-        if not self._on_existing_cluster:
-            await self.cluster.apply([crd])
-        elif not await self.kube.find(CRDS, Key("", crd["metadata"]["name"])):
-            problem = "is not installed, and midplan will not on --context. Apply it"
-            raise self._mistake(key, crd, problem)
-
-    async def _apply(self, key: str, manifest: Json) -> None:
+    async def _apply(self, manifest: Json) -> str | None:
+        """Applies the manifest, or returns why that cannot be done here."""
+        if manifest["kind"] == CRD:
+            if not self._on_existing_cluster:
+                await self.cluster.apply([manifest])
+            elif not await self.kube.find(CRDS, Key("", Key.of(manifest).name)):
+                return "is not installed, and midplan will not on --context. Apply it"
+            return None
         if not (served := await find_kind(self.kube, manifest["apiVersion"], manifest["kind"])):
-            problem = "is of a kind that the cluster lacks. Is a CRD missing?"
-            raise self._mistake(key, manifest, problem)
+            return "is of a kind that the cluster lacks. Is a CRD missing?"
         if not served.namespaced:
             del manifest["metadata"]["namespace"]
             if self._on_existing_cluster:
-                why = "is cluster-scoped, and --context allows none. Apply it, and list it no more"
-                raise self._mistake(key, manifest, why)
+                return "is cluster-scoped, and --context allows none. Apply it, and list it no more"
         if not await self.kube.find(served.resource, Key.of(manifest)):
             self._made.append((served.resource, Key.of(manifest)))
             if not served.namespaced:
                 manifest = await self.stage.owned_by(self.namespace, manifest)
         await self.kube.apply(served.resource, manifest)
+        return None
 
     async def _remove_resources(self) -> None:
         """Deletes the resources, and gives the operator time to finalize them.
@@ -259,9 +250,6 @@ class ExternalSandbox(Sandbox):
             pods += [pod for pod in self.pods.values() if not self.is_worker(pod)]
         await self.replace_pods(pods, _TIDY_TIMEOUT)
 
-    def _mistake(self, key: str, manifest: Json, problem: str) -> UsageError:
-        return self.file.document.error((key,), f"{title(manifest)} {problem}")
-
     def refusal(self, key: str, manifest: Json, error: ApiError) -> MidplanError:
         if not error.status:
             return error
@@ -292,12 +280,6 @@ async def open_sandbox(
         await stack.enter_async_context(watching(stage, sandbox.informers))
         stack.push_async_callback(sandbox.tear_down)
         if installation:
-            await stack.enter_async_context(installation.in_use(lambda: _restart(sandbox)))
+            await stack.enter_async_context(installation.in_use(sandbox.restart_operator))
         await sandbox.apply_manifests()
         yield sandbox
-
-
-async def _restart(sandbox: ExternalSandbox) -> None:
-    """Deletes the operator's pods, except bare ones, which nothing would create again."""
-    pods = [pod for pod in sandbox.operator_pods() if pod.controller]
-    await sandbox.replace_pods(pods, sandbox.file.keys.wait)

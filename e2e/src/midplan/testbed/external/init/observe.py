@@ -10,9 +10,10 @@ from midplan.kube.resources import CRDS, PODS
 from midplan.runtime import Informer
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.init.infer import Observation, SeenPod
+from midplan.testbed.external.operator import ExternalOperator
 from midplan.testbed.external.sandbox import ExternalSandbox, open_sandbox
-from midplan.testbed.external.startup import OperatorPods
-from midplan.testbed.stage import Stage, running
+from midplan.testbed.history.timeline import Timeline
+from midplan.testbed.stage import Stage, watching
 from midplan.testbed.stage.pods import describe, is_running, read_log
 
 _PERIOD = 0.3
@@ -23,28 +24,24 @@ _QUIET = 4.0
 async def observe(stage: Stage, file: TargetFile) -> Observation:
     """Runs the resource once and records it. The file's `workers`, `busy` and `done` are unused."""
     async with open_sandbox(stage, file, NO_FAULT) as sandbox:
-        own = OperatorPods(sandbox)
-        await own.await_start()
-        resource = await own.await_kind(("resource",), file.resource)
+        operator = ExternalOperator(sandbox, Timeline())
+        await operator.start()
+        resource = await operator.resource_of(file.workload.steps[0], file.resource)
+        seen = Observation(sandbox.namespace, operator.pods(), await _schema(sandbox, resource))
         # On --context, only our own namespace is watched, because other pods are other people's.
         everywhere = Selection(sandbox.namespace if stage.cluster.name == "existing" else "")
         pods = Informer(sandbox.kube, PODS, Pod.model_validate, everywhere)
-        earlier = {
-            raw["metadata"]["uid"] for raw in (await sandbox.kube.list(PODS, everywhere)).items
-        }
-        async with running(pods.run()):
-            await sandbox.make_namespaces()
+        async with watching(stage, [pods]):
+            earlier = {pod.uid for pod in pods.values()}
             await sandbox.set_up()
             try:
                 await sandbox.create_work(resource, file.resource)
             except ApiError as error:
                 raise sandbox.refusal("resource", file.resource, error) from None
             stage.say(f"Watching {resource.kind} {Key.of(file.resource).name}")
-            seen = Observation(sandbox.namespace, own.at_start, await _schema(sandbox, resource))
             if not await _watch(sandbox, resource, pods, earlier, seen):
-                shown = await describe(
-                    stage.cluster, [*own.now(), *(p.pod for p in seen.pods.values())]
-                )
+                workers = [each.pod for each in seen.pods.values()]
+                shown = await describe(stage.cluster, [*operator.pods(), *workers])
                 raise MidplanError(f"{seen.what_is_missing()}\n{shown}".strip())
         return seen
 
