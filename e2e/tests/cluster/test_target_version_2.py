@@ -16,6 +16,7 @@ from midplan.testbed.experiment import Experiment
 from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.install import Installation
+from midplan.testbed.external.render import render
 from midplan.testbed.stage import Stage
 from midplan.testbed.workload.signs import parse_sign
 
@@ -93,6 +94,10 @@ async def served(text):
         await runner.cleanup()
 
 
+async def installation(cluster, file):
+    return Installation(Stage(cluster), file, await render(cluster, file))
+
+
 async def test_an_install_goes_where_it_says_replaces_nothing_and_leaves_nothing(bench, tmp_path):
     kube, elsewhere = bench.kube, named("ConfigMap", "from-url")
     elsewhere["metadata"]["namespace"] = "shipped"
@@ -101,7 +106,7 @@ async def test_an_install_goes_where_it_says_replaces_nothing_and_leaves_nothing
     keys = Key("shipped", "from-url"), Key("default", "from-folder")
     async with served(json.dumps(elsewhere)) as url:
         file = read_target_file(write(tmp_path, install=[url, "folder"]))
-        first, second = [await Installation.load(Stage(bench.cluster), file) for _ in range(2)]
+        first, second = [await installation(bench.cluster, file) for _ in range(2)]
     await first.install()
     with pytest.raises(UsageError, match="has ConfigMap from-url already"):
         await second.install()
@@ -110,7 +115,7 @@ async def test_an_install_goes_where_it_says_replaces_nothing_and_leaves_nothing
     (tmp_path / "ns.yaml").write_text(json.dumps(named("Namespace", "shipped")))
     relabels = read_target_file(write(tmp_path, install="ns.yaml"))
     with pytest.raises(UsageError, match="has Namespace shipped already"):
-        await (await Installation.load(Stage(bench.cluster), relabels)).install()
+        await (await installation(bench.cluster, relabels)).install()
     await first.uninstall()
     assert not any([await kube.find(CONFIG_MAPS, key) for key in keys])
     assert not any([await kube.find(NAMESPACES, Key("", n)) for n in ("shipped", owner["name"])])

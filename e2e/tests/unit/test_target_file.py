@@ -18,7 +18,7 @@ from midplan.testbed.external import load_target
 from midplan.testbed.external.commands import in_folder
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.file.signs import SignKeys, selects
-from midplan.testbed.external.shared import Claim, hold_claim
+from midplan.testbed.external.shared import Shared, access
 from midplan.testbed.workload.objects import moved
 
 EXAMPLE = Path(__file__).parents[3] / "examples/kopf-operator"
@@ -187,13 +187,13 @@ def test_flags_that_cannot_work_are_refused(write, monkeypatch, command, words, 
     [(False, {"a": 1, "b": 2}, True), (False, {"a": 2}, False), (True, {}, False)],
 )
 async def test_experiments_that_would_clash_take_turns(exclusive, definitions, together):
-    cluster = LocalCluster.__new__(LocalCluster)
+    shared = Shared()
 
     async def second():
-        async with hold_claim(cluster, Claim(exclusive, definitions)):
+        async with shared.hold(definitions | {"cluster": access(exclusive=exclusive)}):
             pass
 
-    async with hold_claim(cluster, Claim(False, {"a": 1})):
+    async with shared.hold({"a": 1, "cluster": access(exclusive=False)}):
         task = asyncio.create_task(second())
         await asyncio.sleep(0)
         assert task.done() == together

@@ -109,7 +109,7 @@ async def _only_namespace(stage: Stage, file: TargetFile) -> Json:
     from midplan.testbed.external.render import render
     from midplan.testbed.workload.objects import runs_pods
 
-    objects = [each for step in await render(stage, file) for each in step.objects]
+    objects = [each for step in await render(stage.cluster, file) for each in step]
     homes = [Key.of(each).namespace for each in objects if runs_pods(each)]
     wide = any(each["kind"] == "ClusterRoleBinding" for each in objects)
     return {"namespace": homes[0]} if homes and not wide else {}

@@ -1,15 +1,12 @@
 """Installs an operator as it ships, with the real `kubectl` and `helm`, and takes it away again."""
 
 import asyncio
-import json
 import secrets
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster.discovery import APIResource, await_served, find_kind
+from midplan.cluster.discovery import await_served, find_kind
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.namespaces import MANAGED_BY_LABEL, remove_namespaces
 from midplan.cluster.tools import ToolFailed
@@ -17,7 +14,8 @@ from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, NotFound, Object, Pod, Resource, Selection
 from midplan.kube.resources import NAMESPACES, PODS
 from midplan.testbed.external.file import TargetFile
-from midplan.testbed.external.render import TIMEOUT, Rendered, helm_arguments, render
+from midplan.testbed.external.file.keys import InstallStep
+from midplan.testbed.external.render import helm_arguments, json_file, release_name, run_tool
 from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.stage.pods import describe, restarts
 from midplan.testbed.workload.objects import CRD, WORKLOADS, is_rolled_out, title
@@ -30,39 +28,23 @@ Some operators exit once on purpose, when they have made their certificates.
 
 
 class Installation:
-    """An operator's `install` steps. `load` creates it, and it can be installed several times."""
+    """An operator's `install` steps, as `render` gives them. It can be installed several times."""
 
-    def __init__(self, stage: Stage, file: TargetFile, steps: list[Rendered]) -> None:
+    def __init__(self, stage: Stage, file: TargetFile, steps: list[list[Json]]) -> None:
+        self.objects = [each for step in steps for each in step]
+        self.definitions: dict[str, object] = {
+            _claimed_name(each): self for each in self.objects if each["kind"] != "Namespace"
+        }
+        """Two operators cannot be installed together if they share an object or a CRD."""
         self.namespaces_used: set[str] = set()
         self._stage, self._file, self._steps = stage, file, steps
         self._cluster = cluster = stage.cluster
         self._kube = cluster.unrestricted if isinstance(cluster, ExistingCluster) else cluster.kube
+        self._workloads = [each for each in self.objects if each["kind"] in WORKLOADS]
         self._used = False
         self._users = 0
         self._restarting = asyncio.Lock()
         self._undo: AsyncExitStack | None = None
-        self._kinds: dict[tuple[str, str], APIResource | None] = {}
-
-    @classmethod
-    async def load(cls, stage: Stage, file: TargetFile) -> "Installation":
-        return cls(stage, file, await render(stage, file))
-
-    @property
-    def objects(self) -> list[Json]:
-        return [each for step in self._steps for each in step.objects]
-
-    @property
-    def workloads(self) -> list[Json]:
-        return [each for each in self.objects if each["kind"] in WORKLOADS]
-
-    @property
-    def definitions(self) -> dict[str, object]:
-        """The names that this installation claims.
-
-        Two operators cannot be installed together if they share an object or a CRD.
-        """
-        objects = (each for each in self.objects if each["kind"] != "Namespace")
-        return {_claimed_name(each): self for each in objects}
 
     def owns(self, pod: Pod) -> bool:
         for each in self.objects:
@@ -79,19 +61,20 @@ class Installation:
         if self._undo:
             return
         self._stage.say(f"Installing the operator of {self._file.path}")
-        self._kinds.clear()
         async with AsyncExitStack() as undo:
             new = [each for each in self.objects if await self._is_new(each)]
             made: list[str] = []
             undo.push_async_callback(remove_namespaces, self._cluster.kube, made)
             owner = await self._make_namespaces(made)
             undo.push_async_callback(self._delete, new)
-            for index, step in enumerate(self._steps):
+            for index, step in enumerate(self._file.keys.install):
                 try:
-                    await self._apply(step, undo)
+                    if step.helm:
+                        await self._install_chart(step, self._steps[index], undo)
+                    else:
+                        await self._apply(self._steps[index])
                 except ToolFailed as error:
                     raise self._file.document.error(("install", index), str(error)) from None
-            self._kinds.clear()
             await self._set_owner(new, made, owner)
             self._undo, self._used = undo.pop_all(), False
 
@@ -133,7 +116,7 @@ class Installation:
         async def ready() -> bool:
             if any(restarts(pod) >= _CRASH_LOOP for pod in await self._unready_pods()):
                 raise WaitTimeout("it keeps exiting")
-            return all([await self._is_rolled_out(each) for each in self.workloads])
+            return all([await self._is_rolled_out(each) for each in self._workloads])
 
         try:
             await self._stage.eventually("it", ready, self._file.keys.wait, every=0.5)
@@ -142,7 +125,7 @@ class Installation:
             raise WaitTimeout(f"the installed operator is not ready: {error}. {seen}") from None
 
     async def _unready_pods(self) -> list[Pod]:
-        namespaces = {Key.of(each).namespace for each in self.workloads}
+        namespaces = {Key.of(each).namespace for each in self._workloads}
         listings = [await self._kube.list(PODS, Selection(name)) for name in namespaces]
         pods = (Pod.model_validate(raw) for listing in listings for raw in listing.items)
         return [pod for pod in pods if self.owns(pod) and not pod.ready and not pod.deleting]
@@ -152,10 +135,7 @@ class Installation:
         return is_rolled_out(await self._kube.find(*found) if found else None)
 
     async def _locate(self, manifest: Json) -> tuple[Resource, Key] | None:
-        kind = manifest["apiVersion"], manifest["kind"]
-        if kind not in self._kinds:
-            self._kinds[kind] = await find_kind(self._kube, *kind)
-        if not (served := self._kinds[kind]):
+        if not (served := await find_kind(self._kube, manifest["apiVersion"], manifest["kind"])):
             return None
         key = Key.of(manifest)
         return served.resource, key if served.namespaced else Key("", key.name)
@@ -197,44 +177,36 @@ class Installation:
                 )
         return Object.model_validate(last).as_owner(NAMESPACES) | {"controller": False}
 
-    async def _apply(self, step: Rendered, undo: AsyncExitStack) -> None:
-        if step.keys.helm:
-            await self._install_chart(step, undo)
-            return
-        crds = [each for each in step.objects if each["kind"] == CRD]
+    async def _apply(self, objects: list[Json]) -> None:
+        crds = [each for each in objects if each["kind"] == CRD]
         await self._kubectl_apply(crds)
         for crd in crds:
             await await_served(self._kube, Key.of(crd).name)
-        await self._kubectl_apply([each for each in step.objects if each["kind"] != CRD])
+        await self._kubectl_apply([each for each in objects if each["kind"] != CRD])
 
     async def _kubectl_apply(self, objects: list[Json]) -> None:
         if not objects:
             return
-        with tempfile.TemporaryDirectory(prefix="midplan-install-") as folder:
-            path = Path(folder, "objects.json")
-            path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
-            flags = "--server-side", "--force-conflicts", "--filename"
-            await self._run(self._cluster.kubectl_command, "apply", *flags, path)
+        with json_file({"apiVersion": "v1", "kind": "List", "items": objects}) as path:
+            flags = "--server-side", "--force-conflicts", "--filename", path
+            words = await self._cluster.kubectl_command("apply", *flags)
+            await run_tool(self._cluster, self._file, words)
 
-    async def _install_chart(self, step: Rendered, undo: AsyncExitStack) -> None:
-        helm = self._cluster.helm_command
-        where = f"--namespace={step.keys.namespace}"
-        with suppress(ToolFailed):
-            await self._run(helm, "status", step.release, where)
-            raise self._already_exists(f"the Helm release {step.release}")
-        undo.push_async_callback(
-            self._run, helm, "uninstall", step.release, where, "--ignore-not-found"
-        )
-        # midplan has made the namespaces already, so a chart that lists one must adopt it.
-        adopts = any(each["kind"] == "Namespace" for each in step.objects)
-        with helm_arguments(self._file, step.keys, step.release) as arguments:
-            await self._run(helm, "install", *arguments, *(["--take-ownership"] if adopts else []))
-
-    async def _run(
-        self, command: Callable[..., Awaitable[list[str | Path]]], *arguments: str | Path
+    async def _install_chart(
+        self, step: InstallStep, objects: list[Json], undo: AsyncExitStack
     ) -> None:
-        words = await command(*arguments)
-        await self._cluster.tools().run(*words, timeout=TIMEOUT, folder=self._file.folder)
+        async def helm(*words: str) -> None:
+            await run_tool(self._cluster, self._file, await self._cluster.helm_command(*words))
+
+        release, where = release_name(step), f"--namespace={step.namespace}"
+        with suppress(ToolFailed):
+            await helm("status", release, where)
+            raise self._already_exists(f"the Helm release {release}")
+        undo.push_async_callback(helm, "uninstall", release, where, "--ignore-not-found")
+        # midplan has made the namespaces already, so a chart that lists one must adopt it.
+        adopts = any(each["kind"] == "Namespace" for each in objects)
+        with helm_arguments(self._file, step) as arguments:
+            await helm("install", *arguments, *(["--take-ownership"] if adopts else []))
 
     async def _set_owner(self, new: list[Json], made: list[str], owner: Json) -> None:
         """Gives an owner to the objects outside our namespaces.
@@ -251,7 +223,6 @@ class Installation:
                     )
 
     async def _delete(self, objects: list[Json]) -> None:
-        self._kinds.clear()
         places = [place for each in reversed(objects) if (place := await self._locate(each))]
 
         async def gone() -> bool:

@@ -3,38 +3,35 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from midplan.base.errors import UsageError
+from midplan.cluster.interface import Cluster
 from midplan.cluster.tools import ToolFailed
 from midplan.kube import Json
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.keys import InstallStep
-from midplan.testbed.stage import Stage
 from midplan.testbed.workload.objects import CRD, parse_objects, read_objects
 
-TIMEOUT = 600.0
-"""The limit on one run of `kubectl`, `helm` or the file's `prepare`."""
+_TIMEOUT = 600.0
 
 
-@dataclass(frozen=True)
-class Rendered:
-    keys: InstallStep
-    release: str
-    objects: list[Json]
-    """Even cluster-scoped objects may have a namespace here, which the API server ignores."""
+async def run_tool(cluster: Cluster, file: TargetFile, words: Sequence[str | Path]) -> str:
+    """Runs `kubectl`, `helm` or the file's `prepare` in the file's folder."""
+    return await cluster.tools().run(*words, timeout=_TIMEOUT, folder=file.folder)
 
 
-async def render(stage: Stage, file: TargetFile) -> list[Rendered]:
-    """Renders each step of the file's `install`, or raises UsageError."""
+async def render(cluster: Cluster, file: TargetFile) -> list[list[Json]]:
+    """Returns the objects of each step of the file's `install`, or raises UsageError.
+
+    Even cluster-scoped objects may have a namespace here, which the API server ignores.
+    """
     steps = []
     for index, keys in enumerate(file.keys.install):
-        release = keys.release or _release_name(keys.helm or "")
         try:
-            objects = await _objects(stage, file, keys, release)
+            objects = await _objects(cluster, file, keys)
         except (ToolFailed, UsageError) as error:
             raise file.document.error(("install", index), str(error)) from None
         if not objects:
@@ -42,50 +39,54 @@ async def render(stage: Stage, file: TargetFile) -> list[Rendered]:
         for each in objects:
             if each["kind"] not in (CRD, "Namespace") and not each["metadata"].get("namespace"):
                 each["metadata"]["namespace"] = keys.namespace
-        steps.append(Rendered(keys, release, objects))
+        steps.append(objects)
     return steps
 
 
 @contextmanager
-def helm_arguments(file: TargetFile, keys: InstallStep, release: str) -> Iterator[list[str]]:
+def helm_arguments(file: TargetFile, keys: InstallStep) -> Iterator[list[str]]:
     """Yields the arguments of `helm template` and `helm install`, to run in the file's folder."""
     chart = str(local) if (local := file.folder / str(keys.helm)).exists() else str(keys.helm)
-    arguments = [release, chart, f"--namespace={keys.namespace}"]
+    arguments = [release_name(keys), chart, f"--namespace={keys.namespace}"]
     if keys.version:
         arguments.append(f"--version={keys.version}")
-    with tempfile.TemporaryDirectory(prefix="midplan-values-") as folder:
-        for index, values in enumerate(keys.values):
-            path = Path(folder, f"{index}.json")
-            if not isinstance(values, str):
-                path.write_text(json.dumps(values))
-            arguments.append(f"--values={values if isinstance(values, str) else path}")
+    with ExitStack() as files:
+        for values in keys.values:
+            path = values if isinstance(values, str) else files.enter_context(json_file(values))
+            arguments.append(f"--values={path}")
         yield arguments
 
 
-async def _objects(stage: Stage, file: TargetFile, keys: InstallStep, release: str) -> list[Json]:
-    cluster = stage.cluster
+@contextmanager
+def json_file(value: object, name: str = "file.json") -> Iterator[Path]:
+    """Yields a file that holds the value, alone in a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="midplan-install-") as folder:
+        path = Path(folder, name)
+        path.write_text(json.dumps(value))
+        yield path
 
+
+async def _objects(cluster: Cluster, file: TargetFile, keys: InstallStep) -> list[Json]:
     async def output(command: list[str | Path]) -> list[Json]:
-        text = await cluster.tools().run(*command, timeout=TIMEOUT, folder=file.folder)
+        text = await run_tool(cluster, file, command)
         return parse_objects(text, f"the output of {Path(command[0]).name}")
 
     if keys.helm:
-        with helm_arguments(file, keys, release) as arguments:
+        with helm_arguments(file, keys) as arguments:
             version = json.loads(await cluster.kube.read_text("/version"))["gitVersion"]
             flags = "--include-crds", "--no-hooks", f"--kube-version={version}"
             return await output(await cluster.helm_command("template", *arguments, *flags))
     if keys.kustomize:
         return await output(await cluster.kubectl_command("kustomize", "--", keys.kustomize))
     if re.match("https?://", name := str(keys.manifests)):
-        with tempfile.TemporaryDirectory(prefix="midplan-install-") as folder:
-            Path(folder, "kustomization.yaml").write_text(json.dumps({"resources": [name]}))
-            return await output(await cluster.kubectl_command("kustomize", folder))
+        with json_file({"resources": [name]}, "kustomization.yaml") as path:
+            return await output(await cluster.kubectl_command("kustomize", path.parent))
     paths = [path := file.folder / name]
     if path.is_dir():
         paths = sorted(each for each in path.iterdir() if each.suffix in (".yaml", ".yml", ".json"))
     return [each for path in paths for each in read_objects(path)]
 
 
-def _release_name(chart: str) -> str:
-    name = re.sub(r"(-v?\d.*)?\.tgz$|[:@].*", "", Path(chart).name.lower())
-    return re.sub(r"[^a-z0-9]+", "-", name)[:50].strip("-") or "operator"
+def release_name(keys: InstallStep) -> str:
+    name = re.sub(r"(-v?\d.*)?\.tgz$|[:@].*", "", Path(keys.helm or "").name.lower())
+    return keys.release or re.sub(r"[^a-z0-9]+", "-", name)[:50].strip("-") or "operator"

@@ -15,7 +15,7 @@ from midplan.testbed.external import commands
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.signs import Pods, selects
 from midplan.testbed.external.install import Installation
-from midplan.testbed.external.shared import reserve_cluster
+from midplan.testbed.external.shared import SHARED, Shared
 from midplan.testbed.stage import Sandbox, Stage, watching
 from midplan.testbed.workload.objects import (
     CRD,
@@ -261,9 +261,9 @@ async def open_sandbox(
     stage: Stage, file: TargetFile, fault: Fault
 ) -> AsyncIterator[ExternalSandbox]:
     async with AsyncExitStack() as stack:
-        installation = await stack.enter_async_context(reserve_cluster(stage, file, fault))
-        namespace = file.keys.namespace
-        cluster = stage.cluster
+        cluster, namespace = stage.cluster, file.keys.namespace
+        shared = SHARED.setdefault(cluster, Shared())
+        installation = await stack.enter_async_context(shared.reserve(stage, file, fault))
         if not namespace:
             # Pod Security is relaxed, because the test is not of how hardened the operator's pods
             # are.

@@ -7,7 +7,6 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from midplan.chaos.faults import Fault, Harm
@@ -16,120 +15,101 @@ from midplan.cluster.tools import ToolFailed
 from midplan.testbed.external import commands
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.install import Installation
-from midplan.testbed.external.render import TIMEOUT
+from midplan.testbed.external.render import render, run_tool
 from midplan.testbed.stage import Stage, together
 
-
-@dataclass
-class _Shared:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Waiting for this lock needs no deadline, because all that its holder does has one."""
-    prepared: set[str] = field(default_factory=set)
-    images: dict[str, Image] = field(default_factory=dict)
-    installations: dict[str, Installation] = field(default_factory=dict)
+Claim = Mapping[str, object]
+"""What each cluster-wide name, such as an image's or a CRD's, must refer to in an experiment."""
 
 
-_shared_by_cluster: WeakKeyDictionary[Cluster, _Shared] = WeakKeyDictionary()
+def access(*, exclusive: bool) -> object:
+    """Returns a value for a claim. A new object() equals nothing else, so it shares with nobody."""
+    return object() if exclusive else "shared"
 
 
-@asynccontextmanager
-async def reserve_cluster(
-    stage: Stage, file: TargetFile, fault: Fault
-) -> AsyncIterator[Installation | None]:
-    """Waits until no other experiment conflicts, and provides the images and the operator."""
-    shared, images = _shared_by_cluster.setdefault(stage.cluster, _Shared()), _images(file)
-    async with shared.lock:
-        await _prepare(stage, file, shared)
-        installation = await _installation(stage, file, shared)
-    claim = _claim(file, fault, images, installation)
-    async with hold_claim(stage.cluster, claim):
-        async with shared.lock:
-            if missing := [image for image in images if shared.images.get(image.name) != image]:
-                await _provide(stage, file, missing)
-                shared.images |= {image.name: image for image in missing}
-            for other in shared.installations.values():
-                if definitions_conflict(other.definitions, claim.definitions):
-                    await other.uninstall()
-            if installation:
-                await installation.install()
-        yield installation
+class Shared:
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        """Waiting for this lock needs no deadline, because all that its holder does has one."""
+        self._prepared: set[str] = set()
+        self._images: dict[str, Image] = {}
+        self._installations: dict[str, Installation] = {}
+        self._held: dict[asyncio.Event, Claim] = {}
+        """Each claim is under the event that is set when it is released."""
 
+    @asynccontextmanager
+    async def reserve(
+        self, stage: Stage, file: TargetFile, fault: Fault
+    ) -> AsyncIterator[Installation | None]:
+        """Waits until no other experiment conflicts, and provides the images and the operator."""
+        images = _images(file)
+        async with self._lock:
+            await self._prepare(stage, file)
+            installation = await self._installation(stage, file) if file.keys.install else None
+        claim = _claim(file, fault, images, installation)
+        async with self.hold(claim):
+            async with self._lock:
+                await self._provide(stage, file, images)
+                for other in self._installations.values():
+                    if _conflict(other.definitions, claim):
+                        await other.uninstall()
+                if installation:
+                    await installation.install()
+            yield installation
 
-@dataclass(frozen=True)
-class Claim:
-    """What an experiment needs of the cluster, so that no other experiment disturbs it."""
+    @asynccontextmanager
+    async def hold(self, claim: Claim) -> AsyncIterator[None]:
+        """Holds the claim, once no other conflicts with it.
 
-    exclusive: bool
-    definitions: Mapping[str, object]
-    """What each cluster-wide name, such as an image's or a CRD's, must refer to meanwhile."""
-    released: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def conflicts_with(self, other: "Claim") -> bool:
-        return (
-            self.exclusive
-            or other.exclusive
-            or definitions_conflict(self.definitions, other.definitions)
-        )
-
-
-def definitions_conflict(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
-    return any(one[name] != other[name] for name in one.keys() & other.keys())
-
-
-_held: WeakKeyDictionary[Cluster, list[Claim]] = WeakKeyDictionary()
-
-
-@asynccontextmanager
-async def hold_claim(cluster: Cluster, claim: Claim) -> AsyncIterator[None]:
-    """Holds the claim, once no other conflicts with it.
-
-    The wait needs no deadline, because every experiment ahead has its own.
-    """
-    held = _held.setdefault(cluster, [])
-    while conflicting := next((other for other in held if claim.conflicts_with(other)), None):
-        await conflicting.released.wait()
-    held.append(claim)
-    try:
-        yield
-    finally:
-        held.remove(claim)
-        claim.released.set()
-
-
-async def _prepare(stage: Stage, file: TargetFile, shared: _Shared) -> None:
-    command = file.keys.prepare
-    key = f"{file.folder} {command}"
-    if command and key not in shared.prepared:
-        stage.say(f"Preparing {file.path}")
-        words = commands.with_program_found(command)
+        The wait needs no deadline, because every experiment ahead has its own.
+        """
+        while ahead := [event for event, other in self._held.items() if _conflict(claim, other)]:
+            await ahead[0].wait()
+        released = asyncio.Event()
+        self._held[released] = claim
         try:
-            await stage.cluster.tools().run(*words, timeout=TIMEOUT, folder=file.folder)
-        except ToolFailed as error:
-            raise file.document.error(("prepare",), str(error)) from None
-        shared.prepared.add(key)
+            yield
+        finally:
+            del self._held[released]
+            released.set()
+
+    async def _prepare(self, stage: Stage, file: TargetFile) -> None:
+        command = file.keys.prepare
+        key = f"{file.folder} {command}"
+        if command and key not in self._prepared:
+            stage.say(f"Preparing {file.path}")
+            try:
+                await run_tool(stage.cluster, file, commands.with_program_found(command))
+            except ToolFailed as error:
+                raise file.document.error(("prepare",), str(error)) from None
+            self._prepared.add(key)
+
+    async def _provide(self, stage: Stage, file: TargetFile, images: list[Image]) -> None:
+        if missing := [image for image in images if self._images.get(image.name) != image]:
+            try:
+                await stage.cluster.provide(missing)
+            except ToolFailed as error:
+                raise file.document.error(("images",), str(error)) from None
+            self._images |= {image.name: image for image in missing}
+
+    async def _installation(self, stage: Stage, file: TargetFile) -> Installation:
+        """Files in one folder share an installation if they describe the same one."""
+        key = json.dumps([str(file.folder), file.keys.model_dump(include={"install", "images"})])
+        if key not in self._installations:
+            self._installations[key] = Installation(stage, file, await render(stage.cluster, file))
+            stage.cleanup.push_async_callback(self._uninstall_all)
+        return self._installations[key]
+
+    async def _uninstall_all(self) -> None:
+        installations, self._installations = self._installations.values(), {}
+        await together(*(each.uninstall() for each in installations))
 
 
-async def _provide(stage: Stage, file: TargetFile, images: list[Image]) -> None:
-    try:
-        await stage.cluster.provide(images)
-    except ToolFailed as error:
-        raise file.document.error(("images",), str(error)) from None
+SHARED: WeakKeyDictionary[Cluster, Shared] = WeakKeyDictionary()
 
 
-async def _installation(stage: Stage, file: TargetFile, shared: _Shared) -> Installation | None:
-    """Files in one folder share an installation if they describe the same one."""
-    if not file.keys.install:
-        return None
-    key = json.dumps([str(file.folder), file.keys.model_dump(include={"install", "images"})])
-    if key not in shared.installations:
-        shared.installations[key] = await Installation.load(stage, file)
-        stage.cleanup.push_async_callback(_uninstall_all, shared)
-    return shared.installations[key]
-
-
-async def _uninstall_all(shared: _Shared) -> None:
-    installations, shared.installations = shared.installations.values(), {}
-    await together(*(each.uninstall() for each in installations))
+def _conflict(one: Claim, other: Claim) -> bool:
+    return any(one[name] != other[name] for name in one.keys() & other.keys())
 
 
 def _images(file: TargetFile) -> list[Image]:
@@ -150,17 +130,16 @@ def _images(file: TargetFile) -> list[Image]:
 def _claim(
     file: TargetFile, fault: Fault, images: list[Image], installation: Installation | None
 ) -> Claim:
-    definitions: dict[str, object] = {f"image {image.name}": image for image in images}
-    definitions |= {f"CRD {crd['metadata']['name']}": crd.get("spec") for crd in file.crds}
+    claim: dict[str, object] = {f"image {image.name}": image for image in images}
+    claim |= {f"CRD {crd['metadata']['name']}": crd.get("spec") for crd in file.crds}
     # Cluster-wide objects make a claim exclusive, because each experiment would bind the same name
     # to its own namespace.
     wide = any(each["kind"].startswith("Cluster") for each in [*file.manifests, *file.setup])
     workers = file.keys.workers
     # A node fault sends every new pod in the workers' namespace to the node that it takes down.
     steers_others = "node" in fault.needs and bool(workers and not workers.have_own_namespace)
+    alone = steers_others or not file.keys.concurrent
     if not installation:
-        return Claim(wide or steers_others or not file.keys.concurrent, definitions)
-    overlaps = file.keys.concurrent and fault.harm is not Harm.RESTART and not steers_others
-    # A new object() equals nothing else, so it gives the experiment the operator to itself.
-    definitions[f"operator {id(installation)}"] = "shared" if overlaps else object()
-    return Claim(wide, definitions | installation.definitions)
+        return claim | {"cluster": access(exclusive=wide or alone)}
+    claim[f"operator {id(installation)}"] = access(exclusive=alone or fault.harm is Harm.RESTART)
+    return claim | {"cluster": access(exclusive=wide)} | installation.definitions
