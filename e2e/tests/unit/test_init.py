@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from midplan.base.errors import UsageError
 from midplan.cli.main import app
 from midplan.kube import Pod
-from midplan.testbed.external.file import target_file_from
+from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.init.infer import Observation, SeenPod
 from midplan.testbed.external.init.write import target_text
 
@@ -27,7 +27,7 @@ def observed(statuses, *pods):
 
 def written(seen, tmp_path):
     text = target_text({"resource": RESOURCE}, seen, "target.yaml")
-    return target_file_from(text, tmp_path / "target.yaml").keys
+    return TargetFile(text, tmp_path / "target.yaml").keys
 
 
 def test_it_picks_the_pod_that_worked_the_line_before_the_work_and_the_last_state(tmp_path):

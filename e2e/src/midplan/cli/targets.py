@@ -94,11 +94,9 @@ def schema() -> None:
 
 def _draft(given: Json, wait: str, output: Path) -> TargetFile:
     """Returns a target file with a placeholder for the sign that `init` has yet to infer."""
-    from midplan.testbed.external.file import target_file_from
+    from midplan.testbed.external.file import TargetFile
 
-    return target_file_from(
-        json.dumps({"version": 2, **given, "done": "create", "wait": wait}), output
-    )
+    return TargetFile(json.dumps({"version": 2, **given, "done": "create", "wait": wait}), output)
 
 
 async def _only_namespace(stage: Stage, file: TargetFile) -> Json:

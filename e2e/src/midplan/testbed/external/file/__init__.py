@@ -1,40 +1,41 @@
 """Reads a target file, and all the manifests that it names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from midplan.base.documents import Document, KeyPath, parse, read_text
-from midplan.base.errors import UsageError
+from midplan.base.documents import parse, read_text
 from midplan.kube import Json
 from midplan.testbed.external.file.keys import Keys
-from midplan.testbed.external.file.steps import workload_of
-from midplan.testbed.workload import Workload
-from midplan.testbed.workload.objects import CRD, manifest_problem, read_objects, runs_pods
+from midplan.testbed.external.file.steps import objects_at, workload_of
+from midplan.testbed.workload.objects import CRD, runs_pods
 
-_TYPED = ("version", "resource", "concurrent", "setup", "nudge", "sibling")
-_TYPED_WITHIN = {
-    "install": ("values",),
-    "trigger": ("patch", "create"),
-    "steps": ("patch", "create"),
-    "hang": ("patch",),
-}
+_TYPED = {"version", "resource", "concurrent", "setup", "nudge", "sibling", "install.values"}
+_TYPED |= {"trigger.patch", "trigger.create", "steps.patch", "steps.create", "hang.patch"}
 
 
-@dataclass(frozen=True)
 class TargetFile:
-    path: Path
-    folder: Path
-    keys: Keys
-    manifests: list[Json]
-    setup: list[Json]
-    workload: Workload
-    name: str
-    default_fault: str
-    document: Document
-    """The parsed file. It gives the line of a mistake that shows only once there is a cluster."""
+    """A target file that has been checked. A mistake in its text raises UsageError."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        parsed = parse(text, str(path))
+        self.document = replace(parsed, value=_as_written(parsed.root, parsed.value))
+        """It gives the line of a mistake that shows only once there is a cluster."""
+        self.keys = self.document.validate(Keys)
+        self.path, self.folder = path, path.absolute().parent
+        self.name = self.folder.name if path.stem == "target" else path.stem
+        self.default_fault = "vanish" if self.keys.workers else "controller-kill"
+        if self.keys.version == 1:
+            # This is the whole conversion. Version 1 had other defaults, and made no sibling.
+            self.keys = self.keys.model_copy(update={"version": 2, "sibling": False})
+            self.name, self.default_fault = path.stem, "kill"
+        self.manifests = self._objects("manifests", self.keys.manifests)
+        self.crds = [each for each in self.manifests if each["kind"] == CRD]
+        self.setup = self._objects("setup", self.keys.setup)
+        self.workload = workload_of(self.keys, self.document)
+        _check_combinations(self)
 
     @property
     def resource(self) -> Json:
@@ -58,48 +59,14 @@ class TargetFile:
         """
         return self.keys.concurrent and (bool(self.keys.install) or not self.starts_operator)
 
-    @property
-    def crds(self) -> list[Json]:
-        return [each for each in self.manifests if each["kind"] == CRD]
+    def _objects(self, key: str, sources: list[Any]) -> list[Json]:
+        found = (objects_at(self.document, (key, i), given) for i, given in enumerate(sources))
+        return [each for objects in found for each in objects]
 
 
 def read_target_file(path: Path) -> TargetFile:
     """Reads and checks a target file, or raises UsageError."""
-    return target_file_from(read_text(path), path)
-
-
-def target_file_from(text: str, path: Path) -> TargetFile:
-    document = _with_text_as_written(parse(text, str(path)))
-    keys = document.validate(Keys)
-
-    def objects(key: KeyPath, given: object) -> list[Json]:
-        return _objects(document, key, given, path.parent)
-
-    def one(key: KeyPath, given: object) -> Json:
-        if len(found := objects(key, given)) != 1:
-            raise document.error(key, f"{given} has {len(found)} objects. Keep one")
-        return found[0]
-
-    folder = path.absolute().parent
-    name = folder.name if path.stem == "target" else path.stem
-    fault = "vanish" if keys.workers else "controller-kill"
-    if keys.version == 1:
-        # This is the whole conversion. Version 1 had other defaults, and made no sibling.
-        keys = keys.model_copy(update={"version": 2, "sibling": False})
-        name, fault = path.stem, "kill"
-    file = TargetFile(
-        path,
-        folder,
-        keys,
-        [each for i, name in enumerate(keys.manifests) for each in objects(("manifests", i), name)],
-        [each for i, given in enumerate(keys.setup) for each in objects(("setup", i), given)],
-        workload_of(keys, document, one),
-        name,
-        fault,
-        document,
-    )
-    _check_combinations(file)
-    return file
+    return TargetFile(read_text(path), path)
 
 
 def _check_combinations(file: TargetFile) -> None:
@@ -129,46 +96,21 @@ def _check_combinations(file: TargetFile) -> None:
         )
 
 
-def _objects(document: Document, key: KeyPath, given: Any, folder: Path) -> list[Json]:
-    if not isinstance(given, str):
-        if problem := manifest_problem(given):
-            raise document.error(key, problem)
-        return [given]
-    try:
-        return read_objects(folder / given)
-    except UsageError as error:
-        raise document.error(key, str(error)) from None
-
-
-def _with_text_as_written(document: Document) -> Document:
+def _as_written(node: yaml.Node | None, typed: Any, path: str = "") -> object:
     """Keeps scalars as the text that the user wrote.
 
     YAML would read `equals: 1.10` as 1.1, `[sleep, 010]` as 8, and `log: no` as false. Only
     Kubernetes objects, patches and Helm values keep the types that YAML gives them.
     """
-    if not isinstance(document.root, yaml.MappingNode):
-        return document
-    written = {
-        key.value: _as_written(
-            node, document.value.get(key.value), _TYPED_WITHIN.get(key.value.casefold(), ())
-        )
-        for key, node in document.root.value
-        if key.value.casefold() not in _TYPED
-    }
-    value = {key: written.get(key, typed) for key, typed in document.value.items()}
-    return replace(document, value=value)
-
-
-def _as_written(node: yaml.Node, typed: Any, keep: tuple[str, ...]) -> object:
+    if node is None or path.removeprefix(".").casefold() in _TYPED:
+        return typed
     if isinstance(node, yaml.MappingNode):
         typed = typed if isinstance(typed, dict) else {}
         return {
-            key.value: typed.get(key.value)
-            if key.value.casefold() in keep
-            else _as_written(child, typed.get(key.value), keep)
+            key.value: _as_written(child, typed.get(key.value), f"{path}.{key.value}")
             for key, child in node.value
         }
     if isinstance(node, yaml.SequenceNode):
         items = typed if isinstance(typed, list) else [None] * len(node.value)
-        return [_as_written(*pair, keep) for pair in zip(node.value, items, strict=True)]
+        return [_as_written(*pair, path) for pair in zip(node.value, items, strict=True)]
     return None if node.tag.endswith(":null") and not node.value else node.value

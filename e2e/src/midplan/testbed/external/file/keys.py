@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from midplan.base.documents import FileModel, Seconds
 from midplan.base.errors import UsageError, choose
@@ -15,6 +15,7 @@ from midplan.testbed.external.file.signs import (
     SignOrText,
     Text,
     sign_keys,
+    written_as,
 )
 
 ALLOWANCES = {
@@ -42,15 +43,12 @@ def _listed(one: object) -> object:
     return [one] if isinstance(one, str | dict) else one
 
 
-Command = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str | float])]
-Paths = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
-Sources = Annotated[
-    list[Any], BeforeValidator(_listed, json_schema_input_type=list[str | Json] | str | Json)
-]
+Command = Annotated[list[str], written_as(list[str | float], _words)]
+Paths = Annotated[list[Text], written_as(list[str] | str, _listed)]
+Sources = Annotated[list[Any], written_as(list[str | Json] | str | Json, _listed)]
 """Each item is either the name of a file, or the value that such a file would hold."""
 Allowances = Annotated[
-    list[Annotated[str, AfterValidator(_allowance)]],
-    BeforeValidator(_listed, json_schema_input_type=list[str] | str),
+    list[Annotated[str, AfterValidator(_allowance)]], written_as(list[str] | str, _listed)
 ]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -84,12 +82,9 @@ def _image_names(value: object) -> object:
     return dict.fromkeys(map(str, value)) if isinstance(value, list) else value
 
 
-ImageOrCommand = Annotated[
-    ImageKeys, BeforeValidator(_image, json_schema_input_type=ImageKeys | Command | None)
-]
+ImageOrCommand = Annotated[ImageKeys, written_as(ImageKeys | Command | None, _image)]
 Images = Annotated[
-    dict[str, ImageOrCommand],
-    BeforeValidator(_image_names, json_schema_input_type=dict[str, ImageOrCommand] | list[str]),
+    dict[str, ImageOrCommand], written_as(dict[str, ImageOrCommand] | list[str], _image_names)
 ]
 
 
@@ -109,12 +104,8 @@ def _manifests(value: object) -> object:
     return {"manifests": value} if isinstance(value, str) else value
 
 
-StepOrFile = Annotated[
-    InstallStep, BeforeValidator(_manifests, json_schema_input_type=InstallStep | str)
-]
-Install = Annotated[
-    list[StepOrFile], BeforeValidator(_listed, json_schema_input_type=list[StepOrFile] | StepOrFile)
-]
+StepOrFile = Annotated[InstallStep, written_as(InstallStep | str, _manifests)]
+Install = Annotated[list[StepOrFile], written_as(list[StepOrFile] | StepOrFile, _listed)]
 
 
 class Trigger(OneOf):
@@ -139,9 +130,7 @@ def _check(value: object) -> object:
         raise ValueError(f"{error}. Or give a command, as a list of words") from None
 
 
-SignOrCommand = Annotated[
-    Check, BeforeValidator(_check, json_schema_input_type=Check | str | Command)
-]
+SignOrCommand = Annotated[Check, written_as(Check | str | Command, _check)]
 
 
 class StepKeys(OneOf):

@@ -1,6 +1,7 @@
 """How a target file spells its signs, and how it names pods."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -16,6 +17,11 @@ _TERM = re.compile(r"\s*(\w[\w./-]*)\s*(?:==?\s*([\w.-]*))?\s*", re.ASCII)
 _BOOLEANS = ("true", "false")
 
 Text = Annotated[str, Field(min_length=1)]
+
+
+def written_as(spellings: object, convert: Callable[[object], object]) -> BeforeValidator:
+    """Lets a key have several spellings, which the schema lists and `convert` makes into one."""
+    return BeforeValidator(convert, json_schema_input_type=spellings)
 
 
 def _selector(value: object) -> object:
@@ -54,7 +60,7 @@ def _labels(value: object) -> object:
     return value if isinstance(value, dict) else {"selector": _selector(value)}
 
 
-PodsOrLabels = Annotated[Pods, BeforeValidator(_labels, json_schema_input_type=Pods | str)]
+PodsOrLabels = Annotated[Pods, written_as(Pods | str, _labels)]
 
 
 class OneOf(FileModel):
@@ -132,5 +138,5 @@ def sign_keys(value: object) -> object:
     return value
 
 
-SignOrText = Annotated[SignKeys, BeforeValidator(sign_keys, json_schema_input_type=SignKeys | str)]
-BusyOrText = Annotated[BusyKeys, BeforeValidator(sign_keys, json_schema_input_type=BusyKeys | str)]
+SignOrText = Annotated[SignKeys, written_as(SignKeys | str, sign_keys)]
+BusyOrText = Annotated[BusyKeys, written_as(BusyKeys | str, sign_keys)]

@@ -1,32 +1,33 @@
 """Turns a target file's `steps`, and their short form, into a workload and its points."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from midplan.base.documents import Document, KeyPath
+from midplan.base.errors import UsageError
 from midplan.chaos.points import Point
 from midplan.kube import Json, Key
 from midplan.testbed.external.commands import in_folder
-from midplan.testbed.external.file.keys import Check, Keys, StepKeys
+from midplan.testbed.external.file.keys import Check, Keys
 from midplan.testbed.external.file.signs import SignKeys
 from midplan.testbed.workload import Action, Step, Workload, with_deletion
+from midplan.testbed.workload.objects import manifest_problem, read_objects
 from midplan.testbed.workload.signs import GONE, Objects, Sign
 
 MAX_STEPS = 50
 TRIGGER = "trigger"
 
-ReadObject = Callable[[KeyPath, object], Json]
 
-
-def workload_of(keys: Keys, document: Document, read: ReadObject) -> Workload:
+def workload_of(keys: Keys, document: Document) -> Workload:
     """Returns the file's workload, or raises UsageError."""
     if len(keys.steps) > MAX_STEPS:
         raise document.error(("steps",), f"has over {MAX_STEPS} steps. Split it between files")
-    steps = list(_short_form(keys, document, read))
-    for index, given in enumerate(keys.steps):
-        steps.append(_step(given, ("steps", index), steps, keys, document, read))
+    steps = list(_short_form(keys, document))
+    for index in range(len(keys.steps)):
+        steps.append(_step(index, steps, keys, document))
     if keys.check:
         last = [step for step in steps if step.action != "delete"][-1]
         if last.check:
@@ -54,7 +55,25 @@ def points_of(keys: Keys, workload: Workload) -> Iterator[Point]:
             yield Point(f"during-{name}" if index else "busy", summary, name)
 
 
-def _short_form(keys: Keys, document: Document, read: ReadObject) -> Iterator[Step]:
+def objects_at(document: Document, key: KeyPath, given: Any) -> list[Json]:
+    """Returns the object that is written at the key, or those in the file that is named there."""
+    if not isinstance(given, str):
+        if problem := manifest_problem(given):
+            raise document.error(key, problem)
+        return [given]
+    try:
+        return read_objects(Path(document.source).parent / given)
+    except UsageError as error:
+        raise document.error(key, str(error)) from None
+
+
+def _one(document: Document, key: KeyPath, given: object) -> Json:
+    if len(found := objects_at(document, key, given)) != 1:
+        raise document.error(key, f"{given} has {len(found)} objects. Keep one")
+    return found[0]
+
+
+def _short_form(keys: Keys, document: Document) -> Iterator[Step]:
     """Yields the steps that `resource`, `done` and `trigger` stand for."""
     if keys.steps and keys.trigger:
         raise document.error(("trigger",), "is the short form of a step. Move it under steps")
@@ -62,7 +81,7 @@ def _short_form(keys: Keys, document: Document, read: ReadObject) -> Iterator[St
         return
     if keys.resource is None or keys.done is None:
         raise document.error(("done" if keys.resource else "resource",), "is missing. Add it")
-    resource, failed = read(("resource",), keys.resource), _sign(keys.failed)
+    resource, failed = _one(document, ("resource",), keys.resource), _sign(keys.failed)
     create = Step("create", "create", resource, done=keys.done.sign(), key=("resource",))
     if not (trigger := keys.trigger):
         yield replace(create, failed=failed)
@@ -73,18 +92,13 @@ def _short_form(keys: Keys, document: Document, read: ReadObject) -> Iterator[St
     done = (trigger.done or keys.done).sign()
     step = Step(TRIGGER, "patch", resource, trigger.patch, done, failed=failed, key=("trigger",))
     if trigger.create:
-        step = replace(step, action="create", subject=read(("trigger", "create"), trigger.create))
+        subject = _one(document, ("trigger", "create"), trigger.create)
+        step = replace(step, action="create", subject=subject)
     yield step
 
 
-def _step(
-    given: StepKeys,
-    key: KeyPath,
-    earlier: list[Step],
-    keys: Keys,
-    document: Document,
-    read: ReadObject,
-) -> Step:
+def _step(index: int, earlier: list[Step], keys: Keys, document: Document) -> Step:
+    given, key = keys.steps[index], ("steps", index)
     if not (given.done or given.delete):
         raise document.error(key, "needs done, the sign that the step has ended. Add it")
     if given.name and not re.fullmatch(r"[a-z0-9-]{1,40}", given.name):
@@ -93,7 +107,7 @@ def _step(
     action: Action = "delete" if given.delete else "create" if given.create else "patch"
     subject: Json | Objects
     if action == "create":
-        subject = read((*key, "create"), given.create)
+        subject = _one(document, (*key, "create"), given.create)
     elif not made:
         raise document.error(key, "nothing has been created yet. Begin with create, or a resource")
     elif named := given.delete or given.object:

@@ -31,55 +31,35 @@ def target_text(given: Json, seen: Observation, path: str) -> str:
     busy_at = line[0] if line else worker.started
     work = done_at - busy_at
     others = [each.pod.key.name for each in seen.pods.values() if each is not worker]
-    parts = [
-        _comment("Written by `midplan init`, from one run. Every key is in docs/target-files.md."),
-        _comment(f"Next: midplan matrix --cluster kind --target {path}"),
-        _keys({"version": 2, **given}),
-        _comment(f"{pod.key.name} did the work. Other new pods: {', '.join(others) or 'none'}."),
-        _keys({"workers": workers}),
-    ]
+    text = _part("Written by `midplan init`, from one run. Every key is in docs/target-files.md.")
+    text += _part(f"Next: midplan matrix --cluster kind --target {path}", version=2, **given)
+    note = f"{pod.key.name} did the work. Other new pods: {', '.join(others) or 'none'}."
+    text += _part(note, workers=workers)
     if line:
-        parts += [_comment(f"It logged this at {busy_at:.0f}s."), _keys({"busy": {"log": line[1]}})]
+        text += _part(f"It logged this at {busy_at:.0f}s.", busy={"log": line[1]})
     else:
-        parts += [
-            _comment("It logged nothing. A log line, as in {log: working}, is the stricter sign."),
-            _keys({"busy": f"pod -l {selector}{where} --for=condition=Ready"}),
-        ]
+        note = "It logged nothing. A log line, as in {log: working}, is the stricter sign."
+        text += _part(note, busy=f"pod -l {selector}{where} --for=condition=Ready")
     if work < _ENOUGH_WORK:
-        parts.append(
-            _comment(f"The work took only {work:.1f}s. Make it longer, or faults will miss.")
-        )
-    parts += [_comment(f"This held from {done_at:.0f}s on."), _keys({"done": done.sign})]
+        text += _part(f"The work took only {work:.1f}s. Make it longer, or faults will miss.")
+    text += _part(f"This held from {done_at:.0f}s on.", done=done.sign)
     if failed := seen.failed(done):
-        parts += [
-            _comment("This is a guess, since the run did not fail. Check it."),
-            _keys({"failed": failed}),
-        ]
+        text += _part("This is a guess, since the run did not fail. Check it.", failed=failed)
     else:
-        parts.append(
-            "# How does the operator say that it has given up?\n# failed: condition=Stalled\n"
-        )
+        text += _part("How does the operator say that it has given up?")
+        text += _part("failed: condition=Stalled")
     if len(seen.operator_pods) > 1:
         choices = "; ".join(map(seen.selector, seen.operator_pods))
-        parts += [_comment(f"partition and controller-kill need the operator's pod: {choices}")]
-        parts += [_comment(f"operator: {seen.selector(seen.operator_pods[0])}")]
+        text += _part(f"partition and controller-kill need the operator's pod: {choices}")
+        text += _part(f"operator: {seen.selector(seen.operator_pods[0])}")
     bound, wait = max(30, 3 * math.ceil(done_at)), max(120, 6 * math.ceil(done_at))
-    return "".join(
-        [
-            *parts,
-            _comment(
-                "Three times the whole run, or 30s. Raise it above the operator's own timeouts."
-            ),
-            _keys({"bound": f"{bound}s", "wait": f"{wait}s"}),
-            _comment("To test for a missing deadline, say how to make the work never end:"),
-            _comment("hang: {patch: {spec: {seconds: 100000}}}"),
-        ]
-    )
+    note = "Three times the whole run, or 30s. Raise it above the operator's own timeouts."
+    text += _part(note, bound=f"{bound}s", wait=f"{wait}s")
+    text += _part("To test for a missing deadline, say how to make the work never end:")
+    return text + _part("hang: {patch: {spec: {seconds: 100000}}}")
 
 
-def _comment(text: str) -> str:
-    return f"# {' '.join(text.split())}\n"
-
-
-def _keys(keys: Json) -> str:
-    return yaml.safe_dump(keys, sort_keys=False, width=100, allow_unicode=True)
+def _part(comment: str, **keys: object) -> str:
+    """Returns a line of comment, and under it the keys that it is about."""
+    below = yaml.safe_dump(keys, sort_keys=False, width=100, allow_unicode=True) if keys else ""
+    return f"# {' '.join(comment.split())}\n{below}"
