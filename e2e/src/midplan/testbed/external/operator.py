@@ -10,7 +10,7 @@ from midplan.chaos.victim import Missed, Victim
 from midplan.cluster.discovery import APIResource, find_kind
 from midplan.cluster.interface import Unsupported
 from midplan.cluster.tools import ToolFailed
-from midplan.kube import Json, Pod, Resource
+from midplan.kube import Json, Key, Pod, Resource
 from midplan.runtime import Change
 from midplan.testbed.external.endpoints import fetch_from_ports, parked_goroutine, sample_of
 from midplan.testbed.external.sandbox import ExternalSandbox
@@ -31,7 +31,7 @@ class ExternalOperator(Operator):
         self.sandbox, self.workload = sandbox, sandbox.file.workload
         self._keys, self._timeline = sandbox.file.keys, timeline
         self._exits = Exits(timeline)
-        self._at_start: list[Pod] = []
+        self._at_start: dict[Key, Pod] = {}
         """The operator's own pods, as they were once it had started."""
 
     async def start(self) -> None:
@@ -39,14 +39,14 @@ class ExternalOperator(Operator):
         if self.sandbox.file.starts_operator or self._keys.operator:
             if not (pods := await self._wait(self._ready_pods)):
                 raise self._too_late(await self._why_not_started())
-            self._at_start = pods
+            self._at_start = {pod.key: pod for pod in pods}
         if self._keys.metrics:
             await self._await_metrics()
         await self.sandbox.make_namespaces()
         self.sandbox.on_pod_change(self._pod_changed)
 
     def pods(self) -> list[Pod]:
-        return [pod for own in self._at_start if (pod := self.sandbox.pod(own.key))]
+        return [pod for pod in self.sandbox.watched() if pod.key in self._at_start]
 
     async def controller(self) -> Pod:
         if len(self._at_start) != 1:
@@ -54,7 +54,7 @@ class ExternalOperator(Operator):
                 f"{len(self._at_start)} pods could be the operator, and this needs one. Give its "
                 "labels under the file's operator key, and run one replica"
             )
-        return (self.pods() or self._at_start)[0]
+        return next(iter(self.pods() or self._at_start.values()))
 
     async def resource_of(self, step: Step, manifest: Json) -> Resource:
         """Waits for the kind, since an operator may install its own CRD after it has started."""
@@ -134,7 +134,7 @@ class ExternalOperator(Operator):
             meaning = busy.sign.text if busy.sign else f"its log has {busy.log!r}"
             return f"no worker was seen busy, where busy means that {meaning}. {seen}"
         there = (pod for pod in sandbox.watched() if pod.key.namespace == sandbox.workers_namespace)
-        others = [pod for pod in there if pod not in self.pods()]
+        others = [pod for pod in there if pod.key not in self._at_start]
         labels = "; ".join(f"{pod.key.name} has {pod.metadata.labels}" for pod in others[:3])
         seen = "\n".join(filter(None, [labels, seen.strip()]))
         seen = seen or "Is the operator installed, and running? midplan did not start it"
@@ -173,7 +173,7 @@ class ExternalOperator(Operator):
         return "the operator has no pod. Check its manifests"
 
     async def _raise_if_exited(self, pods: list[Pod]) -> None:
-        before = {pod.uid: restarts(pod) for pod in self._at_start}
+        before = {pod.uid: restarts(pod) for pod in self._at_start.values()}
         for pod in pods:
             if restarts(pod) > before.get(pod.uid, 0) or pod.status.phase == "Failed":
                 seen = await describe(self.sandbox.cluster, [pod])
@@ -201,7 +201,7 @@ class ExternalOperator(Operator):
         return sample_of(texts, metrics)
 
     def _pod_changed(self, change: Change[Pod]) -> None:
-        if any(own.key == change.key for own in self._at_start):
+        if change.key in self._at_start:
             self._exits.changed(change)
             if change.old and change.new and restarts(change.new) > restarts(change.old):
                 self._timeline.note("queue", "restarted", "the operator was restarted")

@@ -71,9 +71,6 @@ class ExternalSandbox(Sandbox):
             if self._is_ours(pod) or self.is_worker(pod) or self._is_among(operator, pod)
         ]
 
-    def pod(self, key: Key) -> Pod | None:
-        return next((pod for each in self.informers if (pod := each.get(key))), None)
-
     def is_worker(self, pod: Pod) -> bool:
         there = pod.key.namespace == self.workers_namespace and pod.key.name != commands.NAME
         return there and self._is_among(self.file.keys.workers, pod)

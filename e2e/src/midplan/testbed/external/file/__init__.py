@@ -23,18 +23,24 @@ class TargetFile:
         parsed = parse(text, str(path))
         self.document = replace(parsed, value=_as_written(parsed.root, parsed.value))
         """It gives the line of a mistake that shows only once there is a cluster."""
-        self.keys = self.document.validate(Keys)
+        keys = self.document.validate(Keys)
         self.path, self.folder = path, path.absolute().parent
         self.name = self.folder.name if path.stem == "target" else path.stem
-        self.default_fault = "vanish" if self.keys.workers else "controller-kill"
-        if self.keys.version == 1:
+        self.default_fault = "vanish" if keys.workers else "controller-kill"
+        if keys.version == 1:
             # This is the whole conversion. Version 1 had other defaults, and made no sibling.
-            self.keys = self.keys.model_copy(update={"version": 2, "sibling": False})
+            keys = keys.model_copy(update={"version": 2, "sibling": False})
             self.name, self.default_fault = path.stem, "kill"
-        self.manifests = self._objects("manifests", self.keys.manifests)
+        self.keys = keys
+        self.manifests = self._objects("manifests", keys.manifests)
         self.crds = [each for each in self.manifests if each["kind"] == CRD]
-        self.setup = self._objects("setup", self.keys.setup)
-        self.workload = workload_of(self.keys, self.document)
+        self.setup = self._objects("setup", keys.setup)
+        self.workload = workload_of(keys, self.document)
+        has_pods = any(map(runs_pods, self.manifests))
+        self.starts_operator = bool(keys.command or keys.install) or has_pods
+        """Whether midplan starts the operator. If it does not, it is already installed."""
+        self.shares_operator = keys.concurrent and (bool(keys.install) or not self.starts_operator)
+        """Whether concurrent experiments use one operator, whose metrics and stacks mix them up."""
         _check_combinations(self)
 
     @property
@@ -42,22 +48,6 @@ class TargetFile:
         subject = self.workload.steps[0].subject
         assert isinstance(subject, dict)
         return subject
-
-    @property
-    def starts_operator(self) -> bool:
-        """Whether midplan starts the operator.
-
-        If it does not, the operator is already installed.
-        """
-        return bool(self.keys.command or self.keys.install) or any(map(runs_pods, self.manifests))
-
-    @property
-    def shares_operator(self) -> bool:
-        """Whether concurrent experiments use the same operator.
-
-        Its metrics and stacks then cannot be told apart by experiment.
-        """
-        return self.keys.concurrent and (bool(self.keys.install) or not self.starts_operator)
 
     def _objects(self, key: str, sources: list[Any]) -> list[Json]:
         found = (objects_at(self.document, (key, i), given) for i, given in enumerate(sources))
