@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from midplan.base.errors import MidplanError
 from midplan.chaos.api_proxy import ApiProxy
+from midplan.chaos.api_proxy.trap import Trap
 from midplan.chaos.points import Point
 from midplan.cluster.interface import Cluster, SpareNode
 from midplan.cluster.waiting import poll
@@ -34,6 +35,11 @@ class Victim:
     """Makes the work hang, and returns a sentence that says how."""
     start_call: Callable[[], None] = lambda: None
     """Lets the call begin at the point `upload`, where it is held."""
+    trap: Trap | None = None
+    """Holds the operator's write, if the point is one."""
+    shared: bool = False
+    """True if other trials use this operator too."""
+    delete_resource: Callable[[], Awaitable[None]] | None = None
 
     async def prove(self, claim: str, check: Callable[[], Awaitable[object]]) -> str:
         """Polls `check` until it is true, and returns `claim`.

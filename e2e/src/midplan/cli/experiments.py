@@ -1,19 +1,13 @@
 """`midplan demo`, `midplan run`, `midplan matrix`, `midplan report` and `midplan list`."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option, echo, secho
 
 from midplan.base.errors import UsageError, choose
 from midplan.cli import options
-
-if TYPE_CHECKING:
-    from midplan.testbed.verdict.outcome import Outcome
 
 Expect = Annotated[str | None, Option(metavar="VERDICT", help="Exit 0 on this verdict alone.")]
 
@@ -71,6 +65,7 @@ def run(
     helper_pods: options.HelperPods = False,
     helper_image: options.HelperImage = None,
     expect: Expect = None,
+    patience: options.Patience = None,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,
@@ -82,14 +77,12 @@ def run(
     Exits 0 on survived or recovered; 1 on any other verdict, or over the budget; 3 if it proves
     nothing.
     """
-    from rich.console import Console
-
     from midplan.cli.live import run_scenario, run_with_progress
+    from midplan.cli.reports import publish_one
     from midplan.testbed.check.finding import VERDICTS
     from midplan.testbed.experiment import Experiment
     from midplan.testbed.external import load_target
     from midplan.testbed.reference import Reference
-    from midplan.testbed.report import run_details, to_json
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
     from midplan.testbed.verdict.outcome import exit_code
@@ -105,7 +98,9 @@ def run(
     where = options.kube_context(context, helper_pods, helper_image)
     options.check_writable(json_file, html, junit)
     if (scenario := choose("scenario", scenario, SCENARIOS)) != EXPERIMENT:
-        if any([policy, target, fault, at, expect, notice_budget, as_written, html, junit]):
+        if any(
+            [policy, target, fault, at, expect, patience, notice_budget, as_written, html, junit]
+        ):
             raise UsageError(
                 f"{scenario} takes only --cluster and --json: the rest is for {EXPERIMENT}"
             )
@@ -116,15 +111,19 @@ def run(
     )
     point = at if target else settings.at
     chosen = settings.fault if "fault" in settings.model_fields_set else None
-    experiment = Experiment(tested, chosen, point, settings.seed, settings.notice_budget)
+    waits = options.seconds("--patience", patience)
+    experiment = Experiment(tested, chosen, point, settings.seed, settings.notice_budget, waits)
+    if waits and not experiment.point.write:
+        raise UsageError("--patience is for a fault at a write. Drop it, or set the file's bound")
+    if experiment.point.write and where:
+        raise UsageError(
+            f"{experiment.fault.name} at a write does not run with --context. Use kind"
+        )
     if wanted:  # With --expect the verdict alone decides, unless the user also set a budget.
         experiment.expected = tuple(verdict for verdict in VERDICTS if verdict == wanted)
         experiment.notice_budget = settings.notice_budget
     (outcome,) = run_with_progress(settings, [experiment], 1, where)
-    Console().print(run_details(outcome))
-    if json_file:
-        options.save(json_file, to_json([outcome], alone=True))
-    _save([outcome], None, html, junit)
+    publish_one(outcome, options.Files(json_file, html, junit))
     raise Exit(exit_code([outcome]))
 
 
@@ -147,9 +146,7 @@ def matrix(
     context: options.Context = None,
     helper_pods: options.HelperPods = False,
     helper_image: options.HelperImage = None,
-    jobs: Annotated[
-        int | None, Option(min=1, help="Cells at once. Default: 4 a core, up to 16.")
-    ] = None,
+    jobs: options.Jobs = None,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,
@@ -163,6 +160,7 @@ def matrix(
     """
     from midplan.chaos.faults import CHOICES, FAULTS
     from midplan.cli.live import run_with_progress
+    from midplan.cli.reports import publish
     from midplan.controller.policies import PRESETS
     from midplan.testbed.experiment.matrix import cells
     from midplan.testbed.external import load_target
@@ -184,41 +182,34 @@ def matrix(
     faults = fault or list(FAULTS if all(each.preset for each in targets) else CHOICES)
     experiments = cells(targets, faults, points, settings.seed, settings.notice_budget)
 
-    def publish(outcomes: Sequence[Outcome]) -> None:
-        try:
-            _show_matrix(outcomes)
-        finally:  # The files are saved even if the terminal has gone.
-            _save(outcomes, json_file, html, junit)
-
-    jobs = jobs or min(4 * (os.cpu_count() or 1), 16)
-    outcomes = run_with_progress(settings, experiments, jobs, where, publish, prune=points is every)
-    publish(outcomes)
+    show = partial(publish, files=options.Files(json_file, html, junit))
+    jobs = jobs or options.usual_jobs()
+    outcomes = run_with_progress(settings, experiments, jobs, where, show, prune=points is every)
+    show(outcomes)
     raise Exit(exit_code(outcomes))
 
 
 def report(
-    file: Annotated[Path, Argument(help="What --json saved, from run or matrix.")],
+    file: Annotated[Path, Argument(help="What --json saved, from run, matrix or sweep.")],
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
 ) -> None:
     """Judge a saved run again, and render it. It needs no cluster."""
-    from rich.console import Console
-
-    from midplan.testbed.report import load, run_details
+    from midplan.cli.reports import publish, publish_one
+    from midplan.testbed.report import load
 
     options.check_writable(json_file, html, junit)
-    outcomes = load(file)
+    outcomes, files = load(file), options.Files(json_file, html, junit)
     if len(outcomes) == 1:
-        Console().print(run_details(outcomes[0]))
+        publish_one(outcomes[0], files, alone=False)
     else:
-        _show_matrix(outcomes)
-    _save(outcomes, json_file, html, junit)
+        publish(outcomes, files)
 
 
 def list_all() -> None:
     """List the scenarios, faults, points and policies."""
-    from midplan.chaos.faults import CHOICES
+    from midplan.chaos.faults import CHOICES, WRITE_FAULTS
     from midplan.chaos.points import POINTS
     from midplan.controller.policies import PRESETS, resolve
     from midplan.link import Policy
@@ -238,36 +229,19 @@ def list_all() -> None:
     sections = {
         "Scenarios": SCENARIOS,
         "Faults": {name: type(fault).__doc__ or "" for name, fault in CHOICES.items()},
+        "Faults at a write": {
+            name: type(each).__doc__ or "" for name, each in WRITE_FAULTS.items()
+        },
         "Points": {name: point.summary for name, point in POINTS.items()},
         "Points of a target": {
             "busy": "while a worker is busy in the first step",
             "idle": "while the worker is idle, before the target file's trigger",
             "during-STEP": "while a worker is busy in a later step, such as delete",
             "before-STEP": "while the operator is at rest, before that step",
+            "VERB:RESOURCE/NAME": "at that write of the operator's. See `midplan sweep --dry-run`",
         },
         "Policies": {name: guards(resolve(name)) for name in PRESETS},
     }
     for title, rows in sections.items():
         secho(title, bold=True)
         echo("".join(f"  {name:<19}{text}\n" for name, text in rows.items()))
-
-
-def _show_matrix(outcomes: Sequence[Outcome]) -> None:
-    from rich.console import Console
-
-    from midplan.testbed.report import summary, table
-
-    Console().print(table(outcomes), summary(outcomes))
-
-
-def _save(
-    outcomes: Sequence[Outcome], json_file: Path | None, html: Path | None, junit: Path | None
-) -> None:
-    from midplan.testbed.report import to_html, to_json, to_junit
-
-    if json_file:
-        options.save(json_file, to_json(outcomes))
-    if html:
-        options.save(html, to_html(outcomes))
-    if junit:
-        options.save(junit, to_junit(outcomes))

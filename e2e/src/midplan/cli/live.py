@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
@@ -22,6 +24,7 @@ from rich.table import Column
 from midplan.chaos.faults import NO_FAULT
 from midplan.cli.options import KubeContext, save
 from midplan.cluster.existing import existing_cluster
+from midplan.cluster.interface import Unsupported
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import run_all, run_unharmed, worth_running
 from midplan.testbed.history.entries import Entry
@@ -29,6 +32,7 @@ from midplan.testbed.scenarios import SCENARIOS, ScenarioResult, load_scenario
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.opening import open_stage
+from midplan.testbed.stage.routing import routed
 from midplan.testbed.verdict.outcome import Outcome
 
 stderr = Console(stderr=True, markup=False, highlight=False)
@@ -53,6 +57,19 @@ async def stage_for(
         yield stage
 
 
+@asynccontextmanager
+async def _routed_if_possible(stage: Stage, plan: Sequence[Experiment]) -> AsyncIterator[Stage]:
+    """The proxy shows whether an operator that seems silent is retrying against the API server."""
+    needed = any("proxy" in one.fault.needs for one in plan)
+    useful = any(not one.target.shows_its_calls for one in plan) and stage.cluster.exclusive
+    async with AsyncExitStack() as stack:
+        try:
+            stage = await stack.enter_async_context(routed(stage)) if needed or useful else stage
+        except Unsupported as error:
+            stderr.print(f"The operator's API calls will not be seen: {error}")
+        yield stage
+
+
 def run_with_progress(
     settings: TestbedSettings,
     experiments: Sequence[Experiment],
@@ -72,13 +89,16 @@ def run_with_progress(
 
     async def main() -> list[Outcome]:
         ours = any(experiment.target.needs_our_images for experiment in experiments)
-        async with stage_for(settings, context, our_images=ours) as stage:
+        async with (
+            stage_for(settings, context, our_images=ours) as plain,
+            _routed_if_possible(plain, experiments) as stage,
+        ):
             if any(one.fault is not NO_FAULT for one in experiments):
                 stderr.print("Running with no fault, twice, to compare with...")
             with stderr.status("The unharmed runs"):
                 await run_unharmed(stage, experiments, jobs)
             plan = worth_running(stage, experiments) if prune else experiments
-            view = _Lines(plan) if len(plan) <= jobs else _Bar(plan)
+            view = _Lines(plan) if len(plan) <= jobs else Bar(plan)
 
             def keep(experiment: Experiment, outcome: Outcome) -> None:
                 finished[experiment] = outcome
@@ -150,21 +170,36 @@ class _Lines:
         self.progress.update(self._tasks[experiment], now=outcome.verdict, completed=1)
 
 
-class _Bar:
-    def __init__(self, experiments: Sequence[Experiment]) -> None:
+class Bar:
+    def __init__(self, experiments: Sequence[Experiment], likely_seconds: float = 0) -> None:
+        """With `likely_seconds`, it shows the time that is left."""
         last = _text("{task.description}", 1)
         self.progress = _progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), last)
         self._task = self.progress.add_task("", total=len(experiments))
+        self._likely, self._began, self._left = likely_seconds, time.monotonic(), len(experiments)
+        self._total = len(experiments)
 
     def entry(self, experiment: Experiment, entry: Entry) -> None:
         pass
 
     def outcome(self, experiment: Experiment, outcome: Outcome) -> None:
+        self._left -= 1
         line = f"{_label(experiment)}: {outcome.verdict}"
+        if self._likely and self._left:
+            line = f"about {minutes(self._seconds_left())} left. {line}"
         self.progress.update(self._task, advance=1, description=line)
         if not stderr.is_terminal:
-            task = self.progress.tasks[0]
-            stderr.print(f"[{task.completed:.0f}/{task.total}] {line}", soft_wrap=True)
+            stderr.print(f"[{self._total - self._left}/{self._total}] {line}", soft_wrap=True)
+
+    def _seconds_left(self) -> float:
+        """The estimate gives way to the measured pace as cells finish."""
+        share_left = self._left / self._total
+        whole = time.monotonic() - self._began + share_left * self._likely
+        return share_left * whole
+
+
+def minutes(seconds: float) -> str:
+    return f"{math.ceil(seconds / 60)} min" if seconds > 90 else f"{math.ceil(seconds / 10)}0 s"
 
 
 def _progress(*columns: ProgressColumn) -> Progress:

@@ -9,7 +9,7 @@ import typer
 from midplan.base.errors import MidplanError, UsageError
 from midplan.base.signals import sigterm_as_interrupt
 from midplan.base.variables import refuse_unknown
-from midplan.cli import clusters, experiments, lint, soak, targets
+from midplan.cli import clusters, experiments, lint, soak, sweep, targets
 
 app = typer.Typer(
     help="Kill a Kubernetes controller's worker pod mid-call, and see whether it recovers.",
@@ -23,6 +23,7 @@ for command in (
     experiments.demo,
     experiments.run,
     experiments.matrix,
+    sweep.sweep,
     experiments.report,
     targets.init,
     targets.schema,

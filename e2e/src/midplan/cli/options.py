@@ -38,9 +38,43 @@ NoticeBudget = Annotated[
 AsWritten = Annotated[
     bool, Option("--timers-as-written", help="Do not shorten the policy's timers. It takes longer.")
 ]
+Patience = Annotated[
+    str | None,
+    Option(
+        metavar="DURATION",
+        help="How long the operator may take after a fault at a write. Default: 2m30s, or the "
+        "target's wait if that is longer.",
+    ),
+]
+Jobs = Annotated[int | None, Option(min=1, help="Cells at once. Default: 4 a core, up to 16.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the result.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a web page.")]
 JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Save JUnit XML.")]
+
+
+@dataclass(frozen=True)
+class Files:
+    """The reports to save."""
+
+    json: Path | None
+    html: Path | None
+    junit: Path | None
+
+
+def usual_jobs() -> int:
+    return min(4 * (os.cpu_count() or 1), 16)
+
+
+def seconds(flag: str, text: str | None) -> float | None:
+    from midplan.base.durations import parse_duration
+
+    try:
+        value = None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+    if value == 0:
+        raise UsageError(f"{flag} must be more than 0s")
+    return value
 
 
 @dataclass(frozen=True)

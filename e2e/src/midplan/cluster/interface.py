@@ -17,6 +17,7 @@ from midplan.kube.resources import PODS
 
 SPARE = "midplan.dev/spare"
 ProcessState = Literal["running", "stopped", "gone"]
+_NOT_OURS = "midplan will not reroute the API calls of a cluster that is not its own"
 
 
 class Unsupported(MidplanError):
@@ -79,6 +80,8 @@ class Cluster(ABC):
     """The number of spare nodes that experiments can hold at once."""
     host_address: str
     """The address on which the testbed's own servers listen."""
+    exclusive = False
+    """True if no other process runs experiments here, so its API calls may be routed unasked."""
     stand_ins: str
     """A sentence for reports that says which parts are real, and which are stand-ins."""
 
@@ -123,6 +126,14 @@ class Cluster(ABC):
     async def kubelet_logs(self, since: float) -> dict[str, str]:
         """Returns each node's log, from `since` or earlier, if this back end can read them."""
         return {}
+
+    async def api_certificate(self) -> bytes:
+        """Returns a certificate that pods take for the API server's, and its key, as PEM."""
+        raise Unsupported(_NOT_OURS)
+
+    def route_api(self, port: int) -> AbstractAsyncContextManager[None]:
+        """Pods that start during the block reach the API server by that port of this machine."""
+        raise Unsupported(_NOT_OURS)
 
     @abstractmethod
     async def fetch(self, pod: Pod, port: int, path: str) -> str:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 from midplan.base.documents import Seconds
 from midplan.base.errors import choose
 from midplan.base.settings import Settings
-from midplan.chaos.faults import CHOICES
+from midplan.chaos.faults import CHOICES, WRITE_FAULTS
 from midplan.chaos.points import POINTS
 from midplan.cluster.binaries import TOFU_VERSION
 from midplan.runner.chaos import parse_chaos
@@ -17,6 +17,11 @@ from midplan.runner.chaos import parse_chaos
 
 def _one_of(kind: str, known: Iterable[str]) -> Callable[[str], str]:
     return lambda word: choose(kind, word, known)
+
+
+def _point(text: str) -> str:
+    """The name of a write is checked by the target, which knows its steps."""
+    return text if ":" in text else choose("point", text, POINTS)
 
 
 def _chaos(text: str) -> str:
@@ -38,10 +43,10 @@ def _version(text: str) -> str:
 class TestbedSettings(Settings):
     __test__ = False
 
-    fault: Annotated[str, AfterValidator(_one_of("fault", CHOICES))] = Field(
+    fault: Annotated[str, AfterValidator(_one_of("fault", CHOICES | WRITE_FAULTS))] = Field(
         "kill", description="The fault to inject."
     )
-    at: Annotated[str, AfterValidator(_one_of("point", POINTS))] = Field(
+    at: Annotated[str, AfterValidator(_point)] = Field(
         "plan", description="The point at which to inject it."
     )
     seed: int = Field(0, ge=0, description="Seeds a soak's schedule, and how node-loss ends.")

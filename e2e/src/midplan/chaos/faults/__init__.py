@@ -4,8 +4,17 @@ from midplan.chaos.faults.base import Fault, Harm, Need
 from midplan.chaos.faults.deaths import ControllerKill, Delete, Evict, ForceDelete, Kill, Vanish
 from midplan.chaos.faults.harmless import Blip, NoFault, SlowPlan, SlowStart
 from midplan.chaos.faults.silences import Freeze, Hang, NodeLoss, Partition
+from midplan.chaos.faults.writes import (
+    ApiConflict,
+    ApiError,
+    ApiLostReply,
+    ApiStall,
+    DeleteResource,
+    KillAtWrite,
+    WatchLag,
+)
 
-__all__ = ["CHOICES", "FAULTS", "NO_FAULT", "Fault", "Harm", "Need"]
+__all__ = ["CHOICES", "FAULTS", "NO_FAULT", "WRITE_FAULTS", "Fault", "Harm", "Need"]
 
 FAULTS: dict[str, Fault] = {
     fault.name: fault()
@@ -27,4 +36,17 @@ FAULTS: dict[str, Fault] = {
 }
 NO_FAULT = NoFault()
 CHOICES: dict[str, Fault] = {NO_FAULT.name: NO_FAULT} | FAULTS
-"""These are the names that `--fault` accepts."""
+"""These are the names that `--fault` accepts at a point in a worker's work."""
+WRITE_FAULTS: dict[str, Fault] = {
+    fault.name: fault()
+    for fault in (
+        ApiError,
+        ApiLostReply,
+        KillAtWrite,
+        DeleteResource,
+        ApiConflict,
+        WatchLag,
+        ApiStall,
+    )
+}
+"""These land at one of the operator's writes. The most telling come first."""

@@ -28,6 +28,8 @@ class Harm(StrEnum):
     """The work never ends, and the worker is otherwise healthy."""
     RESTART = "restart"
     """The operator ends, and the worker is not touched."""
+    DELETION = "deletion"
+    """The resource is deleted, so its work need not be finished."""
 
     @property
     def silent(self) -> bool:
@@ -48,6 +50,8 @@ class Fault:
     """True if the fault goes on until the testbed ends it. A safe operator may wait for that."""
     run_can_finish = False
     """True if the worker can still finish, so work that was held for the fault is let go."""
+    patience = 150.0
+    """The seconds that an operator has to come through this fault at a write."""
 
     def why_unavailable(self, lacks: Mapping[Need, str]) -> str:
         """Returns "" unless the fault needs what a target lacks. `lacks` gives each reason."""

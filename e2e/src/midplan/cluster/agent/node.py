@@ -21,7 +21,7 @@ class Settings(BaseModel, frozen=True):
     name: str
     address: str
     spare: bool
-    api_server: str
+    api_server: Path
     kubeconfig: Path
     ca: Path
     certificate: Path

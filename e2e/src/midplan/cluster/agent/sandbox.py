@@ -62,7 +62,10 @@ class Sandbox:
         if (account := self.mounts(container).get(_SERVICE_ACCOUNT)) is None:
             return None
         settings, path = self.node.settings, self.root / f"{container.name}.kubeconfig"
-        cluster = {"server": settings.api_server, "certificate-authority": str(settings.ca)}
+        cluster = {
+            "server": settings.api_server.read_text(),
+            "certificate-authority": str(settings.ca),
+        }
         user = {"tokenFile": str(account / "token")}
         path.write_text(render_kubeconfig(cluster, user, self.pod.metadata.namespace))
         return path

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from signal import Signals
 from urllib.parse import parse_qsl, urlsplit
 
@@ -23,10 +23,11 @@ from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.kind.preflight import Route
 from midplan.cluster.kind.spare import SPARE_NAME, lend_spare
 from midplan.cluster.tools import ToolFailed, Tools
-from midplan.kube import ApiError, Client, Pod, Selection
+from midplan.kube import ApiError, Client, Key, Pod, Resource, Selection
 from midplan.kube.resources import PODS
 from midplan.kube.transport import Request
 
+_SERVICES = Resource("v1", "Service", "services")
 _FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
 
 
@@ -47,12 +48,13 @@ class KindCluster(Cluster):
         kube: Client,
         *,
         created: bool,
+        exclusive: bool = False,
     ) -> None:
         self.kube, self.kubeconfig, self.host_address = kube, tools.kubeconfig, route.listen
         self.nodes = {node.name: node for node in nodes}
         self.created = created
         """Whether this run created the cluster, rather than reusing one."""
-        self._tools, self._route = tools, route
+        self._tools, self._route, self.exclusive = tools, route, exclusive
 
     @property
     def advertised_address(self) -> str:
@@ -84,6 +86,23 @@ class KindCluster(Cluster):
             except ToolFailed as error:  # Another experiment may have paused the node.
                 logs[name] = str(error)
         return logs
+
+    async def api_certificate(self) -> bytes:
+        control_plane = next(iter(self.nodes.values()))
+        files = (f"/etc/kubernetes/pki/apiserver.{suffix}" for suffix in ("crt", "key"))
+        return (await control_plane.run("cat", *files)).encode()
+
+    @asynccontextmanager
+    async def route_api(self, port: int) -> AsyncIterator[None]:
+        service = await self.kube.get(_SERVICES, Key("default", "kubernetes"))
+        source = service["spec"]["clusterIP"], service["spec"]["ports"][0]["port"]
+        async with named_lock(f"{NAME}-routing"), AsyncExitStack() as rules:
+            # The spare node runs no operator, and another experiment may have stopped it.
+            for node in (node for node in self.nodes.values() if node.name != SPARE_NAME):
+                await rules.enter_async_context(
+                    node.redirecting(source, (self.advertised_address, port))
+                )
+            yield
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         """Uses the API server's pod proxy directly. `Client` would retry a dead pod's 503."""

@@ -8,7 +8,7 @@ import json
 import secrets
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
 from midplan.cluster.interface import ProcessState, Unsupported
@@ -37,10 +37,14 @@ done
 """
 # Every rule of ours has a comment that starts with this word.
 _OUR_RULE = "midplan"
+_OUR_RULES = f'{_OUR_RULE}-[0-9a-f]{{8}}( |"|$)'
 _RESUME_PROCESSES = "pkill -CONT -x 'etcd|kubelet'"
-_DELETE_RULES = """
-rules=$(iptables --wait --list-rules FORWARD) || exit
-echo "$rules" | grep -F -e "$1" | sed 's/^-A/--delete/' | xargs -r -L 1 iptables --wait
+_DELETE_RULES = r"""
+for table in filter nat; do
+  rules=$(iptables --wait --table $table --list-rules) || exit
+  echo "$rules" | grep -E -e "--comment \"?$1" | sed 's/^-A/--delete/' |
+    xargs -r -L 1 iptables --wait --table $table || exit
+done
 """
 
 
@@ -99,18 +103,35 @@ class NodeContainer:
                     return "gone"
             raise
 
-    @asynccontextmanager
-    async def dropping(self, one: str, other: str) -> AsyncIterator[None]:
-        """Drops what this node forwards between two addresses.
+    def dropping(self, one: str, other: str) -> AbstractAsyncContextManager[None]:
+        """Drops what this node forwards between two addresses."""
+        ways = (one, other), (other, one)
+        return self._rules("filter", *(f"FORWARD -s {a} -d {b} -j DROP" for a, b in ways))
 
-        The rules are in the node's network namespace and not a pod's, so they outlast the pods.
+    def redirecting(
+        self, source: tuple[str, int], destination: tuple[str, int]
+    ) -> AbstractAsyncContextManager[None]:
+        """Sends its pods' new connections to one address and port to another.
+
+        The rule goes before kube-proxy's. The node masquerades, since this machine has no route to
+        its pods.
         """
+        old, new = (f"-p tcp -d {host} --dport {port}" for host, port in (source, destination))
+        return self._rules(
+            "nat",
+            f"POSTROUTING {new} -j MASQUERADE",
+            f"PREROUTING {old} -j DNAT --to-destination {destination[0]}:{destination[1]}",
+        )
+
+    @asynccontextmanager
+    async def _rules(self, table: str, *rules: str) -> AsyncIterator[None]:
+        """The rules are in the node's network namespace and not a pod's, so they outlast pods."""
         comment = f"{_OUR_RULE}-{secrets.token_hex(4)}"
         try:
-            for source, destination in (one, other), (other, one):
-                rule = "-s", source, "-d", destination, "-m", "comment", "--comment", comment
+            for rule in rules:
+                words = f"--wait --table {table} --insert {rule} -m comment --comment {comment}"
                 try:
-                    await self.run("iptables", "--wait", "--insert", "FORWARD", *rule, "-j", "DROP")
+                    await self.run("iptables", *words.split())
                 except ToolFailed as error:
                     raise Unsupported(f"{self.name} cannot filter packets: {error}") from None
             yield
@@ -128,7 +149,7 @@ class NodeContainer:
     async def undo_faults(self) -> None:
         """Undoes what a run may have done to this node, without the API server's help."""
         await self.resume()
-        await self.run("sh", "-c", _RESUME_PROCESSES + _DELETE_RULES, "sh", _OUR_RULE)
+        await self.run("sh", "-c", _RESUME_PROCESSES + _DELETE_RULES, "sh", _OUR_RULES)
 
     async def _inspect(self, template: str) -> str:
         return await self.tools.run("docker", "container", "inspect", "-f", template, self.name)

@@ -98,7 +98,7 @@ async def kind_cluster(
 
             if keep or not created:
                 stack.push_async_exit(clean_up)
-        yield KindCluster(tools, nodes, route, kube, created=created)
+        yield KindCluster(tools, nodes, route, kube, created=created, exclusive=owner)
 
 
 async def delete_cluster(tools: Tools) -> None:

@@ -6,6 +6,7 @@ import signal
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -45,6 +46,7 @@ class LocalCluster(Cluster):
         "midplan's node agent stands in for the kubelet, and each container is a plain process."
     )
     spare_nodes = MAX_NODES - _NODES
+    exclusive = True
     _etcd: psutil.Process
 
     def __init__(
@@ -65,6 +67,7 @@ class LocalCluster(Cluster):
         self._spare_numbers = itertools.count(1)
         self._partitions = Partitions()
         layout.images.write_text("{}")
+        _replace(layout.api_server, plane.url)
 
     async def start(self) -> None:
         start, plane, log = self._supervisor.start, self._plane, self._layout.log
@@ -88,9 +91,7 @@ class LocalCluster(Cluster):
     def add_image(self, image: str, command: Sequence[str]) -> None:
         """Makes every node run `command` in place of the image's ENTRYPOINT, from now on."""
         self._images[image] = list(command)
-        draft = self._layout.images.with_suffix(".draft")
-        draft.write_text(json.dumps(self._images))
-        draft.replace(self._layout.images)
+        _replace(self._layout.images, json.dumps(self._images))
 
     async def provide(self, images: Sequence[Image]) -> None:
         for image in images:
@@ -104,6 +105,18 @@ class LocalCluster(Cluster):
     async def kubelet_logs(self, since: float) -> dict[str, str]:
         files = [*self._layout.logs.glob("node-*.log"), *self._layout.logs.glob("spare-*.log")]
         return {file.stem: file.read_text(errors="replace") for file in files}
+
+    async def api_certificate(self) -> bytes:
+        identity = self._plane.serving_identity("api-proxy", self.host_address)
+        return identity.certificate.read_bytes() + identity.key.read_bytes()
+
+    @asynccontextmanager
+    async def route_api(self, port: int) -> AsyncIterator[None]:
+        _replace(self._layout.api_server, f"https://{self.host_address}:{port}")
+        try:
+            yield
+        finally:
+            _replace(self._layout.api_server, self._plane.url)
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         url = f"http://{address_of(pod)}:{port}/{path.removeprefix('/')}"
@@ -170,7 +183,7 @@ class LocalCluster(Cluster):
             name=name,
             address=address,
             spare=spare,
-            api_server=self._plane.url,
+            api_server=layout.api_server,
             kubeconfig=self._plane.kubeconfig,
             ca=self._plane.ca,
             certificate=identity.certificate,
@@ -181,6 +194,13 @@ class LocalCluster(Cluster):
             path=pod_path(layout),
         )
         return LocalNode(settings, self._supervisor, self.kube, layout.log(name))
+
+
+def _replace(path: Path, text: str) -> None:
+    """The file is renamed into place, so that an agent never reads half of it."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def _container_id(pod: Pod) -> str:

@@ -51,6 +51,11 @@ class Layout:
     def images(self) -> Path:
         return self.state / "images.json"
 
+    @property
+    def api_server(self) -> Path:
+        """This file holds the URL at which a new container is told to find the API server."""
+        return self.state / "api-server"
+
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 

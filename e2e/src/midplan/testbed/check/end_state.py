@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import combinations
 
+from midplan.chaos.faults import Harm
 from midplan.testbed.check.finding import Finding, broke
 from midplan.testbed.history import History, usual_steps
 from midplan.testbed.history.entries import SeenObject
@@ -42,12 +43,19 @@ def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
             if _is_masked(each, history):
                 continue
             text = f"after the step {step.name}, {each.title} {each.text}"
-            if each.path[:1] == ("status",):
+            text += _way_out(each)
+            kind, is_leak = each.group[0], each.extra and not each.path
+            if is_leak:
+                cause = f"It leaves a {kind} too many after the step {step.name}"
+                yield broke("nothing_leaks", text, transient=True, cause=cause)
+            elif history.harm is Harm.DELETION:
+                continue  # What was never made, or never finished, is not expected then.
+            elif each.path[:1] == ("status",):
                 statuses.append(f"{each.title} {each.text}")
-            elif not each.path and each.extra:
-                yield broke("nothing_leaks", f"{text}{_way_out(each)}", transient=True)
             elif not (each.path and edited):
-                yield broke("same_end_state", f"{text}{_way_out(each)}", transient=True)
+                how = "differs" if each.path else "is missing"
+                cause = f"A {kind} {how} after the step {step.name}"
+                yield broke("same_end_state", text, transient=True, cause=cause)
         if statuses:
             yield Finding(
                 None, f"Its status differs, which fails nothing: {'; '.join(statuses[:5])}."

@@ -28,7 +28,12 @@ class Finding:
     """True if it rests on how long something took. It then counts only if a replay repeats it."""
     transient: bool = False
     """True if it may go away by itself, so a step is given time to settle before it is recorded."""
+    cause: str = ""
+    """Says what went wrong, in words that are the same in every trial in which that does."""
 
 
-def broke(invariant: str, text: str, *, timed: bool = False, transient: bool = False) -> Finding:
-    return Finding("unsafe", f"Broke {invariant}: {text}.", timed, transient)
+def broke(
+    invariant: str, text: str, *, timed: bool = False, transient: bool = False, cause: str = ""
+) -> Finding:
+    cause = cause or f"It breaks {invariant}"
+    return Finding("unsafe", f"Broke {invariant}: {text}.", timed, transient, cause)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from midplan.chaos.faults import Harm
 from midplan.testbed.check import wedge
 from midplan.testbed.check.finding import Finding
 from midplan.testbed.check.reactions import first_notice, reactions, took_another_worker
@@ -12,7 +13,8 @@ from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 
 def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
     for step in history.steps:
-        if not step.done:
+        cut_short = history.harm is Harm.DELETION and step is not history.steps[-1]
+        if not (step.done or cut_short):
             yield _unfinished(history, step, unharmed)
         if step.first("overdue") and (step.done or step.gave_up):
             yield from _late(history, step, unharmed)
@@ -31,7 +33,7 @@ def _unfinished(history: History, step: StepSeen, unharmed: Sequence[History]) -
         after = step.seconds_until(step.gave_up)
         text = f"After {after:.2f}s the operator gave up, and said so: {step.gave_up.text}."
         return Finding("gave-up", text)
-    silent = step.first("landed") and not reactions(step, unharmed)
+    silent = step.first("landed") and not (history.at_write or reactions(step, unharmed))
     opening = f"No reaction was seen within the bound of {history.bound:g}s." if silent else never
     if signs := wedge.signs_of_a_wedge(step, unharmed, history.bound):
         return Finding("wedged", " ".join([opening, *signs]))

@@ -16,6 +16,7 @@ from midplan.testbed.history.entries import (
     latest,
     select,
 )
+from midplan.testbed.history.steps import split_into_steps
 
 _SKEW = 1.0
 """The witness and the API server report by different routes, so the order of their entries is only
@@ -82,7 +83,8 @@ def killed_work_is_not_done(entries: Entries) -> Iterator[str]:
     visits = select(entries, WitnessVisited)
     number = max((visit.number for visit in visits), default=None)
     last = [visit for visit in visits if visit.number == number]
-    ready = last and any(entry.kind == "ready" and entry.t > last[0].t for entry in entries)
+    done = (step.done for step in split_into_steps(entries) if step.began.action != "delete")
+    ready = last and any(entry and entry.t > last[0].t for entry in done)
     if ready and last[-1].outcome == "hung-up":
         yield f"it is Ready, but its last {last[-1].gate} was cut short"
 

@@ -7,12 +7,23 @@ operator behaves otherwise in an unharmed run, or if its own metrics say so.
 from collections.abc import Sequence
 
 from midplan.testbed.history import History, StepSeen
-from midplan.testbed.history.entries import CallSampled, Entry, MetricsSampled, Sibling, latest
+from midplan.testbed.history.entries import (
+    ApiCalled,
+    CallSampled,
+    Entry,
+    MetricsSampled,
+    Sibling,
+    latest,
+    select,
+)
+
+_ROUTINE = ("leases", "events")
+"""These are written apart from any reconcile."""
 
 
 def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) -> list[str]:
     """Returns a sentence for each sign that a reconcile is blocked."""
-    if not step.first("nudged"):
+    if not step.first("nudged") or retried_call(step):
         return []
     signs, absorbed = [], not answered_nudge(step.entries)
     if (longest := longest_reconcile(step)) > bound:
@@ -38,6 +49,8 @@ def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) 
 
 def sign_of_life(step: StepSeen) -> str:
     """Returns a sentence on what shows that no reconcile was blocked."""
+    if call := retried_call(step):
+        return f"The operator is not wedged, but keeps trying {call.text}."
     if answered_nudge(step.entries):
         return "The operator answered a change to the object, so its reconcile is not parked."
     sample = latest(step.entries, MetricsSampled)
@@ -46,6 +59,20 @@ def sign_of_life(step: StepSeen) -> str:
     if wrote_since_fault(step):
         return "The operator wrote to the resource after the fault."
     return "Nothing shows whether its reconcile is parked. Give the file a nudge or metrics."
+
+
+def retried_call(step: StepSeen) -> ApiCalled | None:
+    """Returns the call that the API server refused last, if it is still being tried.
+
+    That is so if it was refused before too, and its next try was not long overdue at the end.
+    """
+    calls = select(step.since("injected") or step.entries, ApiCalled)
+    refused = [c for c in calls if c.failed and not c.injected and c.resource not in _ROUTINE]
+    times = [call.t for call in refused if call.text == refused[-1].text]
+    end = (step.first("nudged") or step.entries[-1]).t
+    if len(times) > 1 and end - times[-1] <= 2 * (times[-1] - times[0]) + 1:
+        return refused[-1]
+    return None
 
 
 def answered_nudge(entries: Sequence[Entry]) -> bool | None:

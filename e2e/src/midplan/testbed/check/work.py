@@ -15,9 +15,16 @@ from midplan.testbed.history.entries import Busy, PodChanged, Unread, select
 
 def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
     step = history.harmed_step
-    if not (step and step.done and step.victim) or "skipped-work" in history.allow:
+    if not (step and step.done) or "skipped-work" in history.allow:
         return
     if not (usual := usual_steps(step.name, unharmed)):
+        return
+    if not step.victim:
+        seen = history.at_write and history.harm is not Harm.DELETION and not step.first("unread")
+        count, least = len(step.busy), min(len(each.busy) for each in usual)
+        # A sign that names no worker may come and go between two looks.
+        if seen and count < least and all(b.own for each in usual for b in each.busy):
+            yield _skipped(step, f"workers were busy {count} time(s), and {least} with no fault")
         return
     task = _disturbed(step, history.harm)
     if finding := _redone(history, step, task, usual) if task else _begun(history, step, usual):

@@ -3,10 +3,12 @@
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import MidplanError, UsageError, choose
-from midplan.chaos.faults import CHOICES, NO_FAULT, Fault
+from midplan.chaos.faults import CHOICES, NO_FAULT, WRITE_FAULTS, Fault
+from midplan.chaos.points import Point
 from midplan.chaos.victim import Missed
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.existing.helper import IMAGE
@@ -18,6 +20,7 @@ from midplan.testbed.history import History, usual_steps
 from midplan.testbed.history.entries import LONGEST_RUN, Entry, FaultMissed, Settled, latest
 from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.stage import Stage, together
+from midplan.testbed.stage.routing import routed
 from midplan.testbed.trial.operator import Trial
 from midplan.testbed.trial.run import TrialRun
 from midplan.testbed.verdict.judge import judge, problem_of, rests_on_time
@@ -36,14 +39,15 @@ class Experiment:
         at: str | None = None,
         seed: int = 0,
         notice_budget: float | None = None,
+        patience: float | None = None,
     ) -> None:
-        self.target, self.seed = target, seed
+        """`patience` is how long the operator has to come through a fault at a write."""
+        self.target, self.seed, self.patience = target, seed, patience
         self.notice_budget = notice_budget or target.notice_budget
         self.expected: tuple[str, ...] = (*GOOD, "gave-up") if "gave-up" in target.allow else ()
         """The verdicts that pass, if they are not survived and recovered."""
-        fault = fault or target.default_fault
-        self.fault = CHOICES[choose("fault", fault, CHOICES)] if isinstance(fault, str) else fault
         self.point = target.point(at)
+        self.fault = fault if isinstance(fault, Fault) else _fault_at(self.point, fault, target)
         self.workload_key = target.workload_key(self.point)
         if not self.fault.applies_at(self.point):
             where = ", ".join(each.name for each in target.points if self.fault.applies_at(each))
@@ -51,24 +55,35 @@ class Experiment:
 
     async def run(self, stage: Stage, on_entry: OnEntry = lambda entry: None) -> Outcome:
         if self.fault is NO_FAULT:
-            history, *_ = self._unharmed(stage) or [await self._trial(stage, on_entry)]
+            history, *_ = self._unharmed(stage) or [await self.trial(stage, on_entry)]
             seen = {
                 name: getattr(history, name) for name in ("timeline", "logs", "resource", "pods")
             }
             return judge(self._blank(stage).model_copy(update=seen))
         if reason := self.why_unavailable(stage):
-            return self._not_run(stage, FaultMissed(text=reason, unsupported=True))
-        unharmed = await self.run_unharmed(stage, on_entry)
-        if problem_of(unharmed):
-            return judge(self._blank(stage), unharmed)
+            return self.skipped(stage, reason)
+        if "proxy" in self.fault.needs and not stage.proxy:
+            async with routed(stage) as with_proxy:
+                return await self.run(with_proxy, on_entry)
+        if problem_of(await self.run_unharmed(stage, on_entry)):
+            return self.judge(stage, self._blank(stage))
         if not self.has_a_victim(stage):
             reason = f"with no fault there is no worker to hit {self.point.summary}"
-            return self._not_run(stage, FaultMissed(text=reason, unsupported=True))
-        history = await self._trial(stage, on_entry)
-        if rests_on_time(history, unharmed):
-            again = await self._trial(stage, on_entry)
-            history = history.model_copy(update={"repeat": again.timeline})
-        return judge(history, unharmed)
+            return self.skipped(stage, reason)
+        history = await self.trial(stage, on_entry)
+        again = await self.trial(stage, on_entry) if self.must_be_replayed(stage, history) else None
+        return self.judge(stage, history, again)
+
+    def judge(self, stage: Stage, history: History, again: History | None = None) -> Outcome:
+        repeat = again.timeline if again else ()
+        return judge(history.model_copy(update={"repeat": repeat}), self._unharmed(stage))
+
+    def must_be_replayed(self, stage: Stage, history: History) -> bool:
+        """A failure counts only if it repeats, where it is at a write or load could explain it."""
+        if self.point.write:
+            outcome = self.judge(stage, history)
+            return not outcome.passed and outcome.verdict not in ("inconclusive", "skipped")
+        return rests_on_time(history, self._unharmed(stage))
 
     async def run_unharmed(
         self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, overlap: bool = True
@@ -78,13 +93,13 @@ class Experiment:
         async with runs.lock:
             if not runs.histories:
                 one = Experiment(target, NO_FAULT, self.point.name)
-                first = one._trial(stage, on_entry, probed=not target.shows_its_calls)
+                first = one.trial(stage, on_entry, probed=not target.shows_its_calls)
                 if overlap and not target.one_at_a_time:
-                    runs.histories = await together(first, one._trial(stage))
+                    runs.histories = await together(first, one.trial(stage))
                 elif problem_of(histories := [await first]):
                     runs.histories = histories
                 else:
-                    runs.histories = [*histories, await one._trial(stage)]
+                    runs.histories = [*histories, await one.trial(stage)]
         return runs.histories
 
     def why_unavailable(self, stage: Stage) -> str:
@@ -92,7 +107,7 @@ class Experiment:
 
     def has_a_victim(self, stage: Stage) -> bool:
         """Returns whether the unharmed runs had something to hit at the point."""
-        if self.point.call or not self.target.has_workers:
+        if self.point.call or self.point.write or not self.target.has_workers:
             return True
         usual = usual_steps(self.point.step, self._unharmed(stage))
         if not self.point.before:
@@ -104,16 +119,21 @@ class Experiment:
         """Returns an inconclusive outcome, for the report of an experiment that did not finish."""
         return self._not_run(stage, Entry(lane="fault", kind="aborted", text=why))
 
+    def skipped(self, stage: Stage, why: str) -> Outcome:
+        return self._not_run(stage, FaultMissed(text=why, unsupported=True))
+
     def _unharmed(self, stage: Stage) -> Sequence[History]:
         return stage.unharmed[self.workload_key].histories
 
     def _not_run(self, stage: Stage, reason: Entry) -> Outcome:
         return judge(self._blank(stage).model_copy(update={"timeline": (reason,)}))
 
-    async def _trial(
+    async def trial(
         self, stage: Stage, on_entry: OnEntry = lambda entry: None, *, probed: bool = False
     ) -> History:
         timers, blank = self.target.timers.scaled(stage.scale), self._blank(stage)
+        if self.point.write:
+            timers = replace(timers, recovery=blank.bound, cleanup=blank.bound)
         unharmed = self._unharmed(stage) if blank.harmed else ()
         trial = Trial(
             stage, Timeline(on_entry), self.fault, self.point, timers, blank, unharmed, probed
@@ -130,7 +150,7 @@ class Experiment:
         return history.model_copy(update={"notice_seconds": self._time_to_notice(history, stage)})
 
     def _time_to_notice(self, history: History, stage: Stage) -> float | None:
-        if not (step := history.harmed_step):
+        if self.point.write or not (step := history.harmed_step):
             return None
         noticed, injected = first_notice(step, self._unharmed(stage)), step.first("injected")
         if not (injected and (end := noticed or step.first("overdue"))):
@@ -142,7 +162,15 @@ class Experiment:
     def _replay(self, stage: Stage) -> str:
         """Returns the command line that repeats this experiment."""
         words = [f"MIDPLAN_TIME_SCALE={stage.scale:g}"] if stage.scale != 1 else []
-        words.append(f"{self.target.command} --fault {self.fault.name} --at {self.point.name}")
+        words += [
+            self.target.command,
+            "--fault",
+            self.fault.name,
+            "--at",
+            shlex.quote(self.point.name),
+        ]
+        if self.patience:
+            words.append(f"--patience {format_duration(self.patience)}")
         if self.seed:
             words.append(f"--seed {self.seed}")
         if self.notice_budget and self.notice_budget != self.target.notice_budget:
@@ -157,6 +185,13 @@ class Experiment:
                     words.append(f"--helper-image {shlex.quote(image)}")
         return " ".join(words)
 
+    def bound(self, stage: Stage) -> float:
+        if not self.point.write:
+            return self.target.bound(self.fault, self.point, stage.scale, self.notice_budget)
+        # The work may have to be done again, which takes up to as long as the target allows it.
+        usual = max(self.fault.patience, self.target.timers.recovery)
+        return (self.patience or usual) * stage.scale
+
     def _blank(self, stage: Stage) -> History:
         target, cluster = self.target, stage.cluster
         return History(
@@ -169,7 +204,7 @@ class Experiment:
             cluster=cluster.name,
             stand_ins=cluster.stand_ins,
             timers=target.timers_in_force(self.fault, stage.scale),
-            bound=target.bound(self.fault, self.point, stage.scale, self.notice_budget),
+            bound=self.bound(stage),
             allow=target.allow,
             mask=target.mask,
             not_checked=target.not_checked,
@@ -178,6 +213,16 @@ class Experiment:
             replay=self._replay(stage),
             timeline=(),
         )
+
+
+def _fault_at(point: Point, name: str | None, target: Target) -> Fault:
+    usual = next(iter(WRITE_FAULTS)) if point.write else target.default_fault
+    name = choose("fault", name or usual, CHOICES | WRITE_FAULTS)
+    if found := (WRITE_FAULTS if point.write else CHOICES).get(name):
+        return found
+    if point.write:
+        raise UsageError(f"{name} cannot land at a write. Use one of: {', '.join(WRITE_FAULTS)}")
+    raise UsageError(f"{name} lands at a write. Give one with --at, or use `midplan sweep`")
 
 
 @contextmanager

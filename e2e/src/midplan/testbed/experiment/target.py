@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 
-from midplan.base.errors import choose
+from midplan.base.errors import UsageError, choose
 from midplan.chaos.faults import Fault, Need
-from midplan.chaos.points import Point
+from midplan.chaos.points import Point, parse_write_point
 from midplan.cluster.interface import Cluster
 from midplan.testbed.history.entries import Entry
 from midplan.testbed.trial.operator import Operator, Trial
@@ -21,6 +21,7 @@ class Target(ABC):
     """The start of the command line that runs an experiment on the target, before `--fault`."""
     timers: Timers
     points: tuple[Point, ...]
+    steps: tuple[str, ...] = ("create", "delete")
     default_point: str
     default_fault = "kill"
     preset = False
@@ -33,12 +34,22 @@ class Target(ABC):
     has_workers = True
     one_at_a_time = False
     """True if the target's experiments cannot overlap, so a matrix starts one at a time."""
+    shares_operator = False
+    """True if experiments that overlap use the same pods of the operator."""
     needs_our_images = False
     shows_its_calls = False
     """True if a wedge can be seen directly, so that no unharmed run has to be probed."""
 
     def point(self, name: str | None) -> Point:
         """Returns the point of that name, or the default one. An unknown name raises UsageError."""
+        if name and (point := parse_write_point(name, self.steps[0])):
+            choose("step", point.step, self.steps)
+            return point
+        if name and ":" in name:
+            raise UsageError(
+                f"{name[:200]!r} names no write. Give VERB:RESOURCE/NAME, such as "
+                "create:pods/worker-*. `midplan sweep --dry-run` lists them"
+            )
         known = {point.name: point for point in self.points}
         return known[choose("point", name or self.default_point, known)]
 

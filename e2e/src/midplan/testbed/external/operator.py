@@ -30,7 +30,7 @@ class ExternalOperator(Operator):
     def __init__(self, sandbox: ExternalSandbox, timeline: Timeline) -> None:
         self.sandbox, self.workload = sandbox, sandbox.file.workload
         self._keys, self._timeline = sandbox.file.keys, timeline
-        self._exits = Exits(timeline)
+        self.shared, self._exits = sandbox.file.shares_operator, Exits(timeline)
         self._at_start: dict[Key, Pod] = {}
         """The operator's own pods, as they were once it had started."""
 
@@ -46,7 +46,13 @@ class ExternalOperator(Operator):
         self.sandbox.on_pod_change(self._pod_changed)
 
     def pods(self) -> list[Pod]:
-        return [pod for pod in self.sandbox.watched() if pod.key in self._at_start]
+        """A pod that has taken the place of one of the operator's is the operator's too."""
+        owners = {pod.controller.uid for pod in self._at_start.values() if pod.controller}
+        return [
+            pod
+            for pod in self.sandbox.watched()
+            if pod.key in self._at_start or (pod.controller and pod.controller.uid in owners)
+        ]
 
     async def controller(self) -> Pod:
         if len(self._at_start) != 1:

@@ -141,5 +141,7 @@ def _claim(
     alone = steers_others or not file.keys.concurrent
     if not installation:
         return claim | {"cluster": access(exclusive=wide or alone)}
-    claim[f"operator {id(installation)}"] = access(exclusive=alone or fault.harm is Harm.RESTART)
+    # A sweep keeps its own restarts apart from the trials that they would spoil.
+    restarts = fault.harm is Harm.RESTART and "proxy" not in fault.needs
+    claim[f"operator {id(installation)}"] = access(exclusive=alone or restarts)
     return claim | {"cluster": access(exclusive=wide)} | installation.definitions

@@ -41,6 +41,8 @@ class External(Target):
         self.points = tuple(points_of(keys, file.workload))
         self.default_point, self.default_fault = self.points[0].name, file.default_fault
         self.one_at_a_time, self.has_workers = not keys.concurrent, bool(keys.workers)
+        self.steps = tuple(step.name for step in file.workload.steps)
+        self.shares_operator = file.shares_operator
         self.allow, self.mask = tuple(keys.allow), tuple(keys.mask)
         if keys.workers and not keys.hang:
             self.not_checked += (f"{FAULTS['hang'].bug}: the file does not say how to hang",)
@@ -61,10 +63,7 @@ class External(Target):
 
     def lacks(self, cluster: Cluster) -> dict[Need, str]:
         keys, local = self._file.keys, isinstance(cluster, LocalCluster)
-        lacks: dict[Need, str] = {
-            "runner": "works only through midplan's own runner",
-            "proxy": "needs the operator's API calls to go through midplan",
-        }
+        lacks: dict[Need, str] = {"runner": "works only through midplan's own runner"}
         if not keys.workers:
             lacks["worker"] = "needs a worker, and the file has no key workers"
         if not keys.hang:
@@ -72,8 +71,11 @@ class External(Target):
         elif keys.hang.exec and local:
             lacks["hang"] = "runs a command in the pod, which needs --cluster kind"
         if not self._file.starts_operator:
-            lacks["operator"] = "would touch an operator that midplan did not start"
+            lacks["operator"] = lacks["proxy"] = (
+                "would touch an operator that midplan did not start"
+            )
         if isinstance(cluster, ExistingCluster):
+            lacks["proxy"] = "would reroute the API calls of your cluster. Use kind"
             lacks["node"] = "would take down a node of your cluster. Use kind"
             if not cluster.helper_image:
                 lacks["process"] = "cannot be injected by the API. Add --helper-pods, or use kind"

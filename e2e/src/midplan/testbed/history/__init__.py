@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, field_serializer
 
 from midplan.chaos.faults import NO_FAULT, Harm
+from midplan.chaos.points import parse_write_point
 from midplan.testbed.history.entries import Duration, Entry, first_of
 from midplan.testbed.history.steps import StepSeen, split_into_steps
 
@@ -43,6 +44,11 @@ class History(BaseModel, frozen=True):
     @property
     def harmed(self) -> bool:
         return self.fault != NO_FAULT.name
+
+    @property
+    def at_write(self) -> bool:
+        """Whether the fault was aimed at one of the operator's writes, as in a sweep."""
+        return parse_write_point(self.at, "") is not None
 
     @property
     def title(self) -> str:

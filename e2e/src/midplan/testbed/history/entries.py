@@ -1,14 +1,16 @@
 """The facts of a history. A kind that carries more than its text has a class of its own."""
 
 from collections.abc import Iterable, Reversible
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field
+
+from midplan.chaos.points import WRITE_VERBS, Write
 
 LONGEST_RUN = 1e9
 Duration = Annotated[float, Field(ge=0, le=LONGEST_RUN)]
 
-Lane = Literal["fault", "pod", "call", "queue", "lock", "conditions", "witness"]
+Lane = Literal["fault", "pod", "call", "queue", "lock", "conditions", "witness", "api"]
 
 Kind = Literal[
     # The testbed did these.
@@ -39,6 +41,7 @@ Kind = Literal[
     "exited",  # The operator's process ended.
     "restarted",
     "metrics",
+    "api",  # This needs the operator's calls to go through the proxy.
     # Only the reference shows these.
     "failed",
     "requeued",
@@ -81,7 +84,7 @@ class StepBegan(Entry, frozen=True):
 
 
 class Aimed(Entry, frozen=True):
-    """The worker is at the point."""
+    """The worker is at the point, or the write is held."""
 
     kind: Kind = "aimed"
     uid: str = ""
@@ -157,6 +160,47 @@ class Unread(Entry, frozen=True):
     lane: Lane = "pod"
     kind: Kind = "unread"
     uid: str
+
+
+class ApiCalled(Entry, frozen=True):
+    """The operator called the API server. The fields after `status` are those of a Write."""
+
+    lane: Lane = "api"
+    kind: Kind = "api"
+    injected: bool = Field(False, description="The answer was not the server's.")
+    applied: bool = Field(False, description="The server took it, whatever the answer was.")
+    status: int = Field(description="0 if the operator got no answer.")
+    verb: str
+    resource: str
+    name: str = ""
+    subresource: str = ""
+    changes: list[str] = Field(default_factory=list)
+    guarded: bool = False
+    left_out: str = ""
+
+    @classmethod
+    def of(cls, call: Write, status: int, **how: bool) -> Self:
+        """Empty fields are not set, so that they are not saved."""
+        fields = vars(call) | {"changes": list(call.changes)} | how
+        answer = f"{'applied, but ' if how.get('applied') else ''}{status or 'no answer'}"
+        given = {name: value for name, value in fields.items() if value}
+        return cls.model_validate({"text": f"{call}: {answer}", "status": status} | given)
+
+    @property
+    def write(self) -> Write:
+        return Write(self.verb, self.resource, self.name, self.subresource, tuple(self.changes))
+
+    @property
+    def is_write(self) -> bool:
+        return self.verb in WRITE_VERBS
+
+    @property
+    def failed(self) -> bool:
+        return not 0 < self.status < 400
+
+    @property
+    def changed(self) -> bool:
+        return self.is_write and not self.left_out and (self.applied or not self.failed)
 
 
 class CallFailed(Entry, frozen=True):

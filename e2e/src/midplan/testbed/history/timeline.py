@@ -6,6 +6,8 @@ from collections.abc import Callable
 from midplan.base.errors import MidplanError
 from midplan.testbed.history.entries import Entry, Kind, Lane, class_of, first_of
 
+MOST_ENTRIES = 50_000
+
 
 class Timeline:
     def __init__(self, on_entry: Callable[[Entry], None] = lambda entry: None) -> None:
@@ -21,6 +23,12 @@ class Timeline:
 
     def add(self, entry: Entry) -> None:
         """Appends the entry, with the present time."""
+        if len(self.entries) >= MOST_ENTRIES and entry.lane != "fault":
+            problem = f"the trial recorded over {MOST_ENTRIES:,} facts, which is the limit"
+            self.fail(
+                MidplanError(f"{problem}. Is the operator in a hot loop? If not, give it less")
+            )
+            return
         self.entries.append(entry.model_copy(update={"t": self.now()}))
         self._on_entry(self.entries[-1])
         self._grew.set()
@@ -47,6 +55,8 @@ class Timeline:
                 while not self._error and not holds():
                     self._grew.clear()
                     await self._grew.wait()
+                    # A long history is checked less often, to take no greater share of time.
+                    await asyncio.sleep(len(self.entries) // 1000 / 100)
         except TimeoutError:
             return False
         if self._error:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Self
 
 from midplan.base.errors import MidplanError
-from midplan.chaos.api_proxy import ApiProxy
 from midplan.chaos.faults import Harm
 from midplan.chaos.victim import Missed, Victim, chaos_firings
 from midplan.chaos.witness import Gate, Hold
@@ -46,9 +45,7 @@ class ReferenceOperator(Operator):
         sandbox.witness.on_visit = self._observer.visit
 
     @classmethod
-    async def start(
-        cls, sandbox: ReferenceSandbox, trial: Trial, chaos: str, proxy: ApiProxy | None
-    ) -> Self:
+    async def start(cls, sandbox: ReferenceSandbox, trial: Trial, chaos: str) -> Self:
         """Makes the source, and the workload that the point needs."""
         at, (controller,) = trial.point.name, await sandbox.controllers()
         files = sandbox.witness.module(NAME, init_gate=at == "init")
@@ -60,7 +57,7 @@ class ReferenceOperator(Operator):
             request = {"metadata": {"annotations": {REQUESTED_AT: "drift"}}}
             steps.append(Step("drift", "patch", resource, request, done=_READY))
         operator = cls(sandbox, trial, controller, chaos)
-        operator.workload, operator.proxy = Workload(with_deletion(*steps)), proxy
+        operator.workload = Workload(with_deletion(*steps))
         return operator
 
     def pods(self) -> list[Pod]:
@@ -79,7 +76,7 @@ class ReferenceOperator(Operator):
         rules = [self._chaos, trial.fault.chaos_rules(trial.point, trial.stage.scale)]
         if trial.blank.harmed and self._at == "after-apply":
             rules.append("Apply:pause")
-        elif trial.blank.harmed:
+        elif trial.blank.harmed and not trial.point.write:
             self._holds.append(witness.hold(NAME, _GATES.get(self._at, "plan")))
             # A second hold keeps the pod alive until its log has been read.
             if self._at == "upload" and trial.fault.harm is Harm.NONE:

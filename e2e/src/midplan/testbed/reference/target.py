@@ -3,12 +3,11 @@
 import os
 import shlex
 from collections.abc import AsyncIterator, Hashable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
 from midplan.base.variables import PREFIX
-from midplan.chaos.api_proxy import api_proxy
 from midplan.chaos.faults import Fault, Harm, Need
 from midplan.chaos.points import POINTS, Point
 from midplan.cluster.interface import Cluster
@@ -117,14 +116,9 @@ class Reference(Target):
     @asynccontextmanager
     async def deploy(self, trial: Trial) -> AsyncIterator[Operator]:
         setup = replace(self.setup, timers=self._timers_under(trial.fault))
-        async with AsyncExitStack() as stack:
-            proxy = None
-            if "proxy" in trial.fault.needs:
-                proxy = await stack.enter_async_context(api_proxy(trial.stage.cluster))
-                setup = replace(setup, kubeconfig=proxy.kubeconfig.read_text())
-            prefix = f"{trial.fault.name}-{trial.point.name}"
-            sandbox = await stack.enter_async_context(open_reference(trial.stage, prefix, setup))
-            yield await ReferenceOperator.start(sandbox, trial, self._chaos, proxy)
+        prefix = f"{trial.fault.name}-{'write' if trial.point.write else trial.point.name}"
+        async with open_reference(trial.stage, prefix, setup) as sandbox:
+            yield await ReferenceOperator.start(sandbox, trial, self._chaos)
 
     def _limit(self, point: Point) -> float | None:
         """Returns the longest that the call at this point may last, under the user's own timers."""

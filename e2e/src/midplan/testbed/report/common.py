@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from midplan.base.durations import format_duration
-from midplan.chaos.faults import FAULTS
+from midplan.chaos.faults import FAULTS, WRITE_FAULTS
 from midplan.testbed.check.finding import Verdict
 from midplan.testbed.history import History
 from midplan.testbed.verdict.outcome import Outcome
@@ -80,7 +80,8 @@ def gaps(outcomes: Sequence[Outcome]) -> list[str]:
 
 def _gaps(row: Sequence[Outcome]) -> list[tuple[str, str]]:
     asked = {each.history.fault for each in row}
-    left_out = ", ".join(fault for fault in FAULTS if fault not in asked)
+    known = WRITE_FAULTS if row[0].history.at_write else FAULTS
+    left_out = ", ".join(fault for fault in known if fault not in asked)
     skipped = (" ".join(each.why) for each in row if each.verdict == "skipped")
     return [
         *(("Not tested", why.removeprefix("Not tested: ")) for why in skipped),

@@ -7,6 +7,7 @@ from typing import Literal
 
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import (
+    ApiCalled,
     CallSampled,
     E,
     Entry,
@@ -20,6 +21,8 @@ from midplan.testbed.history.entries import (
     select,
 )
 from midplan.testbed.report.common import grouped
+
+_MOST_ROWS, _MOST_MARKS = 8, 200
 
 Tone = Literal["plain", "busy", "good", "bad"]
 State = tuple[str, Tone] | None
@@ -66,6 +69,7 @@ def lanes(run: History) -> dict[str, list[Row]]:
             *(Row(f"pod {number}", _bars(pod, _pod)) for number, pod in enumerate(pods, 1)),
             _marks(entries, "busy", "a worker got busy"),
         ],
+        "API calls": [*_api_calls(select(entries, ApiCalled))],
         "Channel and calls": [
             Row("call", [_pending(bar) for bar in _sampled(entries, _call)]),
             Row("channel", [*_sampled(entries, _channel)]),
@@ -178,3 +182,14 @@ def _visits(at_gate: Sequence[WitnessVisited]) -> Iterator[Bar]:
         else:
             tone: Tone = "good" if last.outcome == "answered" else "plain"
             yield Bar(first.t, last.t, f"{first.text}, then {last.outcome}", tone)
+
+
+def _api_calls(calls: Sequence[ApiCalled]) -> Iterator[Row]:
+    """Returns a row for the writes that were made, and one for each of the latest failures."""
+    if made := [call.t for call in calls if call.changed and not call.failed]:
+        yield Row("writes", marks=made[:_MOST_MARKS], label=f"{len(made)} made", tone="busy")
+    failures = grouped((call for call in calls if call.failed), lambda call: call.text)
+    for text, alike in sorted(failures.items(), key=lambda pair: -pair[1][-1].t)[:_MOST_ROWS][::-1]:
+        label = text if len(alike) == 1 else f"{text}, {len(alike)} times"
+        name = "by the fault" if alike[0].injected else "refused"
+        yield Row(name, marks=[call.t for call in alike[:_MOST_MARKS]], label=label, tone="bad")

@@ -8,8 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from midplan.chaos.points import POINTS
 from midplan.testbed.history import History
-from midplan.testbed.report import common
+from midplan.testbed.report import common, sweep
 from midplan.testbed.report.lanes import lanes
+from midplan.testbed.sweep.causes import by_cause
 from midplan.testbed.verdict.key_entries import key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
@@ -25,6 +26,7 @@ def to_html(outcomes: Sequence[Outcome]) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(common=common, axis_of=Axis, lanes=lanes, key_entries=key_entries)
+    environment.globals.update(sweep=sweep, by_cause=by_cause)
     counts = Counter(outcome.verdict for outcome in outcomes)
     page = environment.get_template("page.html")
     return common.printable(page.render(outcomes=outcomes, counts=counts, points=POINTS))

@@ -105,7 +105,7 @@ def _outcome(cell: Any, where: KeyPath, unharmed: list[History]) -> Outcome:
     if cell.get("version", 1) == 1 or cell.get("judged_earlier") is True:
         facts = {"history": history, "compared_with": (), "judged_earlier": True}
         outcome = _validate(Outcome, cell | facts, where)
-        hint = could_hide(history.fault)
+        hint = could_hide(history)
         lacks_hint = outcome.verdict == "skipped" and hint not in outcome.why
         return replace(outcome, why=(*outcome.why, hint)) if lacks_hint else outcome
     places = _validate(_Comparison, cell, where).compared_with

@@ -37,8 +37,8 @@ def summary(outcomes: Sequence[Outcome]) -> RenderableType:
         f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
         f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
     )
-    told = (_text(f"{', '.join(titles)}: {reason}\n") for reason, titles in reasons.items())
-    return Group(*map(_text, common.gaps(outcomes)), *told, Text(count))
+    told = (plain(f"{', '.join(titles)}: {reason}\n") for reason, titles in reasons.items())
+    return Group(*map(plain, common.gaps(outcomes)), *told, Text(count))
 
 
 def run_details(outcome: Outcome) -> RenderableType:
@@ -52,36 +52,36 @@ def run_details(outcome: Outcome) -> RenderableType:
     )
     for entry in key_entries(run):
         style = "bold" if entry.kind in ("injected", "failed", "overdue", "ready") else ""
-        steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, _text(entry.text, style))
+        steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, plain(entry.text, style))
     own = common.notice(outcome)
     timers = ", ".join(f"{name} {value}" for name, value in common.timers(run))
     return Group(
-        _text(run.title, "bold"),
+        plain(run.title, "bold"),
         steps,
         Text(),
-        _verdict(outcome).append(_times(outcome), "not bold default"),
-        *(_text(sentence) for sentence in [*outcome.why, *outcome.advice_lines]),
+        verdict_text(outcome).append(_times(outcome), "not bold default"),
+        *(plain(sentence) for sentence in [*outcome.why, *outcome.advice_lines]),
         Text(),
-        *([_text(f"Time to notice under its own timers: {own}")] if own else []),
-        _text(f"Timers: {timers}", "dim"),
-        *(_text(f"Not checked: {check}") for check in run.not_checked),
-        _text(f"Replay: {run.replay}"),
+        *([plain(f"Time to notice under its own timers: {own}")] if own else []),
+        plain(f"Timers: {timers}", "dim"),
+        *(plain(f"Not checked: {check}") for check in run.not_checked),
+        plain(f"Replay: {run.replay}"),
     )
 
 
 def _table(grid: common.Grid, outcomes: Sequence[Outcome]) -> Table:
     names = [f"fault at {grid.at}", *grid.policies]
-    columns = (Column(_text(name), overflow="fold") for name in names)
+    columns = (Column(plain(name), overflow="fold") for name in names)
     drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     for fault, row in grid.rows.items():
         cells = (_cell(outcomes[row[name]]) if name in row else "" for name in grid.policies)
-        drawn.add_row(_text(fault), *cells)
+        drawn.add_row(plain(fault), *cells)
     drawn.add_row()
     return drawn
 
 
 def _cell(outcome: Outcome) -> Text:
-    cell, times = _verdict(outcome), (outcome.detect_seconds, outcome.recover_seconds)
+    cell, times = verdict_text(outcome), (outcome.detect_seconds, outcome.recover_seconds)
     if times != (None, None):
         cell.append("\n" + " / ".join(map(common.seconds, times)), "not bold default")
     if own := common.notice(outcome):
@@ -91,7 +91,7 @@ def _cell(outcome: Outcome) -> Text:
     return cell
 
 
-def _verdict(outcome: Outcome) -> Text:
+def verdict_text(outcome: Outcome) -> Text:
     style = common.STYLES[outcome.verdict]
     return Text(f"{style.sign} {outcome.verdict}", f"bold {style.colour}")
 
@@ -102,5 +102,5 @@ def _times(outcome: Outcome) -> str:
     return f"{told}, counted from the fault" if told else ""
 
 
-def _text(text: str, style: str = "") -> Text:
+def plain(text: str, style: str = "") -> Text:
     return Text(common.printable(text), style)

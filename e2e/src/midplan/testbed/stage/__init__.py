@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from midplan.base.errors import MidplanError
+from midplan.chaos.api_proxy import ApiProxy
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.interface import Cluster, Unsupported
 from midplan.cluster.namespaces import MANAGED_BY_LABEL, new_namespace
@@ -47,6 +48,8 @@ class Stage:
 
     Whoever opens the stage closes this stack before the cluster.
     """
+    proxy: ApiProxy | None = None
+    """The pods' API calls go through this, on a stage that `routed` made."""
     unharmed: dict[Hashable, UnharmedRuns] = field(
         default_factory=lambda: defaultdict(UnharmedRuns)
     )

@@ -11,7 +11,7 @@ from midplan.cluster.tools import ToolFailed
 from midplan.cluster.waiting import poll
 from midplan.kube import ApiError, Json, Key, NotFound
 from midplan.runtime.conditions import REQUESTED_AT
-from midplan.testbed.history.entries import Sibling
+from midplan.testbed.history.entries import Sibling, StepBegan
 from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.trial.operator import Operator, Trial
 from midplan.testbed.trial.signs import Signs
@@ -25,6 +25,12 @@ class Actions:
         self._trial, self._operator, self.signs = trial, operator, signs
         self._sandbox, self._kube = operator.sandbox, operator.sandbox.kube
         self._undo_hang: Json | None = None
+
+    def begin(self, step: Step) -> None:
+        self.signs.disarm()
+        self.signs.step, text = step, f"the step {step.name}"
+        began = StepBegan(text=text, name=step.name, action=step.action, sign=step.sign)
+        self._trial.timeline.add(began)
 
     async def take(self, step: Step, *, hanging: bool = False) -> None:
         """Takes the step's action. With `hanging`, its object gets the workload's hang patch."""
@@ -48,6 +54,12 @@ class Actions:
                 raise
             raise self._operator.mistake(step.key, f"the cluster refused it: {error}") from None
         self.signs.look()
+
+    async def delete_everything(self) -> None:
+        """Takes the last step early. What the other steps have made goes with the resource."""
+        for place in reversed(self._sandbox.created[1:]):
+            await self._kube.delete(*place)
+        await self.take(self.signs.step)
 
     async def end_hang(self) -> None:
         """Undoes the hang patch, so that a retry can finish."""

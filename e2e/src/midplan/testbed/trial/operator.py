@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from midplan.base.documents import KeyPath
 from midplan.base.errors import MidplanError
-from midplan.chaos.api_proxy import ApiProxy
 from midplan.chaos.faults import Fault
 from midplan.chaos.points import Point
 from midplan.chaos.victim import Victim
@@ -43,7 +42,8 @@ class Operator(ABC):
 
     sandbox: Sandbox
     workload: Workload
-    proxy: ApiProxy | None = None
+    shared = False
+    """True if other trials use the same pods of the operator meanwhile."""
 
     @abstractmethod
     def pods(self) -> list[Pod]:

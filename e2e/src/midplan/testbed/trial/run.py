@@ -12,11 +12,13 @@ from midplan.testbed.check import findings
 from midplan.testbed.check.reactions import reactions
 from midplan.testbed.check.wedge import answered_nudge
 from midplan.testbed.history import History
-from midplan.testbed.history.entries import Finished, SeenObject, Settled, StepBegan
+from midplan.testbed.history.entries import Finished, SeenObject, Settled
 from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 from midplan.testbed.stage import running
 from midplan.testbed.stage.pods import last_error, read_log
 from midplan.testbed.trial.actions import Actions
+from midplan.testbed.trial.ambush import ambush
+from midplan.testbed.trial.calls import Calls
 from midplan.testbed.trial.objects import EndStates
 from midplan.testbed.trial.operator import Operator, Trial
 from midplan.testbed.trial.signs import Signs
@@ -38,6 +40,7 @@ class TrialRun:
         self._actions = Actions(trial, operator, self._signs)
         self._waits = Waits(trial, self._actions)
         self._strike = Strike(trial, operator, self._workers, self._waits)
+        self._calls = Calls(trial, operator)
         self._resource: Json | None = None
         self._pods: tuple[Json, ...] = ()
         self._logs: dict[str, str] = {}
@@ -50,7 +53,8 @@ class TrialRun:
             states = await EndStates.starting_now(self._sandbox, served)
             await recording.enter_async_context(self._workers.recording())
             await recording.enter_async_context(running(self._sample(), self._operator.follow()))
-            await self._take_steps(states)
+            recording.enter_context(self._calls.recording())
+            await self._take_steps(states, recording)
             await self._last_look()
             # What the operator does about a sibling is no part of its recovery.
             await recording.aclose()
@@ -58,7 +62,7 @@ class TrialRun:
             seen = {"logs": self._logs, "resource": self._resource, "pods": self._pods}
             return self._trial.history().model_copy(update=seen)
 
-    async def _take_steps(self, states: EndStates) -> None:
+    async def _take_steps(self, states: EndStates, in_force: AsyncExitStack) -> None:
         """After the operator has given up, only the deletions are left to take."""
         trial, gave_up = self._trial, False
         steps = self._operator.workload.steps
@@ -69,25 +73,29 @@ class TrialRun:
             if index == first_deletion:
                 await self._last_look()
                 await self._nudge_at_rest()
-            await self._take(step)
+            await self._take(step, in_force)
+            step = self._signs.step  # A fault that deletes the resource goes on to the last step.
             if self._waits.step.gave_up and self._waits.step.first("landed"):
                 gave_up = True
             elif not (self._waits.step.done and await self._settle(step, states)):
                 break
             self._signs.disarm()
+            if step is steps[-1]:
+                break
         if trial.blank.harmed and not self._timeline.last("landed"):
             raise Missed(f"the step {self._signs.step.name} went wrong before the fault was due")
 
-    async def _take(self, step: Step) -> None:
-        self._signs.step = step
-        text = f"the step {step.name}"
-        self._timeline.add(StepBegan(text=text, name=step.name, action=step.action, sign=step.sign))
+    async def _take(self, step: Step, in_force: AsyncExitStack) -> None:
+        trial = self._trial
+        self._actions.begin(step)
         await self._operator.prepare(step)
-        if self._trial.blank.harmed and step.name == self._trial.point.step:
-            await self._strike.take(step)
-        else:
+        if not (trial.blank.harmed and step.name == trial.point.step):
             await self._actions.take(step)
             await self._waits.for_the_end()
+        elif trial.point.write:
+            await ambush(step, trial, self._operator, self._calls, self._waits, in_force)
+        else:
+            await self._strike.take(step)
 
     async def _settle(self, step: Step, states: EndStates) -> bool:
         """Records the step's end state, and returns whether the trial should go on.
@@ -104,6 +112,7 @@ class TrialRun:
         before: list[SeenObject] | None = None
         while True:
             await asyncio.sleep(trial.timers.stay_ready)
+            await self._waits.for_the_last_write()
             is_last = timeline.now() >= deadline
             settled = await self._look(step, states)
             draft = trial.blank.model_copy(update={"timeline": (*timeline.entries, settled)})
@@ -158,7 +167,7 @@ class TrialRun:
             raise Missed(states.redact(self._description))
         stack = await operator.stack() if step.first("overdue") and not step.done else ""
         await operator.sample()
-        silent = step.first("landed") and not reactions(step, trial.unharmed)
+        silent = step.first("landed") and not (step.done or reactions(step, trial.unharmed))
         absorbed = silent and not answered_nudge(step.entries)
         if operator.workload.sibling and (absorbed or (trial.probed and step.settled)):
             sibling = await self._actions.try_sibling()

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from midplan.base.errors import suggest
+from midplan.chaos.faults.writes import TOUCHED
 from midplan.cluster.discovery import APIResource, all_served
 from midplan.kube import Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import PODS
@@ -21,7 +22,7 @@ from midplan.testbed.workload.signs import Objects, Sign
 class Signs:
     def __init__(self, operator: Operator, timeline: Timeline) -> None:
         self.step = operator.workload.steps[0]
-        self.our_annotations = {REQUESTED_AT}
+        self.our_annotations = {REQUESTED_AT, TOUCHED}
         """A change to one of these is the testbed's own, and not the operator's."""
         self._operator, self._sandbox, self._timeline = operator, operator.sandbox, timeline
         self._served: list[APIResource] = []

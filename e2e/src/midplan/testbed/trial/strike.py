@@ -119,7 +119,7 @@ class Strike:
             trial.stage.scale,
             trial.blank.seed,
             self._node,
-            operator.proxy,
+            trial.stage.proxy,
             operator.hang,
             operator.start_call,
         )

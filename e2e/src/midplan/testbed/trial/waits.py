@@ -6,6 +6,7 @@ from midplan.chaos.faults import Harm
 from midplan.testbed.check.reactions import reactions
 from midplan.testbed.check.wedge import answered_nudge, longest_reconcile, signs_of_a_wedge
 from midplan.testbed.history import StepSeen
+from midplan.testbed.history.entries import ApiCalled, select
 from midplan.testbed.history.steps import split_into_steps
 from midplan.testbed.trial.actions import Actions
 from midplan.testbed.trial.operator import Trial
@@ -29,11 +30,21 @@ class Waits:
 
     async def for_the_end(self) -> None:
         """Waits until the step is done, or the operator has given up and tries nothing more."""
-        timeline, deadline = self._timeline, self._timeline.now() + self._timers.recovery
-        while await timeline.until(
-            lambda: self.step.done or self._has_given_up(), within=deadline - timeline.now()
-        ):
-            grace = self._timers.nudge / 2
+        timeline, began = self._timeline, self._timeline.now()
+
+        def time_left() -> float:
+            """The time runs from the last failure that the fault caused."""
+            hits = (call.t for call in select(timeline.entries, ApiCalled) if call.injected)
+            return max([began, *hits]) + self._timers.recovery - timeline.now()
+
+        while time_left() > 0:
+            over = await timeline.until(
+                lambda: self.step.done or self._has_given_up(), within=time_left()
+            )
+            if not over:
+                continue
+            # After a failed write, an operator may report the failure and then back off.
+            grace = time_left() if self._trial.point.write else self._timers.nudge / 2
             if not await timeline.until(lambda: not self._has_given_up(), within=grace):
                 return
             if self.step.done:
@@ -66,7 +77,7 @@ class Waits:
         await timeline.until(answered, within=self._timers.nudge)
         await timeline.until(
             lambda: not wedged() or longest_reconcile(self.step) > bound,
-            within=bound - self._timers.nudge,
+            within=(self._timers.bound if trial.point.write else bound) - self._timers.nudge,
         )
         return wedged()
 
@@ -79,6 +90,14 @@ class Waits:
             if timeline.last("wrote") is last:
                 return True
         return False
+
+    async def for_the_last_write(self) -> None:
+        """Waits briefly until the operator has changed nothing for a moment. It may never stop."""
+        timeline = self._timeline
+        for _ in range(4):
+            writes = (call for call in select(timeline.entries, ApiCalled) if call.changed)
+            quiet_at = max((call.t + self._timers.stay_ready for call in writes), default=0)
+            await asyncio.sleep(max(quiet_at - timeline.now(), 0))
 
     def _has_given_up(self) -> bool:
         """A `failed` sign may go on holding through a retry, so later work outweighs it."""

@@ -1,6 +1,7 @@
 """What to fix when an operator fails."""
 
-from midplan.chaos.faults import FAULTS, NO_FAULT
+from midplan.chaos.faults import FAULTS, WRITE_FAULTS, Fault
+from midplan.testbed.history import History
 
 _FIX_FOR_VERDICT = {
     "late": "Shorten the operator's back-off or deadline. If it is meant, raise the file's bound.",
@@ -22,17 +23,23 @@ _FIX_FOR_FRAME = {
 }
 
 
-def could_hide(fault: str) -> str:
+def could_hide(run: History) -> str:
     """Returns a sentence on the bug that the fault looks for, or "" for an unknown fault."""
-    return f"This bug could hide there: {FAULTS[fault].bug}." if fault in FAULTS else ""
+    fault = _fault_of(run)
+    return f"This bug could hide there: {fault.bug}." if fault else ""
 
 
-def what_to_fix(verdict: str, fault: str, stack: str) -> str:
-    if fault == NO_FAULT.name and verdict == "stuck":
+def what_to_fix(verdict: str, run: History, stack: str) -> str:
+    if not run.harmed and verdict == "stuck":
         return "Make the finalizer end, and remove it from the object once its work is done."
+    fault = _fault_of(run)
     sentences = [
-        _FIX_FOR_VERDICT.get(verdict, ""),
-        f"The guard that {fault} tests: {FAULTS[fault].guard}." if fault in FAULTS else "",
+        "" if run.at_write else _FIX_FOR_VERDICT.get(verdict, ""),
+        f"The guard that {fault.name} tests: {fault.guard}." if fault else "",
         next((fix for frame, fix in _FIX_FOR_FRAME.items() if frame in stack), ""),
     ]
     return " ".join(filter(None, sentences))
+
+
+def _fault_of(run: History) -> Fault | None:
+    return (WRITE_FAULTS if run.at_write else FAULTS).get(run.fault)

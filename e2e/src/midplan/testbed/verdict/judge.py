@@ -19,10 +19,12 @@ _MAX_REASONS = 10
 def judge(history: History, unharmed: Sequence[History] = ()) -> Outcome:
     verdict, reasons = _decide(history, unharmed)
     why = [finding.text for finding in reasons]
-    if history.repeat and rests_on_time(history, unharmed):
+    if history.repeat and (history.at_write or rests_on_time(history, unharmed)):
         second, _ = _decide(history.model_copy(update={"timeline": history.repeat}), unharmed)
         if second == verdict:
             why.append("A second trial ended the same way.")
+        elif history.at_write and second not in (*GOOD, "inconclusive", "skipped"):
+            why.append(f"A second trial failed too, as {second}.")
         else:
             opening = f"One trial was {verdict}, but a second was {second}, so load may explain it."
             verdict, why = "inconclusive", [opening, *why]
@@ -80,7 +82,7 @@ def _why_not_judged(history: History, unharmed: Sequence[History]) -> list[Findi
     lacking = (e for run in unharmed for e in select(run.timeline, FaultMissed) if e.unsupported)
     stop = first_of(history.timeline, "missed", "aborted") or next(lacking, None)
     if isinstance(stop, FaultMissed) and stop.unsupported:
-        return [Finding("skipped", f"Not tested: {stop.text}. {could_hide(history.fault)}".strip())]
+        return [Finding("skipped", f"Not tested: {stop.text}. {could_hide(history)}".strip())]
     if stop and stop.kind == "aborted":
         reason = f"The run was cut short: {stop.text}."
     elif stop and not history.harmed:

@@ -2,6 +2,7 @@
 
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import (
+    ApiCalled,
     CallSampled,
     Entry,
     Kind,
@@ -37,6 +38,9 @@ def key_entries(run: History) -> list[Entry]:
         *(first_of(after, kind) for kind in _ONCE),
         *{pod.uid: pod for pod in reversed(pods)}.values(),
     ]
+    if run.at_write:  # Each call that changed something or failed is told once.
+        calls = (call for call in select(after, ApiCalled) if call.changed or call.failed)
+        chosen += {call.text: call for call in reversed([*calls])}.values()
     if first_of(after, "ready"):
         # The lock that was held at the fault and its release matter. The later locks are routine.
         chosen += locks[:2]

@@ -68,7 +68,7 @@ class Outcome:
         if self.verdict in (*GOOD, "skipped"):
             return {}
         last = latest(self.history.timeline, Finished) or Finished(text="")
-        fix = what_to_fix(self.verdict, self.history.fault, last.stack)
+        fix = what_to_fix(self.verdict, self.history, last.stack)
         parts = {
             "What to fix": "" if self.verdict == "inconclusive" else fix,
             "Last status": last.status,

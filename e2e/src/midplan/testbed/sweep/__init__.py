@@ -1,0 +1,1 @@
+"""A sweep tries each fault at each write that the operator makes when it is unharmed."""
