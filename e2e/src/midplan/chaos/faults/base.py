@@ -30,6 +30,8 @@ class Harm(StrEnum):
     """The operator ends, and the worker is not touched."""
     DELETION = "deletion"
     """The resource is deleted, so its work need not be finished."""
+    STALL = "stall"
+    """A call that the operator makes is never answered."""
 
     @property
     def silent(self) -> bool:

@@ -147,6 +147,7 @@ class ApiStall(WriteFault):
     """The write's connection goes silent. It is slow, so a sweep runs it only when asked."""
 
     name = "api-stall"
+    harm = Harm.STALL
     patience = 420.0  # kopf gives up on a request after five minutes, and retries a minute later.
     bug = "a call to the API server with no deadline, which waits for ever on a dead connection"
     guard = "give every call to the API server a deadline"

@@ -7,7 +7,14 @@ from midplan.testbed.check import wedge
 from midplan.testbed.check.finding import Finding
 from midplan.testbed.check.reactions import first_notice, reactions, took_another_worker
 from midplan.testbed.history import History, StepSeen
-from midplan.testbed.history.entries import Finished, PodChanged, StatusChanged, latest, select
+from midplan.testbed.history.entries import (
+    ApiCalled,
+    Finished,
+    PodChanged,
+    StatusChanged,
+    latest,
+    select,
+)
 from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 
 
@@ -35,6 +42,10 @@ def _unfinished(history: History, step: StepSeen, unharmed: Sequence[History]) -
         return Finding("gave-up", text)
     silent = step.first("landed") and not (history.at_write or reactions(step, unharmed))
     opening = f"No reaction was seen within the bound of {history.bound:g}s." if silent else never
+    hung_up = any(call.injected for call in select(history.timeline, ApiCalled))
+    if history.harm is Harm.STALL and not hung_up:
+        text = f"{never} After {history.bound:g}s the operator still waits for its answer."
+        return Finding("wedged", text, cause="It waits for ever for a write's answer")
     if signs := wedge.signs_of_a_wedge(step, unharmed, history.bound):
         return Finding("wedged", " ".join([opening, *signs]))
     if _had_no_worker_to_try(step, history):

@@ -25,8 +25,9 @@ class Failure:
     def cause(self) -> str:
         """Cells for which this is equal are one finding, and this is its title."""
         run, unharmed = self.outcome.history, self.outcome.compared_with
-        if broken := [each for each in findings(run, unharmed) if each.verdict == "unsafe"]:
-            return min(each.cause for each in broken)
+        found = (each for each in findings(run, unharmed) if each.verdict == self.outcome.verdict)
+        if causes := [each.cause for each in found if each.cause]:
+            return min(causes)
         step = next(
             (step for step in run.steps if step.first("overdue") or step.gave_up), run.steps[-1]
         )

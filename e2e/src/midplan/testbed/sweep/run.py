@@ -37,7 +37,7 @@ class Sweep:
     @property
     def likely_seconds(self) -> float:
         """Estimates the time if every cell passes. Restarts and back-offs about double a trial."""
-        return 2 * self._usual * max(len(self._cells) / self._jobs, 1)
+        return 2 * self._usual * (len(self._cells) / self._jobs + 1)
 
     async def run(self, on_outcome: Callable[[Experiment, Outcome], None]) -> None:
         async def run(order: int, cell: Experiment) -> None:

@@ -37,8 +37,11 @@ class Calls:
             yield
         finally:
             taps.remove(self)
-            if self.trap:
-                self.trap.answer(RESET)
+
+    async def aclose(self) -> None:
+        """Hangs up on a write that is still held, since other trials may need the operator."""
+        if self.trap:
+            self.trap.answer(RESET)
 
     def sees(self, call: Call) -> bool:
         """Of an operator that trials share, only the calls that name our namespace are ours."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 
 from midplan.base.errors import MidplanError
 from midplan.chaos.victim import Missed
@@ -48,7 +48,11 @@ class TrialRun:
 
     async def run(self, node: SpareNode | None) -> History:
         """`node` is the one that the fault will take down, if it needs one."""
-        async with self._strike.prepared(node), AsyncExitStack() as recording:
+        async with (
+            self._strike.prepared(node),
+            aclosing(self._calls),
+            AsyncExitStack() as recording,
+        ):
             served = await recording.enter_async_context(self._signs.recording(self._workers.look))
             states = await EndStates.starting_now(self._sandbox, served)
             await recording.enter_async_context(self._workers.recording())
