@@ -1,4 +1,4 @@
-"""Makes the README's pictures, matrix.png and timeline.png, from a real run. Needs Chromium."""
+"""Makes the README's pictures from a real matrix or a real sweep. Needs Chromium."""
 
 import argparse
 import base64
@@ -16,6 +16,9 @@ from selenium.webdriver.common.by import By
 
 from midplan.base.errors import MidplanError, UsageError
 from midplan.testbed.report import load, to_html
+from midplan.testbed.report.sweep import is_sweep
+from midplan.testbed.sweep.causes import by_cause
+from midplan.testbed.verdict.outcome import Outcome
 
 WIDTH = 1000
 MARGIN = 10
@@ -57,15 +60,22 @@ def photograph(browser: WebDriver, selector: str) -> bytes:
     return base64.b64decode(browser.execute_cdp_cmd("Page.captureScreenshot", request)["data"])
 
 
-def make_pictures(browser: WebDriver, matrix: Path, out: Path) -> None:
-    outcomes = load(matrix)
+def chosen_pictures(saved: Path) -> list[tuple[str, list[Outcome], str]]:
+    """Returns each picture's name, the runs on its page, and the part of the page to show."""
+    outcomes = load(saved)
+    if is_sweep(outcomes) and by_cause(outcomes):
+        return [("finding", outcomes, ".finding")]
     cells = [(o.history.policy, o.history.fault) for o in outcomes]
     if len(cells) < 2 or ("incident", "kill") not in cells:
-        raise UsageError(f"{matrix} is not a matrix with incident + kill. Run `midplan matrix`")
+        raise UsageError(f"{saved} is not a matrix with incident + kill, or a sweep with a finding")
     incident = outcomes[cells.index(("incident", "kill"))]
+    return [("matrix", outcomes, ".matrix"), ("timeline", [incident], ".glance")]
+
+
+def make_pictures(browser: WebDriver, saved: Path, out: Path) -> None:
+    pictures = chosen_pictures(saved)
     out.mkdir(parents=True, exist_ok=True)
     set_screen(browser, WIDTH)
-    pictures = [("matrix", outcomes, ".matrix"), ("timeline", [incident], ".glance")]
     with TemporaryDirectory() as directory:
         for name, shown, selector in pictures:
             page = Path(directory, f"{name}.html")
@@ -76,12 +86,12 @@ def make_pictures(browser: WebDriver, matrix: Path, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("matrix", type=Path, help="a file from `midplan matrix --json`")
+    parser.add_argument("saved", type=Path, help="the --json file of a matrix or a sweep")
     parser.add_argument("out", type=Path, help="the directory to write to")
     arguments = parser.parse_args()
     try:
         with chromium() as browser:
-            make_pictures(browser, arguments.matrix, arguments.out)
+            make_pictures(browser, arguments.saved, arguments.out)
     except (MidplanError, OSError) as error:
         parser.exit(2, f"{error}\n")
 

@@ -12,6 +12,7 @@ import fleet
 import matrices
 import on_kind
 import runtime
+import sweeping
 from figure import Figure
 
 from midplan.base.errors import MidplanError
@@ -24,6 +25,8 @@ from midplan.testbed.stage.opening import open_stage
 LOCAL = {
     # This one is first, because it reads the peak memory of this very process.
     "matrix": matrices.growth,
+    "sweep": sweeping.growth,
+    "proxy": sweeping.overhead,
     "queue": runtime.queue_operations,
     "kill": deaths.kills,
     "silence": deaths.silence,

@@ -6,9 +6,7 @@ import signal
 
 import pytest
 
-from midplan.chaos.api_proxy import ApiFault
 from midplan.chaos.faults import Fault
-from midplan.chaos.faults.api import ApiFailure
 from midplan.chaos.victim import Missed
 from midplan.controller import policies
 from midplan.kube.resources import PODS
@@ -98,12 +96,6 @@ async def test_a_fault_that_misses_is_inconclusive(midplan_experiment):
     outcome = await midplan_experiment(Reference("hardened"), Dud())
     assert outcome.verdict == "inconclusive"
     assert "the runner lives" in outcome.why[0]
-
-
-async def test_an_api_fault_is_injected_as_any_other_is(midplan_experiment):
-    outcome = await midplan_experiment(Reference("hardened"), ApiFailure(ApiFault.ETCD_TIMEOUT))
-    assert outcome.passed, outcome
-    assert "a call met etcd-timeout" in outcome.why[0]
 
 
 async def test_deleting_the_leader_pod_cures_a_wedge(midplan_stage):

@@ -26,6 +26,7 @@ locks.FOLDER = pathlib.Path(sys.argv.pop(1))
 MIDPLAN = "from midplan.cli.main import main; main()"
 WRECK = """
 import asyncio, os
+from midplan.chaos.api_proxy import routed_proxy
 from midplan.cluster.kind.start import kind_cluster
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.stage import Stage
@@ -35,7 +36,8 @@ async def main():
         held = {"namespace": namespace, "name": "held", "finalizers": ["example.dev/for-ever"]}
         await cluster.kube.create(CONFIG_MAPS, {"metadata": held})
         worker = cluster.nodes["midplan-worker"]
-        async with worker.dropping("10.244.250.1", "10.244.250.2"), cluster.spare_node() as node:
+        cut, routed = worker.dropping("10.244.250.1", "10.244.250.2"), routed_proxy(cluster)
+        async with cut, routed, cluster.spare_node() as node:
             await node.silence()
             async with cluster.frozen_etcd():
                 os.kill(os.getpid(), 9)
@@ -74,6 +76,8 @@ async def faults_on(cluster):
             continue
         if "midplan" in await node.run("iptables", "--wait", "--list-rules", "FORWARD"):
             found.add("packet filter")
+        if "--comment midplan-" in await node.run("iptables", "--wait", "-t", "nat", "-S"):
+            found.add("routing")
         if (await node.run("sh", "-c", "ps -o stat= -C etcd || true")).startswith("T"):
             found.add("frozen etcd")
     return found
@@ -96,17 +100,21 @@ async def assert_clean(stage):
 
 
 @pytest.mark.parametrize(
-    ("fault", "sign"), [("partition", "packet filter"), ("node-loss", "lost node")]
+    ("command", "sign"),
+    [
+        ("run --policy incident --fault partition", "packet filter"),
+        ("run --policy incident --fault node-loss", "lost node"),
+        ("sweep", "routing"),
+    ],
 )
 async def test_sigterm_in_the_middle_of_a_fault_leaves_the_cluster_clean(
-    midplan_stage, start, fault, sign
+    midplan_stage, start, command, sign
 ):
     async def landed():
         with suppress(ToolFailed):  # the node was paused between two looks at it
             return sign in await faults_on(midplan_stage.cluster)
 
-    words = "run", "--cluster", "kind", "--policy", "incident", "--fault", fault
-    async with start(MIDPLAN, *words) as run:
+    async with start(MIDPLAN, *command.split(), "--cluster", "kind") as run:
         await midplan_stage.eventually(f"the {sign}", landed, 240)
         run.send_signal(signal.SIGTERM)
         assert await exit_code(midplan_stage, run) == 130
@@ -119,7 +127,12 @@ async def test_up_clears_what_a_killed_run_left_and_down_keeps_a_cluster_that_it
     stage, kube, folder = midplan_stage, midplan_stage.cluster.kube, tmp_path / "play"
     async with start(WRECK) as run:
         assert await exit_code(stage, run) == -signal.SIGKILL
-    assert await faults_on(stage.cluster) == {"lost node", "packet filter", "frozen etcd"}
+    assert await faults_on(stage.cluster) == {
+        "lost node",
+        "packet filter",
+        "routing",
+        "frozen etcd",
+    }
 
     try:
         async with start(MIDPLAN, "up", "--cluster", "kind", "--dir", folder) as run:

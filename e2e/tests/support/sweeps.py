@@ -21,12 +21,12 @@ BUGS = {
     "records-first": ("controller-kill", "update:tasks/demo/status:phase=Making", "is missing"),
     "trusts-its-cache": ("watch-lag", "create:configmaps/part-*", "a ConfigMap too many"),
     "finalizer-last": ("delete-resource", "create:configmaps/demo-claim", "a ConfigMap too many"),
-    "no-deadline": ("api-stall", "create:configmaps/part", "does not create configmaps/part"),
+    "no-deadline": ("api-stall", "create:configmaps/part", "waits for ever"),
 }
 """Each bug has the fault that shows it, a write at which it does, and words of the finding."""
 
 
-def sweep_file(folder, name, back_off=0.1):
+def sweep_file(folder, name, back_off=0.1, **more):
     """The twin of every bug is `correct`, which is the same program with that bug taken out."""
     data = {
         "operators.py": (ZOO / "operators.py").read_text(),
@@ -45,7 +45,7 @@ def sweep_file(folder, name, back_off=0.1):
         "sibling": False,
         "concurrent": True,
     }
-    (path := folder / f"{name}.yaml").write_text(json.dumps(keys))
+    (path := folder / f"{name}.yaml").write_text(json.dumps(keys | more))
     return path
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from midplan.base.variables import KNOWN
-from midplan.chaos.faults import FAULTS
+from midplan.chaos.faults import FAULTS, WRITE_FAULTS
 from midplan.controller.settings import ControllerSettings
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.soak.faults import schedule
@@ -37,6 +37,8 @@ def test_the_docs_list_every_variable_and_fault():
     page = (ROOT / "docs/toggles.md").read_text()
     assert table in page, "paste in the output of e2e/variables_table.py"
     assert [name for name in FAULTS if f"`{name}`" not in page] == []
+    page = (ROOT / "docs/sweep.md").read_text()
+    assert [name for name in WRITE_FAULTS if f"`{name}`" not in page] == []
 
 
 def test_the_public_api_is_what_the_docs_list():

@@ -74,7 +74,7 @@ def make_part(task):
     elif BUG == "trusts-its-cache":
         while not any(name.startswith("part-") for name in list(cached_maps)):
             api("POST", MAPS, generated)
-            time.sleep(3)
+            time.sleep(2.5)
     else:
         with ignoring(409, *([500] if BUG == "drops-errors" else [])):
             api("POST", MAPS, {"metadata": {"name": "part", "ownerReferences": [owner]}})

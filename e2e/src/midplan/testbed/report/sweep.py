@@ -96,7 +96,6 @@ def _cell(outcome: Outcome) -> Text:
 
 def _finding(number: int, cause: str, failures: list[Failure]) -> Iterator[RenderableType]:
     story = failures[0].story
-    replay = story.pop("Replay")
     if others := [each.outcome for each in failures[1:]]:
         story["Also by"] = _cells(others)
     lines = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
@@ -104,7 +103,7 @@ def _finding(number: int, cause: str, failures: list[Failure]) -> Iterator[Rende
         lines.add_row(heading, plain(text))
     yield plain(f"\nFinding {number}: {cause}", "bold red")
     yield lines
-    command = plain(f"$ {replay}")
+    command = plain(f"$ {failures[0].outcome.history.replay}")
     command.no_wrap, command.overflow = True, "ignore"  # A wrapped command cannot be copied.
     yield command
 

@@ -69,7 +69,6 @@ class Failure:
             "Never made": ", ".join(map(str, self.never_made[:3])),
             "Result": f"{self.outcome.verdict}. {' '.join(reasons)}",
             "Last error": _gist(last.error if (last := latest(run.timeline, Finished)) else ""),
-            "Replay": run.replay,
         }
         return {heading: text for heading, text in lines.items() if text}
 
@@ -78,7 +77,8 @@ def by_cause(outcomes: Sequence[Outcome]) -> dict[str, list[Failure]]:
     """A cell that proves nothing is no finding."""
     found: dict[str, list[Failure]] = {}
     for outcome in outcomes:
-        if not outcome.passed and outcome.verdict not in ("inconclusive", "skipped"):
+        proved = outcome.history.harmed_step and outcome.verdict not in ("inconclusive", "skipped")
+        if proved and not outcome.passed:
             failure = Failure(outcome)
             found.setdefault(failure.cause, []).append(failure)
     return found
