@@ -2,6 +2,8 @@
 
 import pytest
 
+from histories import history
+
 from midplan.testbed.external.endpoints import parked_goroutine
 from midplan.testbed.stage.pods import last_error
 from midplan.testbed.verdict.advice import what_to_fix
@@ -64,6 +66,6 @@ def test_the_parked_reconcile_is_found_and_names_its_fix(innermost, fix):
         f"  {innermost} (file.go:12)",
         "  main.(*R).Reconcile (file.go:12)",
     ]
-    assert fix in what_to_fix("wedged", "freeze", stack)
-    assert fix not in what_to_fix("wedged", "freeze", "")
+    assert fix in what_to_fix("wedged", history("", "freeze"), stack)
+    assert fix not in what_to_fix("wedged", history("", "freeze"), "")
     assert parked_goroutine("\n\n".join(others)) == parked_goroutine("404 page not found") == ""

@@ -59,5 +59,5 @@ async def test_half_a_partition_is_undone_and_reported_as_unsupported(programs):
     with pytest.raises(Unsupported, match="cannot filter packets"):
         async with NodeContainer("worker", programs.tools).dropping("a", "b"):
             pass
-    (comment,) = set(re.findall(r"--comment (\S+)", programs.log.read_text()))
+    (comment,) = set(re.findall(r"--comment (midplan\S+)", programs.log.read_text()))
     assert programs.log.read_text().endswith(f" sh {comment}\n")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from midplan.testbed.check.finding import Finding, broke
 from midplan.testbed.history import History
@@ -12,11 +12,11 @@ from midplan.testbed.history.entries import (
     Settled,
     StateSaved,
     StatusChanged,
+    StepBegan,
     WitnessVisited,
     latest,
     select,
 )
-from midplan.testbed.history.steps import split_into_steps
 
 _SKEW = 1.0
 """The witness and the API server report by different routes, so the order of their entries is only
@@ -83,8 +83,9 @@ def killed_work_is_not_done(entries: Entries) -> Iterator[str]:
     visits = select(entries, WitnessVisited)
     number = max((visit.number for visit in visits), default=None)
     last = [visit for visit in visits if visit.number == number]
-    done = (step.done for step in split_into_steps(entries) if step.began.action != "delete")
-    ready = last and any(entry and entry.t > last[0].t for entry in done)
+    # A deletion is done too, and may well cut work short.
+    work = takewhile(lambda e: not (isinstance(e, StepBegan) and e.action == "delete"), entries)
+    ready = last and any(entry.kind == "ready" and entry.t > last[0].t for entry in work)
     if ready and last[-1].outcome == "hung-up":
         yield f"it is Ready, but its last {last[-1].gate} was cut short"
 
