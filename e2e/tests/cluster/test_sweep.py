@@ -43,7 +43,7 @@ async def test_each_bug_is_found_and_replayed(swept, name):
     }
     assert at in found, swept[name]
     assert words in found[at].cause
-    assert "A second trial" in found[at].story["Result"]
+    assert "A second trial" in " ".join(found[at].outcome.why)
     assert f"--fault {BUGS[name][0]} --at " in found[at].outcome.history.replay
 
 

@@ -1,11 +1,10 @@
 """What is picked out of an operator's log and of its goroutines."""
 
 import pytest
-
 from histories import history
 
 from midplan.testbed.external.endpoints import parked_goroutine
-from midplan.testbed.stage.pods import last_error
+from midplan.testbed.stage.pods import last_error, without_other_trials
 from midplan.testbed.verdict.advice import what_to_fix
 
 FRAMES = "".join(f'  File "step{n}.py", line 1\n' for n in range(40))
@@ -69,3 +68,10 @@ def test_the_parked_reconcile_is_found_and_names_its_fix(innermost, fix):
     assert fix in what_to_fix("wedged", history("", "freeze"), stack)
     assert fix not in what_to_fix("wedged", history("", "freeze"), "")
     assert parked_goroutine("\n\n".join(others)) == parked_goroutine("404 page not found") == ""
+
+
+def test_a_shared_operators_error_about_another_trial_is_not_ours():
+    ours, theirs = "midplan-api-error-0a1b2c", "midplan-kill-ffffff"
+    log = f"ERROR [{ours}/a] first\nERROR it failed\n{TRACEBACK} in {theirs}\nINFO idle"
+    assert theirs in last_error(log)
+    assert without_other_trials(log, ours) == f"ERROR [{ours}/a] first\nINFO idle"

@@ -197,12 +197,13 @@ def failed_sweep():
 def test_cells_with_one_cause_are_one_finding():
     found = by_cause(failed_sweep())
     assert {cause: len(cells) for cause, cells in found.items()} == {
-        "It tries for ever to get clusters/a, and gets 404": 2,
+        "It keeps trying to get clusters/a, and gets 404": 2,
         "It stops, and does not patch jobs/a/status (phase=Done)": 1,
     }
     story = next(iter(found.values()))[0].story
     assert (
-        story["Its calls"] == "patch jobs/a/status (phase=Done): 500\nget clusters/a: 404 (2 times)"
+        story["Its next calls"]
+        == "patch jobs/a/status (phase=Done): 500\nget clusters/a: 404 (2 times)"
     )
     assert story["Never made"] == "patch jobs/a/status (phase=Done)"
 
@@ -219,7 +220,7 @@ def test_a_saved_sweep_gives_the_same_findings_and_the_time_of_a_slow_pass(tmp_p
     Console(file=terminal, width=200).print(sweep_report(outcomes))
     for text in terminal.getvalue(), to_html(outcomes):
         assert "2 findings in 4 cells: 1 passed, 3 failed" in text
-        assert "Finding 1: It tries for ever to get clusters/a" in text
+        assert "Finding 1: It keeps trying to get clusters/a" in text
         assert "70s" in text
     assert "API calls" in to_html(outcomes)
     assert to_junit(outcomes).count("<failure") == 3

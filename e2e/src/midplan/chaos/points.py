@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 WRITE_VERBS = ("create", "update", "patch", "delete", "deletecollection")
+ANNOTATIONS = "annotations"
+"""A change to any of an object's annotations has this name. Frameworks keep their notes there."""
 _WRITE_POINT = re.compile(
     rf"({'|'.join(WRITE_VERBS)}):([\w.-]+)(?:/([\w.*-]+)(?:/([\w-]+))?)?"
     r"(?::([\w.=+-]+))?(?:@([\w-]+))?"

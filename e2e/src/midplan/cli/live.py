@@ -33,6 +33,7 @@ from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.opening import open_stage
 from midplan.testbed.stage.routing import routed
+from midplan.testbed.sweep.run import Sweep
 from midplan.testbed.verdict.outcome import Outcome
 
 stderr = Console(stderr=True, markup=False, highlight=False)
@@ -171,12 +172,12 @@ class _Lines:
 
 
 class Bar:
-    def __init__(self, experiments: Sequence[Experiment], likely_seconds: float = 0) -> None:
-        """With `likely_seconds`, it shows the time that is left."""
+    def __init__(self, experiments: Sequence[Experiment], sweep: Sweep | None = None) -> None:
+        """For a sweep, it shows the time that is left."""
         last = _text("{task.description}", 1)
         self.progress = _progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), last)
         self._task = self.progress.add_task("", total=len(experiments))
-        self._likely, self._began, self._left = likely_seconds, time.monotonic(), len(experiments)
+        self._sweep, self._began, self._left = sweep, time.monotonic(), len(experiments)
         self._total = len(experiments)
 
     def entry(self, experiment: Experiment, entry: Entry) -> None:
@@ -185,17 +186,17 @@ class Bar:
     def outcome(self, experiment: Experiment, outcome: Outcome) -> None:
         self._left -= 1
         line = f"{_label(experiment)}: {outcome.verdict}"
-        if self._likely and self._left:
-            line = f"about {minutes(self._seconds_left())} left. {line}"
+        if self._sweep and self._left:
+            line = f"about {minutes(self._seconds_left(self._sweep))} left. {line}"
         self.progress.update(self._task, advance=1, description=line)
         if not stderr.is_terminal:
             stderr.print(f"[{self._total - self._left}/{self._total}] {line}", soft_wrap=True)
 
-    def _seconds_left(self) -> float:
+    def _seconds_left(self, sweep: Sweep) -> float:
         """The estimate gives way to the measured pace as cells finish."""
         share_left = self._left / self._total
-        whole = time.monotonic() - self._began + share_left * self._likely
-        return share_left * whole
+        whole = time.monotonic() - self._began + share_left * sweep.likely_seconds
+        return max(share_left * whole, sweep.least_seconds)
 
 
 def minutes(seconds: float) -> str:

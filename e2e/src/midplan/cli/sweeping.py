@@ -79,7 +79,7 @@ async def _sweep(
         echo(f"{size} Failures add twice their wait of {minutes(cells[0].bound(stage))}.")
         return 0
     stderr.print(size)
-    bar = Bar(cells, sweep.likely_seconds)
+    bar = Bar(cells, sweep)
     try:
         with bar.progress, suppress(TimeoutError):
             async with asyncio.timeout(choices.deadline and choices.deadline - time.monotonic()):

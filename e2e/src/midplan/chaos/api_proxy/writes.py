@@ -14,7 +14,7 @@ from typing import Any
 from midplan.chaos.api_proxy.calls import Call
 from midplan.chaos.api_proxy.server import Send
 from midplan.chaos.api_proxy.upstream import end_to_end
-from midplan.chaos.points import WRITE_VERBS, Write
+from midplan.chaos.points import ANNOTATIONS, WRITE_VERBS, Write
 from midplan.kube import ApiError, Client, Json
 from midplan.kube.transport import Request
 
@@ -84,7 +84,7 @@ def changes_between(before: Json, after: Json) -> tuple[str, ...]:
 
 
 def _rank(name: str) -> tuple[object, ...]:
-    return "=" not in name, "." in name, name == "annotations", name
+    return "=" not in name, "." in name, name == ANNOTATIONS, name
 
 
 def _name(path: Path, old: Any, new: Any, secret: bool) -> str:

@@ -88,7 +88,7 @@ def _late(history: History, step: StepSeen, unharmed: Sequence[History]) -> Iter
 def _passed(history: History, unharmed: Sequence[History]) -> Finding:
     if not (step := history.harmed_step):
         return Finding("survived", "With no fault, every step ended, the deletion too.")
-    if took_another_worker(step, unharmed):
+    if history.harm is not Harm.DELETION and took_another_worker(step, unharmed):
         text = f"{_noticed(step, unharmed)} Another worker took the step {step.name} to its end."
         return Finding("recovered", text.strip())
     if step.done and not step.follows(step.done, "injected"):

@@ -207,6 +207,8 @@ class ExternalOperator(Operator):
         return sample_of(texts, metrics)
 
     def _pod_changed(self, change: Change[Pod]) -> None:
+        if self.shared and not change.old and change.new in self.pods():
+            self._timeline.note("queue", "replaced", "the operator has a new pod")
         if change.key in self._at_start:
             self._exits.changed(change)
             if change.old and change.new and restarts(change.new) > restarts(change.old):

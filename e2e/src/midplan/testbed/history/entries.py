@@ -40,6 +40,7 @@ Kind = Literal[
     "tried-again",
     "exited",  # The operator's process ended.
     "restarted",
+    "replaced",  # A new pod took the place of an operator that trials share.
     "metrics",
     "api",  # This needs the operator's calls to go through the proxy.
     # Only the reference shows these.

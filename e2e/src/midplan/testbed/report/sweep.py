@@ -13,7 +13,7 @@ from midplan.testbed.sweep.causes import Failure, by_cause
 from midplan.testbed.sweep.plan import plan_of
 from midplan.testbed.verdict.outcome import Outcome
 
-SLOW = 10.0
+SLOW = 20.0
 """A pass that took this many seconds more than an unharmed run has its time shown."""
 
 

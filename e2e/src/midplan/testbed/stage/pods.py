@@ -30,6 +30,7 @@ _SEARCHED_CHARACTERS = 1_000_000
 _NEW_RECORD = re.compile(
     r"\[?\d{4}[-/]\d\d[-/]\d\d|\{\"|[IWEF]\d{4} |(time|ts|level)=|\[?(DEBUG|INFO|WARN|ERROR)"
 )
+_TRIAL = re.compile(r"midplan-[a-z-]{1,40}-[0-9a-f]{6}\b")
 _ERROR = re.compile(
     r"\b(ERROR|CRITICAL|FATAL)\b|^[EF]\d{4} |^(panic: |Traceback \()"
     r"|\b(level|severity)\"?[:=] ?\"?(error|fatal|panic)"
@@ -162,6 +163,20 @@ def last_error(log: str) -> str:
 
     An error of over 16,000 characters loses its middle.
     """
+    records = _records(log)
+    text = next(("\n".join(each) for each in reversed(records) if _is_error(each[0])), "").strip()
+    if len(text) > _LONGEST_ERROR:
+        return f"{text[: _LONGEST_ERROR // 2]}\n[...]\n{text[-_LONGEST_ERROR // 2 :]}"
+    return text
+
+
+def without_other_trials(log: str, namespace: str) -> str:
+    """Drops what a shared operator has logged about the namespace of another trial."""
+    texts = ("\n".join(record) for record in _records(log))
+    return "\n".join(text for text in texts if namespace in text or not _TRIAL.search(text))
+
+
+def _records(log: str) -> list[list[str]]:
     records: list[list[str]] = []
     for line in log[-_SEARCHED_CHARACTERS:].splitlines():
         first = records[-1][0] if records else ""
@@ -169,10 +184,7 @@ def last_error(log: str) -> str:
         if not records or _NEW_RECORD.match(line) or (_is_error(line) and not _is_error(first)):
             records.append([])
         records[-1].append(line)
-    text = next(("\n".join(each) for each in reversed(records) if _is_error(each[0])), "").strip()
-    if len(text) > _LONGEST_ERROR:
-        return f"{text[: _LONGEST_ERROR // 2]}\n[...]\n{text[-_LONGEST_ERROR // 2 :]}"
-    return text
+    return records
 
 
 def _is_error(line: str) -> bool:

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
-from midplan.chaos.points import Write
+from midplan.chaos.points import ANNOTATIONS, Write
 from midplan.testbed.check import findings
 from midplan.testbed.check.wedge import retried_call
+from midplan.testbed.history import StepSeen
 from midplan.testbed.history.entries import ApiCalled, Finished, latest, select
 from midplan.testbed.sweep.plan import Names, plan_of
 from midplan.testbed.verdict.outcome import Outcome
@@ -24,53 +26,63 @@ class Failure:
     @cached_property
     def cause(self) -> str:
         """Cells for which this is equal are one finding, and this is its title."""
-        run, unharmed = self.outcome.history, self.outcome.compared_with
+        run, unharmed, step = self.outcome.history, self.outcome.compared_with, self._halted
         found = (each for each in findings(run, unharmed) if each.verdict == self.outcome.verdict)
         if causes := [each.cause for each in found if each.cause]:
             return min(causes)
-        step = next(
-            (step for step in run.steps if step.first("overdue") or step.gave_up), run.steps[-1]
-        )
         if not step.done and (call := retried_call(step)):
             name = Names(unharmed).steady(call.name)
             tried = Write(call.verb, call.resource, name, call.subresource)
-            return f"It tries for ever to {tried}, and gets {call.status}"
-        if self.outcome.verdict == "late":
-            return f"It goes on from {run.at} only when the object is changed"
-        stops = "gives up" if step.gave_up else "stops"
-        if self.never_made:
-            return f"It {stops}, and does not {self.never_made[0]}"
-        return f"It {stops} after its last write, and the step {step.name} does not end"
-
-    @cached_property
-    def never_made(self) -> list[Write]:
-        """The writes of an unharmed run that an unfinished step lacks."""
-        step = self.outcome.history.steps[-1]
-        step = next((each for each in self.outcome.history.steps if each.gave_up), step)
-        made = [call.write for call in select(step.entries, ApiCalled) if call.changed]
-        points = [] if step.done else plan_of(self.outcome.compared_with).points
-        usual = (point.write for point in points if point.step == step.name and point.write)
-        return [write for write in usual if not any(map(write.matches, made))]
+            return f"It keeps trying to {tried}, and gets {call.status}"
+        if step.gave_up:
+            return f"It gives up, and {self._lack or 'says so'}"
+        return f"It stops, and {self._lack or f'the step {step.name} does not end'}"
 
     @property
     def story(self) -> dict[str, str]:
         """A few lines, by their headings."""
         run, step = self.outcome.history, self.outcome.history.harmed_step
         assert step
-        landed, *reasons = self.outcome.why
-        later = select(run.timeline[len(step.before_fault) :], ApiCalled)
-        calls = Counter(call.text for call in later if (call.failed or call.changed))
+        landed, reason, *_ = self.outcome.why
+        waited = takewhile(
+            lambda entry: entry.kind != "overdue", run.timeline[len(step.before_fault) :]
+        )
+        calls = Counter(
+            call.text for call in select(waited, ApiCalled) if not call.left_out or call.failed
+        )
         told = [text if n == 1 else f"{text} ({n} times)" for text, n in calls.items()]
-        if len(told) > _CALLS_TOLD:
-            told = [*told[: _CALLS_TOLD - 2], "...", *told[-2:]]
         lines = {
             "Fault": f"{run.fault}: {landed.removeprefix('The fault landed: ')}",
-            "Its calls": "\n".join(told),
-            "Never made": ", ".join(map(str, self.never_made[:3])),
-            "Result": f"{self.outcome.verdict}. {' '.join(reasons)}",
+            "Its next calls": "\n".join(told[:_CALLS_TOLD] + ["..."] * (len(told) > _CALLS_TOLD)),
+            "Never made": ", ".join(map(str, self._never_made[:3])),
+            "Result": f"{self.outcome.verdict}. {reason}",
             "Last error": _gist(last.error if (last := latest(run.timeline, Finished)) else ""),
         }
         return {heading: text for heading, text in lines.items() if text}
+
+    @cached_property
+    def _halted(self) -> StepSeen:
+        """The step that the operator did not finish by itself, or else the last one."""
+        steps = self.outcome.history.steps
+        return next((step for step in steps if step.first("overdue") or step.gave_up), steps[-1])
+
+    @cached_property
+    def _never_made(self) -> list[Write]:
+        """The writes of an unharmed run that the operator had not made when its time ran out."""
+        step = self._halted
+        if step.done and not step.first("overdue"):
+            return []
+        calls = (c for c in select(step.entries, ApiCalled) if not step.follows(c, "overdue"))
+        made = [call.write for call in calls if call.changed]
+        points = plan_of(self.outcome.compared_with).points
+        usual = (point.write for point in points if point.step == step.name and point.write)
+        # A framework's notes say nothing of where the operator's own work stopped.
+        own = (write for write in usual if write.changes != (ANNOTATIONS,))
+        return [write for write in own if not any(map(write.matches, made))]
+
+    @property
+    def _lack(self) -> str:
+        return f"does not {self._never_made[0]}" if self._never_made else ""
 
 
 def by_cause(outcomes: Sequence[Outcome]) -> dict[str, list[Failure]]:

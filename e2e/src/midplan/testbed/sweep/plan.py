@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from midplan.chaos.faults import WRITE_FAULTS, Fault, Harm
-from midplan.chaos.points import Point, Write, write_point
+from midplan.chaos.points import ANNOTATIONS, Point, Write, write_point
 from midplan.testbed.history import History, StepSeen
 from midplan.testbed.history.entries import ApiCalled, select
 
@@ -30,7 +30,7 @@ class Plan:
         """Returns the most telling first. Each of `at` is a part of a name, and may have `*`."""
         points = [p for p in self.points if not at or any(_is_part(each, p, self) for each in at)]
         # A framework's own notes are the least likely to show a bug of the operator's.
-        points.sort(key=lambda point: point.name.partition("@")[0].endswith(":annotations"))
+        points.sort(key=lambda point: bool(point.write and ANNOTATIONS in point.write.changes))
         chosen = (fault for fault in WRITE_FAULTS.values() if fault.name in faults)
         return [(f.name, point) for f in chosen for point in points if self._applies(f, point)]
 

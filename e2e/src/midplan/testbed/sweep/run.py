@@ -39,6 +39,12 @@ class Sweep:
         """Estimates the time if every cell passes. Restarts and back-offs about double a trial."""
         return 2 * self._usual * (len(self._cells) / self._jobs + 1)
 
+    @property
+    def least_seconds(self) -> float:
+        """The time that the replays which are already due will take."""
+        due = (cell for cell in self._not_replayed if cell not in self._outcomes)
+        return max((cell.bound(self._stage) for cell in due), default=0)
+
     async def run(self, on_outcome: Callable[[Experiment, Outcome], None]) -> None:
         async def run(order: int, cell: Experiment) -> None:
             self._outcomes[cell] = await self._run_cell(cell, order)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from midplan.chaos.api_proxy import Call
-from midplan.chaos.api_proxy.calls import RESET, Reply
+from midplan.chaos.api_proxy.calls import Reply
 from midplan.chaos.api_proxy.server import Send
 from midplan.chaos.api_proxy.trap import Trap
 from midplan.chaos.api_proxy.writes import preview
@@ -37,11 +37,6 @@ class Calls:
             yield
         finally:
             taps.remove(self)
-
-    async def aclose(self) -> None:
-        """Hangs up on a write that is still held, since other trials may need the operator."""
-        if self.trap:
-            self.trap.answer(RESET)
 
     def sees(self, call: Call) -> bool:
         """Of an operator that trials share, only the calls that name our namespace are ours."""

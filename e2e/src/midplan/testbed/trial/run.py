@@ -15,10 +15,10 @@ from midplan.testbed.history import History
 from midplan.testbed.history.entries import Finished, SeenObject, Settled
 from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 from midplan.testbed.stage import running
-from midplan.testbed.stage.pods import last_error, read_log
 from midplan.testbed.trial.actions import Actions
-from midplan.testbed.trial.ambush import ambush
+from midplan.testbed.trial.ambush import Ambush
 from midplan.testbed.trial.calls import Calls
+from midplan.testbed.trial.logs import Logs
 from midplan.testbed.trial.objects import EndStates
 from midplan.testbed.trial.operator import Operator, Trial
 from midplan.testbed.trial.signs import Signs
@@ -39,8 +39,9 @@ class TrialRun:
         self._workers = Workers(self._sandbox, trial.timeline, self._signs, operator.workload.busy)
         self._actions = Actions(trial, operator, self._signs)
         self._waits = Waits(trial, self._actions)
-        self._strike = Strike(trial, operator, self._workers, self._waits)
-        self._calls = Calls(trial, operator)
+        self._calls, self._reader = Calls(trial, operator), Logs(operator)
+        self._strike = Strike(trial, operator, self._workers, self._waits, self._reader)
+        self._ambush = Ambush(trial, operator, self._calls, self._waits, self._reader)
         self._resource: Json | None = None
         self._pods: tuple[Json, ...] = ()
         self._logs: dict[str, str] = {}
@@ -50,7 +51,7 @@ class TrialRun:
         """`node` is the one that the fault will take down, if it needs one."""
         async with (
             self._strike.prepared(node),
-            aclosing(self._calls),
+            aclosing(self._ambush),
             AsyncExitStack() as recording,
         ):
             served = await recording.enter_async_context(self._signs.recording(self._workers.look))
@@ -58,7 +59,7 @@ class TrialRun:
             await recording.enter_async_context(self._workers.recording())
             await recording.enter_async_context(running(self._sample(), self._operator.follow()))
             recording.enter_context(self._calls.recording())
-            await self._take_steps(states, recording)
+            await self._take_steps(states)
             await self._last_look()
             # What the operator does about a sibling is no part of its recovery.
             await recording.aclose()
@@ -66,7 +67,7 @@ class TrialRun:
             seen = {"logs": self._logs, "resource": self._resource, "pods": self._pods}
             return self._trial.history().model_copy(update=seen)
 
-    async def _take_steps(self, states: EndStates, in_force: AsyncExitStack) -> None:
+    async def _take_steps(self, states: EndStates) -> None:
         """After the operator has given up, only the deletions are left to take."""
         trial, gave_up = self._trial, False
         steps = self._operator.workload.steps
@@ -77,7 +78,7 @@ class TrialRun:
             if index == first_deletion:
                 await self._last_look()
                 await self._nudge_at_rest()
-            await self._take(step, in_force)
+            await self._take(step)
             step = self._signs.step  # A fault that deletes the resource goes on to the last step.
             if self._waits.step.gave_up and self._waits.step.first("landed"):
                 gave_up = True
@@ -89,7 +90,7 @@ class TrialRun:
         if trial.blank.harmed and not self._timeline.last("landed"):
             raise Missed(f"the step {self._signs.step.name} went wrong before the fault was due")
 
-    async def _take(self, step: Step, in_force: AsyncExitStack) -> None:
+    async def _take(self, step: Step) -> None:
         trial = self._trial
         self._actions.begin(step)
         await self._operator.prepare(step)
@@ -97,7 +98,7 @@ class TrialRun:
             await self._actions.take(step)
             await self._waits.for_the_end()
         elif trial.point.write:
-            await ambush(step, trial, self._operator, self._calls, self._waits, in_force)
+            await self._ambush.take(step)
         else:
             await self._strike.take(step)
 
@@ -156,7 +157,7 @@ class TrialRun:
 
     async def _last_look(self) -> None:
         """Keeps what a person will want to see, which the deletion is about to take away."""
-        self._logs |= await self._sandbox.logs()
+        self._logs |= await self._reader.of_every_pod()
         if found := self._signs.subject().values():
             self._resource, self._pods = found[0], await self._sandbox.raw_pods()
         went_wrong = not self._waits.step.done or self._operator.lacks_a_worker()
@@ -180,16 +181,13 @@ class TrialRun:
             if sibling.answered or not shared:
                 self._timeline.add(sibling)
         status = (self._resource or {}).get("status")
-        errors = [
-            last_error((await read_log(self._sandbox.cluster, pod) or "")[self._strike.skip(pod) :])
-            for pod in operator.pods()
-        ]
+        error = await self._reader.last_error()
         self._timeline.add(
             Finished(
                 text="last look",
                 pods=states.redact(self._description),
                 status=states.redact(json.dumps(status, ensure_ascii=False)) if status else "",
-                error=states.redact(next(filter(None, errors), "")),
+                error=states.redact(error),
                 stack=stack,
             )
         )

@@ -14,7 +14,8 @@ from midplan.kube.resources import NAMESPACES
 from midplan.testbed.history import usual_steps
 from midplan.testbed.history.entries import Aimed, Busy, FaultEnded, Worked
 from midplan.testbed.stage import WaitTimeout
-from midplan.testbed.stage.pods import read_log, run_of
+from midplan.testbed.stage.pods import run_of
+from midplan.testbed.trial.logs import Logs
 from midplan.testbed.trial.operator import Operator, Trial
 from midplan.testbed.trial.waits import Waits
 from midplan.testbed.trial.workers import Workers
@@ -25,13 +26,15 @@ QUIET_PERIODS = 3
 
 
 class Strike:
-    def __init__(self, trial: Trial, operator: Operator, workers: Workers, waits: Waits) -> None:
+    def __init__(
+        self, trial: Trial, operator: Operator, workers: Workers, waits: Waits, logs: Logs
+    ) -> None:
         self._trial, self._timeline, self._fault = trial, trial.timeline, trial.fault
         self._operator, self._sandbox = operator, operator.sandbox
         self._workers, self._waits, self._actions = workers, waits, waits.actions
         self._node: SpareNode | None = None
         self._placement, self._access, self._in_force = (AsyncExitStack() for _ in range(3))
-        self._logged_before: dict[str, int] = {}
+        self._logs = logs
 
     @asynccontextmanager
     async def prepared(self, node: SpareNode | None) -> AsyncIterator[None]:
@@ -49,10 +52,6 @@ class Strike:
                 )
                 await self._operator.make_room()
             yield
-
-    def skip(self, pod: Pod) -> int:
-        """Returns the length that the log of an operator's pod had before the fault."""
-        return self._logged_before.get(run_of(pod), 0)
 
     async def take(self, step: Step) -> None:
         timeline, fault, waits = self._timeline, self._fault, self._waits
@@ -96,10 +95,11 @@ class Strike:
         """Returns the bound, plus the step's usual time if the fault does not stop all of it."""
         trial = self._trial
         usual = usual_steps(trial.point.step, trial.unharmed)
-        longest = max((each.done.t - each.began.t for each in usual if each.done), default=0)
         several = any(len(each.busy) > 1 for each in usual)
         goes_on = several or trial.point.before or self._fault.run_can_finish
-        return trial.blank.bound + (longest if goes_on and not trial.point.call else 0)
+        return trial.blank.bound + (
+            self._waits.usual_time if goes_on and not trial.point.call else 0
+        )
 
     async def _aim(self) -> Victim:
         trial, operator, timers = self._trial, self._operator, self._trial.timers
@@ -127,8 +127,7 @@ class Strike:
         await self._access.enter_async_context(await self._fault.access(victim, longest))
         if self._fault.harm.silent and trial.point.name != "upload":
             await asyncio.sleep(QUIET_PERIODS * timers.keepalive_time)
-        for own in operator.pods():
-            self._logged_before[run_of(own)] = len(await read_log(victim.cluster, own) or "")
+        await self._logs.mark_fault()
         await operator.sample()
         if worker and not await self._still_at_point(worker):
             raise Missed(f"the worker had left {trial.point.name} before the fault")

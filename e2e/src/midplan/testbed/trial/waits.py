@@ -1,15 +1,19 @@
 """How long a trial waits for the operator, and what it tries before it gives up."""
 
 import asyncio
+from collections.abc import Callable
 
 from midplan.chaos.faults import Harm
 from midplan.testbed.check.reactions import reactions
 from midplan.testbed.check.wedge import answered_nudge, longest_reconcile, signs_of_a_wedge
-from midplan.testbed.history import StepSeen
-from midplan.testbed.history.entries import ApiCalled, select
+from midplan.testbed.history import StepSeen, usual_steps
+from midplan.testbed.history.entries import ApiCalled, of_kind, select
 from midplan.testbed.history.steps import split_into_steps
 from midplan.testbed.trial.actions import Actions
 from midplan.testbed.trial.operator import Trial
+
+_MOST_SETBACKS = 20
+"""Setbacks stretch a wait to at most this many times its length."""
 
 
 class Waits:
@@ -22,35 +26,55 @@ class Waits:
         """The step that is under way, as far as it has come."""
         return split_into_steps(self._timeline.entries)[-1]
 
+    @property
+    def usual_time(self) -> float:
+        """The longest that the step takes unharmed."""
+        usual = usual_steps(self.step.name, self._trial.unharmed)
+        return max((each.done.t - each.began.t for each in usual if each.done), default=0)
+
+    @property
+    def ample_time(self) -> float:
+        """The time in which the step is done if nothing is in its way, on a busy cluster too."""
+        return 2 * self.usual_time + self._timers.bound
+
     def has_reacted(self) -> bool:
         """A hang's patch stops each piece of work in turn, so there any second piece counts."""
         step = self.step
         moved_on = self._trial.fault.harm is Harm.HANG and step.first("edited") and step.busy[1:]
         return bool(step.done or moved_on or reactions(step, self._trial.unharmed))
 
-    async def for_the_end(self) -> None:
-        """Waits until the step is done, or the operator has given up and tries nothing more."""
+    async def patiently(self, holds: Callable[[], object], seconds: float) -> bool:
+        """Waits until `holds`, and returns False if time runs out.
+
+        The time runs anew from each setback that midplan causes: a call that it fails, or another
+        trial's restart of the operator.
+        """
         timeline, began = self._timeline, self._timeline.now()
 
         def time_left() -> float:
-            """The time runs from the last failure that the fault caused."""
-            hits = (call.t for call in select(timeline.entries, ApiCalled) if call.injected)
-            return max([began, *hits]) + self._timers.recovery - timeline.now()
+            failures = (call for call in select(timeline.entries, ApiCalled) if call.injected)
+            setbacks = (each.t for each in [*failures, *of_kind(timeline.entries, "replaced")])
+            start = min(max([began, *setbacks]), began + _MOST_SETBACKS * seconds)
+            return start + seconds - timeline.now()
 
-        while time_left() > 0:
-            over = await timeline.until(
-                lambda: self.step.done or self._has_given_up(), within=time_left()
-            )
-            if not over:
-                continue
-            # After a failed write, an operator may report the failure and then back off.
-            grace = time_left() if self._trial.point.write else self._timers.nudge / 2
-            if not await timeline.until(lambda: not self._has_given_up(), within=grace):
-                return
-            if self.step.done:
-                return
-        if not (self.step.gave_up or self.step.first("overdue")):
-            await self.probe()
+        while (within := time_left()) > 0:
+            if await timeline.until(holds, within=within):
+                return True
+        return False
+
+    async def for_the_end(self) -> None:
+        """Waits until the step is done, or the operator has given up and tries nothing more."""
+        if self._trial.point.write:
+            # An operator may report a failed write, and then back off for all the time that it has.
+            await self.patiently(lambda: self.step.done, self._timers.recovery)
+        else:
+            await self._until_done_or_given_up()
+        if self.step.done or self.step.gave_up or self.step.first("overdue"):
+            return
+        await self.probe()
+        await self.for_the_last_write()
+        if self._has_made_a_new_write():  # The nudge has set it going, so it may only be late.
+            await self._timeline.until(lambda: self.step.done, within=self.ample_time)
 
     async def probe(self) -> bool:
         """Nudges an operator that is overdue, and returns whether it is wedged.
@@ -98,6 +122,22 @@ class Waits:
             writes = (call for call in select(timeline.entries, ApiCalled) if call.changed)
             quiet_at = max((call.t + self._timers.stay_ready for call in writes), default=0)
             await asyncio.sleep(max(quiet_at - timeline.now(), 0))
+
+    async def _until_done_or_given_up(self) -> None:
+        timeline, deadline = self._timeline, self._timeline.now() + self._timers.recovery
+        while await timeline.until(
+            lambda: self.step.done or self._has_given_up(), within=deadline - timeline.now()
+        ):
+            grace = self._timers.nudge / 2
+            tries_again = await timeline.until(lambda: not self._has_given_up(), within=grace)
+            if self.step.done or not tries_again:
+                return
+
+    def _has_made_a_new_write(self) -> bool:
+        step = self.step
+        writes = [call for call in select(step.entries, ApiCalled) if call.changed]
+        before = {call.text for call in writes if not step.follows(call, "nudged")}
+        return any(call.text not in before for call in writes)
 
     def _has_given_up(self) -> bool:
         """A `failed` sign may go on holding through a retry, so later work outweighs it."""

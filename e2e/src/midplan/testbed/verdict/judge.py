@@ -26,7 +26,7 @@ def judge(history: History, unharmed: Sequence[History] = ()) -> Outcome:
         elif history.at_write and second not in (*GOOD, "inconclusive", "skipped"):
             why.append(f"A second trial failed too, as {second}.")
         else:
-            opening = f"One trial was {verdict}, but a second was {second}, so load may explain it."
+            opening = f"One trial was {verdict}, but a second was {second}: load, or a race."
             verdict, why = "inconclusive", [opening, *why]
     step = history.harmed_step
     if step and (landed := step.first("landed")):
