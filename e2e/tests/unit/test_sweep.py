@@ -19,6 +19,7 @@ from midplan.chaos.points import Write, parse_write_point
 from midplan.cli.main import app
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.history.entries import ApiCalled
+from midplan.testbed.history.names import Names
 from midplan.testbed.history.timeline import MOST_ENTRIES, Timeline
 from midplan.testbed.reference import Reference
 from midplan.testbed.report import load, to_html, to_json, to_junit
@@ -125,7 +126,7 @@ def test_a_plan_has_each_kind_of_write_once_whatever_the_order_and_the_generated
     assert plan.omissions == [
         "repeats of one kind of write: patch tasks/demo",
         "Leases: update leases/lock",
-        "writes that were refused: create pods/demo",
+        "writes that change nothing, or are refused: create pods/demo",
         "writes that only one unharmed run made: create configmaps/demo",
     ]
     cells = [(fault, point.name) for fault, point in plan.cells(USUAL_FAULTS)]
@@ -145,6 +146,30 @@ def test_the_name_of_a_point_replays_the_write_that_it_was_made_from(name):
     (point,) = plan_of([unharmed(made)] * 2).points
     assert parse_write_point(point.name, "create") == point
     assert point.write.matches(made.write)
+
+
+def test_a_generated_name_does_not_stand_for_a_fixed_one():
+    runs = [
+        unharmed(call(1, "create maps/demo-config"), call(2, f"create maps/demo-{x}")) for x in "pq"
+    ]
+    fixed, generated = (Write("create", "maps", name) for name in ("demo-config", "demo-r"))
+    planned, typed = plan_of(runs).points[1].write, Write("create", "maps", "d*")
+    meant = [Names(runs).is_meant(p, w) for p in (planned, typed) for w in (fixed, generated)]
+    assert meant == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("agent", "encoding", "go"),
+    [
+        ("manager/v0.0.0 (linux/amd64) kubernetes/$Format", "", True),
+        ("keda", "gzip", True),
+        ("fabric8-kubernetes-client/6.13.0", "gzip", False),
+        ("kopf/1.45.2", "gzip, deflate", False),
+    ],
+)
+def test_a_go_client_is_told_from_others(agent, encoding, go):
+    headers = {"User-Agent": agent, "Accept-Encoding": encoding}
+    assert Call("GET", "/", {}, "/", headers, b"").from_go == go
 
 
 @pytest.mark.parametrize(
@@ -251,9 +276,9 @@ async def starts(turns, **trials):
     zero = clock()
 
     async def run(name, turn, seconds):
-        async with turns.take(turn):
+        async with turns.take(turn) as on_entry:
             began[name] = round(clock() - zero)
-            turns.notice(turn, at(0, "landed"))
+            on_entry(at(0, "landed"))
             await asyncio.sleep(seconds)
 
     await asyncio.gather(*(run(name, *trial) for name, trial in trials.items()))
@@ -263,15 +288,15 @@ async def starts(turns, **trials):
 @pytest.mark.looptime
 async def test_a_trial_that_only_waits_gives_up_its_place():
     trials = {name: (Turn(0, order), 100) for order, name in enumerate("abc")}
-    assert await starts(Turns(2, 10, overlap=True), **trials) == {"a": 0, "b": 0, "c": 10}
+    assert await starts(Turns(2, 10), **trials) == {"a": 0, "b": 0, "c": 10}
     trials = {name: (Turn(0, order), 100) for order, name in enumerate("ab")}
-    assert await starts(Turns(2, 10, overlap=False), **trials) == {"a": 0, "b": 100}
+    assert await starts(Turns(1, 10), **trials) == {"a": 0, "b": 100}
 
 
 @pytest.mark.looptime
 async def test_a_restart_never_falls_into_another_faults_trial():
     began = await starts(
-        Turns(8, 10, overlap=True),
+        Turns(8, 10),
         error=(Turn(2, 0), 100),
         kill=(Turn(0, 1, restarts=True), 100),
         replay=(Turn(3, 0, restarts=True, alone=True), 100),

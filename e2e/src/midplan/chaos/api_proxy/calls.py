@@ -53,6 +53,11 @@ class Call:
         return Place(**found.groupdict("")) if found else Place()
 
     @property
+    def built_in(self) -> bool:
+        """Whether the API group is one of Kubernetes's own."""
+        return bool(re.match(r"/api/|/apis/[^./]+(\.k8s\.io)?/", self.path))
+
+    @property
     def verb(self) -> str:
         """The verb as RBAC has it, or `connect` for a call that goes on to a pod or a node."""
         if self.place.subresource in _CONNECTIONS:
@@ -79,6 +84,8 @@ class Call:
     def from_go(self) -> bool:
         """client-go's user agent can be changed, but Go's transport asks for gzip alone."""
         agent = self.headers.get("User-Agent", "")
+        if re.search("okhttp|fabric8|java", agent, re.IGNORECASE):  # So does OkHttp.
+            return False
         return ") kubernetes/" in agent or self.headers.get("Accept-Encoding") == "gzip"
 
 

@@ -18,7 +18,7 @@ from midplan.chaos.points import ANNOTATIONS, WRITE_VERBS, Write
 from midplan.kube import ApiError, Client, Json
 from midplan.kube.transport import Request
 
-NO_CHANGE = "writes that change nothing"
+NO_CHANGE = "writes that change nothing, or are refused"
 _NOT_STATE = {"leases": "Leases", "events": "Events"}
 _KEPT_BY_SERVER = ("resourceVersion", "generation", "managedFields")
 _STATE_KEY = re.compile(r"phase|stat(e|us)|reason|stage|step", re.IGNORECASE)
@@ -34,9 +34,10 @@ async def preview(call: Call, send: Send, kube: Client) -> Write | None:
     if verb not in WRITE_VERBS or not place.resource:
         return None
     write = Write(verb, place.resource, place.name, place.subresource)
-    if place.resource in _NOT_STATE:
+    if call.built_in and place.resource in _NOT_STATE:
         return replace(write, left_out=_NOT_STATE[place.resource])
-    if "dryRun" in call.query or place.resource.endswith("reviews") or place.subresource == "token":
+    only_asks = place.resource.endswith("reviews") or place.subresource == "token"
+    if "dryRun" in call.query or (call.built_in and only_asks):
         return replace(write, left_out=NO_CHANGE)
     if verb == "create" and place.subresource:
         return write

@@ -12,6 +12,7 @@ from midplan.chaos.faults.writes import (
     DeleteResource,
     KillAtWrite,
     WatchLag,
+    WriteFault,
 )
 
 __all__ = ["CHOICES", "FAULTS", "NO_FAULT", "WRITE_FAULTS", "Fault", "Harm", "Need"]
@@ -37,7 +38,7 @@ FAULTS: dict[str, Fault] = {
 NO_FAULT = NoFault()
 CHOICES: dict[str, Fault] = {NO_FAULT.name: NO_FAULT} | FAULTS
 """These are the names that `--fault` accepts at a point in a worker's work."""
-WRITE_FAULTS: dict[str, Fault] = {
+WRITE_FAULTS: dict[str, WriteFault] = {
     fault.name: fault()
     for fault in (
         ApiError,

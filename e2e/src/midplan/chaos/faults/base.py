@@ -52,6 +52,8 @@ class Fault:
     """True if the fault goes on until the testbed ends it. A safe operator may wait for that."""
     run_can_finish = False
     """True if the worker can still finish, so work that was held for the fault is let go."""
+    felt_by_all = False
+    """True if the other trials that share the operator feel this fault at a write too."""
     patience = 150.0
     """The seconds that an operator has to come through this fault at a write."""
 

@@ -27,6 +27,8 @@ _GO_PING = 45.0
 
 class WriteFault(Fault):
     needs: tuple[Need, ...] = ("proxy",)
+    needs_version = False
+    """True if the fault is only for a write that names the version that it expects."""
 
     def applies_at(self, point: Point) -> bool:
         return point.write is not None
@@ -74,6 +76,7 @@ class KillAtWrite(WriteFault):
 
     name = "controller-kill"
     harm = Harm.RESTART
+    felt_by_all = True
     needs = ("proxy", "process", "operator")
     bug = "a step that is skipped or taken twice when the operator restarts just after a write"
     guard = "work out the next step from what is there, and record a step only once it is done"
@@ -81,12 +84,13 @@ class KillAtWrite(WriteFault):
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         cluster, pod = victim.cluster, victim.pod
         await _apply(trap)
-        with suppress(MidplanError):  # Another trial may have killed it just now.
+        try:
             if victim.shared and pod.controller:
                 # A kubelet would wait longer before each restart, so the pod is replaced.
-                await cluster.signal(pod, signal.SIGSTOP)
+                await _signal(victim, signal.SIGSTOP)
                 await cluster.kube.delete(PODS, pod.key, uid=pod.uid, grace=0)
-            await cluster.signal(pod, signal.SIGKILL)
+        finally:
+            await _signal(victim, signal.SIGKILL)
         proof = await victim.prove_process("gone")
         trap.answer(RESET)
         yield f"{trap.write} was applied, and before its reply {proof}"
@@ -111,6 +115,7 @@ class ApiConflict(WriteFault):
     """Someone else has just changed the object, so the write meets a true 409."""
 
     name = "api-conflict"
+    needs_version = True
     bug = "a conflict that is dropped, or is retried for ever with the same stale object"
     guard = "read the object again after a conflict, or requeue"
 
@@ -129,6 +134,7 @@ class WatchLag(WriteFault):
     """The write is applied, and the operator's watches show it five seconds late."""
 
     name = "watch-lag"
+    felt_by_all = True
     bug = "a step that is taken twice, because the cache does not show the first time yet"
     guard = "give objects fixed names, or read from the API server before acting on an absence"
 
@@ -148,6 +154,7 @@ class ApiStall(WriteFault):
 
     name = "api-stall"
     harm = Harm.STALL
+    felt_by_all = True  # The operator may have only one worker.
     patience = 420.0  # kopf gives up on a request after five minutes, and retries a minute later.
     bug = "a call to the API server with no deadline, which waits for ever on a dead connection"
     guard = "give every call to the API server a deadline"
@@ -158,6 +165,11 @@ class ApiStall(WriteFault):
             await asyncio.sleep(_GO_PING)
             trap.answer(RESET)
         yield f"{trap.write} was not applied, and was never answered"
+
+
+async def _signal(victim: Victim, which: signal.Signals) -> None:
+    with suppress(MidplanError):  # Another trial may have killed it just now.
+        await victim.cluster.signal(victim.pod, which)
 
 
 async def _apply(trap: Trap) -> Reply:

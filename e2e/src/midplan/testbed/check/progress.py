@@ -54,7 +54,7 @@ def _unfinished(history: History, step: StepSeen, unharmed: Sequence[History]) -
             f"{never} The operator noticed and is not wedged, but the worker never came back, and "
             "is not the operator's to replace. Give the worker a liveness probe, or raise bound.",
         )
-    sentences = [_noticed(step, unharmed), opening, wedge.sign_of_life(step)]
+    sentences = [_noticed(step, unharmed), opening, wedge.sign_of_life(step, unharmed)]
     if silent:
         sentences.append(never)
     if status := latest(step.entries, StatusChanged):

@@ -23,7 +23,7 @@ _ROUTINE = ("leases", "events")
 
 def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) -> list[str]:
     """Returns a sentence for each sign that a reconcile is blocked."""
-    if not step.first("nudged") or retried_call(step):
+    if not step.first("nudged") or retried_call(step, unharmed):
         return []
     signs, absorbed = [], not answered_nudge(step.entries)
     if (longest := longest_reconcile(step)) > bound:
@@ -47,9 +47,9 @@ def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) 
     return signs
 
 
-def sign_of_life(step: StepSeen) -> str:
+def sign_of_life(step: StepSeen, unharmed: Sequence[History]) -> str:
     """Returns a sentence on what shows that no reconcile was blocked."""
-    if call := retried_call(step):
+    if call := retried_call(step, unharmed):
         return f"The operator is not wedged, but keeps trying {call.text}."
     if answered_nudge(step.entries):
         return "The operator answered a change to the object, so its reconcile is not parked."
@@ -61,13 +61,16 @@ def sign_of_life(step: StepSeen) -> str:
     return "Nothing shows whether its reconcile is parked. Give the file a nudge or metrics."
 
 
-def retried_call(step: StepSeen) -> ApiCalled | None:
+def retried_call(step: StepSeen, unharmed: Sequence[History]) -> ApiCalled | None:
     """Returns the call that the API server refused last, if it is still being tried.
 
     That is so if it was refused before too, and its next try was not long overdue at the end.
+    A read that fails unharmed too, as for an optional object, shows nothing.
     """
     calls = select(step.since("injected") or step.entries, ApiCalled)
-    refused = [c for c in calls if c.failed and not c.injected and c.resource not in _ROUTINE]
+    usual = {c.text for run in unharmed for c in select(run.timeline, ApiCalled) if not c.is_write}
+    refused = [c for c in calls if c.failed and not c.injected and c.text not in usual]
+    refused = [call for call in refused if call.resource not in _ROUTINE]
     times = [call.t for call in refused if call.text == refused[-1].text]
     end = (step.first("nudged") or step.entries[-1]).t
     if len(times) > 1 and end - times[-1] <= 2 * (times[-1] - times[0]) + 1:

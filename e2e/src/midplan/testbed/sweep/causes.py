@@ -11,7 +11,8 @@ from midplan.testbed.check import findings
 from midplan.testbed.check.wedge import retried_call
 from midplan.testbed.history import StepSeen
 from midplan.testbed.history.entries import ApiCalled, Finished, latest, select
-from midplan.testbed.sweep.plan import Names, plan_of
+from midplan.testbed.history.names import Names
+from midplan.testbed.sweep.plan import plan_of
 from midplan.testbed.verdict.outcome import Outcome
 
 _CALLS_TOLD, _LONGEST_LINE = 5, 300
@@ -30,7 +31,7 @@ class Failure:
         found = (each for each in findings(run, unharmed) if each.verdict == self.outcome.verdict)
         if causes := [each.cause for each in found if each.cause]:
             return min(causes)
-        if not step.done and (call := retried_call(step)):
+        if not step.done and (call := retried_call(step, unharmed)):
             name = Names(unharmed).steady(call.name)
             tried = Write(call.verb, call.resource, name, call.subresource)
             return f"It keeps trying to {tried}, and gets {call.status}"

@@ -3,19 +3,20 @@
 Two runs make their writes in different orders, so a point is a kind of write and not a position.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from midplan.chaos.faults import WRITE_FAULTS, Fault, Harm
+from midplan.chaos.api_proxy.writes import NO_CHANGE
+from midplan.chaos.faults import WRITE_FAULTS, Harm
+from midplan.chaos.faults.writes import WriteFault
 from midplan.chaos.points import ANNOTATIONS, Point, Write, write_point
 from midplan.testbed.history import History, StepSeen
 from midplan.testbed.history.entries import ApiCalled, select
+from midplan.testbed.history.names import Names
 
 USUAL_FAULTS = tuple(name for name in WRITE_FAULTS if name != "api-stall")
-_WORDS = re.compile(r"[A-Za-z0-9]+")
 
 
 @dataclass
@@ -38,11 +39,11 @@ class Plan:
     def omissions(self) -> list[str]:
         return [f"{reason}: {', '.join(writes)}" for reason, writes in self.left_out.items()]
 
-    def _applies(self, fault: Fault, point: Point) -> bool:
+    def _applies(self, fault: WriteFault, point: Point) -> bool:
         assert point.write
         if fault.harm is Harm.DELETION:
             return point.name not in self.in_deletion
-        return point.write.guarded or fault.name != "api-conflict"
+        return point.write.guarded or not fault.needs_version
 
 
 def plan_of(unharmed: Sequence[History]) -> Plan:
@@ -54,20 +55,6 @@ def plan_of(unharmed: Sequence[History]) -> Plan:
             if step is unharmed[0].steps[-1]:
                 plan.in_deletion.add(point.name)
     return plan
-
-
-class Names:
-    """Tells the generated parts of objects' names: they are the words that some run lacks."""
-
-    def __init__(self, unharmed: Sequence[History]) -> None:
-        names = ([call.name for call in select(run.timeline, ApiCalled)] for run in unharmed)
-        words = [set(_WORDS.findall(" ".join(each))) for each in names]
-        self._steady = set.intersection(*words) if words else set()
-
-    def steady(self, name: str) -> str:
-        """Returns the name with `*` for each generated part, and for what a point cannot hold."""
-        name = _WORDS.sub(lambda word: word[0] if word[0] in self._steady else "*", name)
-        return re.sub(r"\*([*.-]*\*)?", "*", re.sub(r"[^\w.*-]", "*", name))
 
 
 def _kinds(steps: Sequence[StepSeen], unharmed: Sequence[History], plan: Plan) -> Iterator[Write]:
@@ -88,7 +75,7 @@ def _kinds(steps: Sequence[StepSeen], unharmed: Sequence[History], plan: Plan) -
         steady = (c for c in call.changes if all(c in each.get(place, ()) for each in changes))
         new = next((change for change in steady if change not in earlier.get(place, ())), None)
         if not call.changed:
-            plan.left_out[call.left_out or "writes that were refused"][str(place)] = None
+            plan.left_out[call.left_out or NO_CHANGE][str(place)] = None
             continue
         if not all(place in each for each in changes):
             plan.left_out["writes that only one unharmed run made"][str(place)] = None

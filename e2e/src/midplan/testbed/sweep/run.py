@@ -1,17 +1,17 @@
 """Runs a sweep's cells, and replays each failure before it counts."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 
-from midplan.chaos.faults import Harm
+from midplan.chaos.faults import WRITE_FAULTS, Harm
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.history import History
-from midplan.testbed.history.entries import first_of
+from midplan.testbed.history.entries import of_kind
 from midplan.testbed.stage import Stage, together
 from midplan.testbed.sweep.turns import Turn, Turns
 from midplan.testbed.verdict.outcome import Outcome
 
-_FELT_BY_ALL = ("controller-kill", "watch-lag")
+_FELT_BY_ALL = [name for name, fault in WRITE_FAULTS.items() if fault.felt_by_all]
 
 
 class Sweep:
@@ -28,7 +28,7 @@ class Sweep:
         self._stage, self._cells, self._target = stage, cells, cells[0].target
         self._jobs = 1 if self._target.one_at_a_time else jobs
         self._usual = usual_seconds(unharmed)
-        self._turns = Turns(jobs, self._usual, overlap=not self._target.one_at_a_time)
+        self._turns = Turns(self._jobs, self._usual, self._target.timers.bound * stage.scale)
         # With the restarts first, their waits pass while the other cells run.
         self._waves = ["", *_FELT_BY_ALL] if hurried else [*_FELT_BY_ALL, ""]
         self._outcomes: dict[Experiment, Outcome] = {}
@@ -64,31 +64,49 @@ class Sweep:
         return [self._outcomes.get(cell) or unfinished(cell) for cell in self._cells]
 
     async def _run_cell(self, cell: Experiment, order: int) -> Outcome:
-        stage, name = self._stage, cell.fault.name
+        stage, shared = self._stage, self._target.shares_operator
         if reason := cell.why_unavailable(stage):
             return cell.skipped(stage, reason)
-        shared = self._target.shares_operator
-        crowded = shared and name in _FELT_BY_ALL
-        turn = partial(Turn, restarts=shared and cell.fault.harm is Harm.RESTART)
-        wave = self._waves.index(name if crowded else "")
-        first = await self._trial(cell, turn(wave, order))
-        # Another cell may have made the operator crash.
-        crowded = crowded or bool(shared and first_of(first.timeline, "exited"))
-        replay = partial(turn, len(self._waves) + wave if crowded else wave, -1, alone=crowded)
+        in_a_wave = shared and cell.fault.felt_by_all
+        wave = self._waves.index(cell.fault.name if in_a_wave else "")
+        restarts = shared and cell.fault.harm is Harm.RESTART
+        first = await self._trial(cell, Turn(wave, order, restarts))
+        # Another cell's fault may also have made the operator crash.
+        if in_a_wave or (shared and of_kind(first.timeline, "exited")):
+            return await self._settle_alone(
+                cell, first, Turn(len(self._waves) + wave, order, restarts, alone=True)
+            )
+        return await self._confirm(cell, first, Turn(wave, -1))
+
+    async def _confirm(self, cell: Experiment, first: History, turn: Turn) -> Outcome:
+        """A trial whose fault missed is tried once more, and a failure is replayed."""
+        stage = self._stage
         if cell.judge(stage, first).verdict == "inconclusive":
-            first, crowded = await self._trial(cell, replay()), False
+            first = await self._trial(cell, turn)
         if not cell.must_be_replayed(stage, first):
             return cell.judge(stage, first)
         self._not_replayed[cell] = cell.judge(stage, first).verdict
-        second = await self._trial(cell, replay())
-        if crowded and (alone := cell.judge(stage, second)).passed:
-            return alone  # The first trial failed by another cell's fault.
-        # The second trial tells the story, since no other fault has a part in it.
-        return cell.judge(stage, *((second, first) if crowded else (first, second)))
+        return cell.judge(stage, first, await self._trial(cell, turn))
+
+    async def _settle_alone(self, cell: Experiment, crowded: History, turn: Turn) -> Outcome:
+        """Other cells' faults had a part in the first trial, so its failure may be theirs."""
+        stage = self._stage
+        if not cell.must_be_replayed(stage, crowded):
+            return await self._confirm(cell, crowded, turn)
+        self._not_replayed[cell] = cell.judge(stage, crowded).verdict
+        alone = await self._trial(cell, turn)
+        if (
+            cell.judge(stage, alone).passed
+            and len(of_kind(alone.timeline, "replaced")) > turn.restarts
+        ):
+            alone = await self._trial(
+                cell, replace(turn, ages=False)
+            )  # A restart may have cured it.
+        return cell.judge(stage, alone, crowded if cell.must_be_replayed(stage, alone) else None)
 
     async def _trial(self, cell: Experiment, turn: Turn) -> History:
-        async with self._turns.take(turn):
-            return await cell.trial(self._stage, partial(self._turns.notice, turn))
+        async with self._turns.take(turn) as on_entry:
+            return await cell.trial(self._stage, on_entry)
 
 
 def usual_seconds(unharmed: Sequence[History]) -> float:

@@ -1,16 +1,22 @@
 """Takes the step in which the fault is aimed at one of the operator's writes."""
 
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from midplan.chaos.api_proxy.calls import RESET
 from midplan.chaos.api_proxy.trap import Trap
 from midplan.chaos.faults import Harm
 from midplan.chaos.victim import Missed, Victim
+from midplan.testbed.history.entries import ApiCalled, select
+from midplan.testbed.history.names import Names
 from midplan.testbed.trial.calls import Calls
 from midplan.testbed.trial.logs import Logs
 from midplan.testbed.trial.operator import Operator, Trial
 from midplan.testbed.trial.waits import Waits
 from midplan.testbed.workload import Step
+
+_USUAL_BACK_OFF = 65.0
+"""kopf tries a handler again after a minute."""
 
 
 class Ambush:
@@ -24,10 +30,12 @@ class Ambush:
     async def take(self, step: Step) -> None:
         trial, timeline, waits = self._trial, self._trial.timeline, self._waits
         assert trial.point.write
-        trap = self._calls.trap = Trap(trial.point.write)
+        trap = self._calls.trap = Trap(partial(Names(trial.unharmed).is_meant, trial.point.write))
         # A write must not be held past the end, since other trials may need the operator.
         self._in_force.callback(trap.answer, RESET)
         await waits.actions.take(step)
+        # An operator that has just been restarted may have to wait for its Lease first.
+        await waits.patiently(lambda: trap.write or self._has_written(), trial.timers.recovery)
         if not await waits.patiently(lambda: trap.write, waits.ample_time):
             raise Missed(f"the operator did not make the write {trial.point.write}")
         victim = self._victim(trap)
@@ -38,9 +46,33 @@ class Ambush:
         injection = asynccontextmanager(trial.fault.inject)(victim)
         timeline.note("fault", "landed", await self._in_force.enter_async_context(injection))
         await waits.for_the_end()
+        if waits.step.done:
+            await self._wait_for_its_next_move(trap)
 
     async def aclose(self) -> None:
         await self._in_force.aclose()
+
+    def _has_written(self) -> bool:
+        return any(call.changed for call in select(self._waits.step.entries, ApiCalled))
+
+    async def _wait_for_its_next_move(self, trap: Trap) -> None:
+        """A step can be done before the operator is back, or has retried. Either may do harm."""
+        trial, write = self._trial, trap.write
+        assert write
+
+        def later_calls() -> list[ApiCalled]:
+            calls = select(self._waits.step.since("injected"), ApiCalled)
+            return [call for call in calls if not (call.injected or call.left_out)]
+
+        generated = write.verb == "create" and "*" in Names(trial.unharmed).steady(write.name)
+        unheard = any(call.applied for call in select(self._waits.step.entries, ApiCalled))
+        if trial.fault.harm is Harm.RESTART:
+            await trial.timeline.until(later_calls, within=trial.timers.bound)
+        elif generated and unheard:
+            await trial.timeline.until(
+                lambda: any(call.resource == write.resource for call in later_calls()),
+                within=min(_USUAL_BACK_OFF * trial.stage.scale, trial.timers.recovery),
+            )
 
     def _victim(self, trap: Trap) -> Victim:
         trial, operator = self._trial, self._operator

@@ -52,7 +52,7 @@ class Calls:
     async def intercept(self, call: Call, send: Send) -> Reply | None:
         if not (write := await preview(call, send, self._operator.sandbox.kube)):
             return None
-        trap, reply, injected = self.trap, None, True
+        write, trap, reply, injected = self._in_any_trial(write), self.trap, None, True
         try:
             reply = await trap.intercept(call, write, send, self._caught) if trap else None
             injected = bool(trap and reply and reply is not trap.applied)
@@ -64,7 +64,11 @@ class Calls:
 
     def passed(self, call: Call, status: int) -> None:
         if call.place.resource and not call.watch:
-            self._record(Write(call.verb, *call.place[1:]), status)
+            self._record(self._in_any_trial(Write(call.verb, *call.place[1:])), status)
+
+    def _in_any_trial(self, call: Write) -> Write:
+        """Takes the trial's namespace out of an object's name."""
+        return replace(call, name=call.name.replace(self._operator.sandbox.namespace, "*"))
 
     def _caught(self) -> None:
         assert self.trap
@@ -72,7 +76,6 @@ class Calls:
 
     def _record(self, call: Write, status: int, **how: bool) -> None:
         """Nothing of a body is kept, and a poll is kept only as far as it tells something."""
-        call = replace(call, name=call.name.replace(self._operator.sandbox.namespace, "*"))
         entry = ApiCalled.of(call, status, **how)
         text, now = entry.text, self._timeline.now()
         if not (entry.failed or entry.changed):

@@ -113,12 +113,12 @@ class TrialRun:
         patience = trial.timers.cleanup
         if not trial.blank.harmed:
             patience = min(patience, Timers.cleanup * trial.stage.scale)
-        deadline = timeline.now() + patience
+        began = timeline.now()
         before: list[SeenObject] | None = None
         while True:
             await asyncio.sleep(trial.timers.stay_ready)
             await self._waits.for_the_last_write()
-            is_last = timeline.now() >= deadline
+            is_last = self._waits.time_left(began, patience) <= 0
             settled = await self._look(step, states)
             draft = trial.blank.model_copy(update={"timeline": (*timeline.entries, settled)})
             doubts = any(finding.transient for finding in findings(draft, trial.unharmed))

@@ -43,22 +43,23 @@ class Waits:
         moved_on = self._trial.fault.harm is Harm.HANG and step.first("edited") and step.busy[1:]
         return bool(step.done or moved_on or reactions(step, self._trial.unharmed))
 
-    async def patiently(self, holds: Callable[[], object], seconds: float) -> bool:
-        """Waits until `holds`, and returns False if time runs out.
+    def time_left(self, began: float, seconds: float) -> float:
+        """Returns what is left of a wait.
 
-        The time runs anew from each setback that midplan causes: a call that it fails, or another
-        trial's restart of the operator.
+        It runs anew from each setback that midplan causes: a call that it fails, or another trial's
+        restart of the operator.
         """
-        timeline, began = self._timeline, self._timeline.now()
+        entries = self._timeline.entries
+        failures = (call for call in select(entries, ApiCalled) if call.injected)
+        setbacks = (each.t for each in [*failures, *of_kind(entries, "replaced")])
+        start = min(max([began, *setbacks]), began + _MOST_SETBACKS * seconds)
+        return start + seconds - self._timeline.now()
 
-        def time_left() -> float:
-            failures = (call for call in select(timeline.entries, ApiCalled) if call.injected)
-            setbacks = (each.t for each in [*failures, *of_kind(timeline.entries, "replaced")])
-            start = min(max([began, *setbacks]), began + _MOST_SETBACKS * seconds)
-            return start + seconds - timeline.now()
-
-        while (within := time_left()) > 0:
-            if await timeline.until(holds, within=within):
+    async def patiently(self, holds: Callable[[], object], seconds: float) -> bool:
+        """Waits until `holds`, and returns False if no time is left."""
+        began = self._timeline.now()
+        while (within := self.time_left(began, seconds)) > 0:
+            if await self._timeline.until(holds, within=within):
                 return True
         return False
 
