@@ -270,6 +270,13 @@ async def test_a_history_past_its_limit_is_refused():
     assert len(line.entries) == MOST_ENTRIES
 
 
+@pytest.fixture
+def load_percent(monkeypatch):
+    load = [0]
+    monkeypatch.setattr("psutil.cpu_percent", lambda: load[0])
+    return load
+
+
 async def starts(turns, **trials):
     """Each trial is a Turn and its seconds. Its fault lands at once. Returns when each started."""
     clock, began = asyncio.get_running_loop().time, {}
@@ -286,15 +293,18 @@ async def starts(turns, **trials):
 
 
 @pytest.mark.looptime
-async def test_a_trial_that_only_waits_gives_up_its_place():
+async def test_a_trial_that_only_waits_gives_up_its_place(load_percent):
     trials = {name: (Turn(0, order), 100) for order, name in enumerate("abc")}
     assert await starts(Turns(2, 10), **trials) == {"a": 0, "b": 0, "c": 10}
     trials = {name: (Turn(0, order), 100) for order, name in enumerate("ab")}
     assert await starts(Turns(1, 10), **trials) == {"a": 0, "b": 100}
+    load_percent[0] = 100  # Now they may be slow, and not waiting.
+    trials = {name: (Turn(0, order), 100) for order, name in enumerate("abc")}
+    assert await starts(Turns(2, 10), **trials) == {"a": 0, "b": 0, "c": 100}
 
 
 @pytest.mark.looptime
-async def test_a_restart_never_falls_into_another_faults_trial():
+async def test_a_restart_never_falls_into_another_faults_trial(load_percent):
     began = await starts(
         Turns(8, 10),
         error=(Turn(2, 0), 100),

@@ -43,9 +43,8 @@ async def preview(call: Call, send: Send, kube: Client) -> Write | None:
         return write
     if verb in ("update", "patch"):
         changes = await _changes(call, send, kube)
-        # A JSON patch that tests the version fails with 422, and so meets no conflict.
-        names_version = call.content.startswith(b"{") and b'"resourceVersion"' in call.content
-        write = replace(write, changes=changes, guarded=verb == "update" or names_version)
+        guarded = verb == "update" or b"resourceVersion" in call.content
+        write = replace(write, changes=changes, guarded=guarded)
         return write if changes else replace(write, left_out=NO_CHANGE)
     if verb == "create":
         made = await _dry_run(call, send)

@@ -125,9 +125,9 @@ class ApiConflict(WriteFault):
         merge = "application/merge-patch+json"
         await victim.cluster.kube.request(Request("PATCH", path, body=touch, content_type=merge))
         trap.answer(reply := await trap.apply())
-        if reply.status != 409:
+        if reply.status not in (409, 422):  # A JSON patch that tests the version gets 422.
             raise Unsupported(f"{trap.write} names no resourceVersion, so it meets no conflict")
-        yield f"the object was changed, and the server answered {trap.write} with 409"
+        yield f"the object was changed, and the server answered {trap.write} with {reply.status}"
 
 
 class WatchLag(WriteFault):

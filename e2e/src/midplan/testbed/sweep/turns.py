@@ -1,7 +1,7 @@
 """Says when each trial of a sweep may start.
 
-A trial is young until its fault has landed and it has had an unharmed run's time. After that it is
-waiting for a back-off, which takes no processor time, so another trial may have its place.
+A trial is young until its fault has landed and it has had an unharmed run's time. If the machine is
+not busy by then, the trial is only waiting for a back-off, so another may have its place.
 
 Where trials share an operator, a restart, a lag or a stall is felt by them all. So those faults go
 in waves of their own, and a failure among them is replayed while no other trial is young. A restart
@@ -9,12 +9,16 @@ would also cure what another fault has left stuck, so it waits until those trial
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+import psutil
+
 from midplan.testbed.history.entries import ApiCalled, Entry
 
+_BUSY_PERCENT = 85
 _WAITING_PER_JOB = 4
 """Each waiting trial keeps its pods, so their number is limited too."""
 
@@ -44,6 +48,8 @@ class Turns:
         self._most = jobs * _WAITING_PER_JOB if jobs > 1 else 1
         self._waiting: list[_Place] = []
         self._running: list[_Place] = []
+        self._measured_at, self._busy = -math.inf, False
+        psutil.cpu_percent()  # Each call measures since the one before.
 
     @asynccontextmanager
     async def take(self, turn: Turn) -> AsyncIterator[Callable[[Entry], None]]:
@@ -72,8 +78,14 @@ class Turns:
             loop.call_soon(self._admit)
 
     def _age(self, place: _Place) -> None:
-        place.young = False
-        self._admit()
+        loop = asyncio.get_running_loop()
+        if loop.time() >= self._measured_at + 1:
+            self._measured_at, self._busy = loop.time(), psutil.cpu_percent() > _BUSY_PERCENT
+        if self._busy and place.young and place in self._running:
+            loop.call_later(1, self._age, place)
+        elif not self._busy:
+            place.young = False
+            self._admit()
 
     def _admit(self) -> None:
         self._waiting.sort(key=lambda place: (place.turn.wave, place.turn.order))

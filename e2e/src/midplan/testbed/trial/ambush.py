@@ -34,10 +34,10 @@ class Ambush:
         # A write must not be held past the end, since other trials may need the operator.
         self._in_force.callback(trap.answer, RESET)
         await waits.actions.take(step)
-        # An operator that has just been restarted may have to wait for its Lease first.
-        await waits.patiently(lambda: trap.write or self._has_written(), trial.timers.recovery)
-        if not await waits.patiently(lambda: trap.write, waits.ample_time):
-            raise Missed(f"the operator did not make the write {trial.point.write}")
+        began = timeline.now()
+        while not await timeline.until(lambda: trap.write, within=1):
+            if self._time_left(began) <= 0:
+                raise Missed(f"the operator did not make the write {trial.point.write}")
         victim = self._victim(trap)
         await self._logs.mark_fault()
         if trial.fault.harm is Harm.DELETION:
@@ -52,8 +52,15 @@ class Ambush:
     async def aclose(self) -> None:
         await self._in_force.aclose()
 
-    def _has_written(self) -> bool:
-        return any(call.changed for call in select(self._waits.step.entries, ApiCalled))
+    def _time_left(self, began: float) -> float:
+        """The write is waited for as long as the operator goes on making others.
+
+        Its first write may take longer, since it may have to wait for its Lease.
+        """
+        waits = self._waits
+        writes = [call.t for call in select(waits.step.entries, ApiCalled) if call.changed]
+        in_all = waits.time_left(began, self._trial.timers.recovery + waits.ample_time)
+        return min(in_all, waits.time_left(writes[-1], waits.ample_time)) if writes else in_all
 
     async def _wait_for_its_next_move(self, trap: Trap) -> None:
         """A step can be done before the operator is back, or has retried. Either may do harm."""
