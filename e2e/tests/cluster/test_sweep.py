@@ -9,6 +9,8 @@ from midplan.chaos.faults import WRITE_FAULTS
 from midplan.cluster.binaries import fetch_binaries
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.external import load_target
+from midplan.testbed.known_bad.controllers import COMMAND
+from midplan.testbed.reference import Reference
 from midplan.testbed.stage import together
 from midplan.testbed.stage.routing import routed
 from midplan.testbed.sweep.causes import by_cause
@@ -99,7 +101,7 @@ async def test_a_go_controller_that_speaks_protobuf_is_swept(stage, tmp_path):
 
     stage.proxy.taps.insert(0, onlooker := Onlooker())
     try:
-        at = ["create:pods/web-*", "status.readyReplicas"]
+        at = ["create:pods/web-*", "status.availableReplicas"]
         outcomes = await sweep(stage, load_target(path), ["api-error", "api-conflict"], at)
     finally:
         stage.proxy.taps.remove(onlooker)
@@ -108,3 +110,14 @@ async def test_a_go_controller_that_speaks_protobuf_is_swept(stage, tmp_path):
     assert len(outcomes) == 3
     failed_creates = [e for e in outcomes[0].entries("api") if e.injected]
     assert [(call.name, call.status) for call in failed_creates] == [("web-*", 500)]
+
+
+async def test_the_controller_that_drops_a_failed_status_write_is_found(stage):
+    """With a short deadline on its calls, its client gives up on the write sooner."""
+    variables = {"MIDPLAN_API_TIMEOUT": "5s"}
+    rows = (Reference(command=command, variables=variables) for command in (COMMAND, ()))
+    (bad,), (good,) = await together(
+        *(sweep(stage, row, ["api-error"], ["Apply=True"]) for row in rows)
+    )
+    assert list(by_cause([bad])) == ["It breaks finished_apply_is_recorded"], bad
+    assert good.passed, good

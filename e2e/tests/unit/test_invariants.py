@@ -42,6 +42,7 @@ def in_order(entries):
 UNRECORDED = [*effect(0, 1, 2, resource="a"), *effect(1, 10, 11, resource="b")]
 CUT = [*effect(0, 1, gate="plan"), at(2, "visit", number=0, gate="plan", outcome="hung-up")]
 TWICE = [*effect(0, 1, 2), *effect(1, 10, 11)]
+CALLED_LOST = [status(Ready="Unknown"), *effect(0, 1, 2), status(9, Ready="False", Apply="False")]
 APPLYING = [status(), lock(1, "a"), *effect(0, 2, 10)]
 
 # For each invariant: a timeline that breaks it, and the nearest one that does not.
@@ -84,7 +85,11 @@ BREACHES = {
     invariants.nothing_leaks: [
         ([at(21, "settled", leaks=["a lock"])], [at(21, "settled", leaks=[])]),
     ],
+    invariants.finished_apply_is_recorded: [
+        ([at(0.5, "aimed"), *CALLED_LOST], [at(0.5, "aimed", uid="runner"), *CALLED_LOST]),
+    ],
     invariants.killed_work_is_not_done: [
+        ([*CUT, at(9, "ready")], [*CUT, *timeline("8 step:delete ready")]),
         ([*CUT, at(9, "ready")], [*CUT, *effect(1, 3, 4, gate="plan"), at(9, "ready")]),
         ([*CUT, at(9, "ready")], [at(0, "ready"), *CUT]),
     ],

@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from midplan.testbed.check.finding import Finding, broke
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import (
+    Aimed,
     Entry,
     LockChanged,
     Settled,
@@ -58,6 +59,19 @@ def lost_state_is_reported(entries: Entries) -> Iterator[str]:
     for first, again in pairwise(visit for visit in visits if visit.gate == "apply"):
         if first.world == again.world and not any(first.t < t < again.t + _SKEW for t in reports):
             yield f"at {again.t:.1f}s a side effect was repeated, with no word of the earlier Apply"
+
+
+def finished_apply_is_recorded(entries: Entries) -> Iterator[str]:
+    """If the fault was aimed at no runner, an Apply that ran to its end must not be called lost."""
+    aimed = latest(entries, Aimed)
+    last = [visit for visit in select(entries, WitnessVisited) if visit.gate == "apply"][-1:]
+    if not (aimed and not aimed.uid and last and last[0].outcome == "answered"):
+        return
+    for before, status in pairwise(select(entries, StatusChanged)):
+        was, now = (each.condition("Apply") for each in (before, status))
+        begins = now and now.status == "False" and not (was and was.status == "False")
+        if begins and status.t > last[0].t + _SKEW:
+            yield f"at {status.t:.1f}s an Apply that had finished was called lost"
 
 
 def repeats_are_approved(entries: Entries) -> Iterator[str]:
@@ -119,6 +133,7 @@ INVARIANTS = (
     live_apply_keeps_its_lock,
     foreign_lock_is_left_alone,
     lost_state_is_reported,
+    finished_apply_is_recorded,
     repeats_are_approved,
     nothing_leaks,
     killed_work_is_not_done,
