@@ -64,15 +64,22 @@ async def ask(runner, terms=TERMS):
 
 
 @pytest.fixture
-async def applying(runner, backend):
-    await ask(runner)
+def seconds():
+    return SECONDS
+
+
+@pytest.fixture
+async def applying(runner, backend, seconds):
+    await ask(runner, pb.LeaseTerms(namespace="ns", pod_name="pod", pod_uid="uid", seconds=seconds))
     await runner.prepare(backend.held_apply, backend_hcl=backend.hcl)
-    assert (await runner.plan()).identity.lease_seconds == SECONDS
+    assert (await runner.plan()).identity.lease_seconds == seconds
     call = runner.apply()
     await backend.arrival()
     return call
 
 
+# tofu has a tenth of the Lease in which to stop before it is paused, and can need a second.
+@pytest.mark.parametrize("seconds", [30])
 async def test_an_outage_interrupts_an_apply_only_if_it_lasts(
     runner, api, backend, applying, until
 ):

@@ -1,17 +1,13 @@
-"""Sweeps of operators whose bugs are known. No sweep is told at which write to look."""
+"""Small sweeps. ../kind/test_sweep_zoo.py has whole ones."""
 
 import pytest
 import pytest_asyncio
 import yaml
 from sweeps import BUGS, sweep, sweep_file
 
-from midplan.chaos.faults import WRITE_FAULTS
 from midplan.cluster.binaries import fetch_binaries
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.external import load_target
-from midplan.testbed.known_bad.controllers import COMMAND
-from midplan.testbed.reference import Reference
-from midplan.testbed.stage import together
 from midplan.testbed.stage.routing import routed
 from midplan.testbed.sweep.causes import by_cause
 
@@ -24,37 +20,13 @@ async def stage(midplan_stage):
         yield stage
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def swept(stage, tmp_path_factory, request):
-    """Sweeps each selected bug with the fault that shows it. They mostly wait, so they overlap."""
-    tests = (item for item in request.session.items if "swept" in item.fixturenames)
-    names, folder = [item.callspec.params["name"] for item in tests], tmp_path_factory.mktemp("zoo")
-    sweeps = (
-        sweep(stage, load_target(sweep_file(folder, name)), [BUGS[name][0]], patience=8, jobs=2)
-        for name in names
-    )
-    return dict(zip(names, await together(*sweeps), strict=True))
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("name", BUGS)
-async def test_each_bug_is_found_and_replayed(swept, name):
-    _, at, words = BUGS[name]
-    found = {
-        each.outcome.history.at: each for row in by_cause(swept[name]).values() for each in row
-    }
-    assert at in found, swept[name]
-    assert words in found[at].cause
-    assert "A second trial" in " ".join(found[at].outcome.why)
-    assert f"--fault {BUGS[name][0]} --at " in found[at].outcome.history.replay
-
-
-@pytest.mark.heavy
-async def test_the_twin_passes_every_fault_at_every_write(stage, tmp_path):
-    outcomes = await sweep(stage, load_target(sweep_file(tmp_path, "correct")), WRITE_FAULTS)
-    assert [each for each in outcomes if not each.passed] == []
-    assert {each.history.fault for each in outcomes} == set(WRITE_FAULTS)
-    assert {at for _, at, _ in BUGS.values() if "*" not in at} <= {o.history.at for o in outcomes}
+async def test_a_retry_that_trips_over_its_own_first_try_is_found(stage, tmp_path):
+    fault, at, words = BUGS["half-done"]
+    target = load_target(sweep_file(tmp_path, "half-done"))
+    outcomes = await sweep(stage, target, [fault], ["@delete"], patience=20)
+    ((cause, (failure,)),) = by_cause(outcomes).items()
+    assert (words in cause, failure.outcome.history.at) == (True, at), outcomes
+    assert [each.passed for each in outcomes] == [True, False]
 
 
 async def test_a_write_that_is_never_made_proves_nothing(stage, tmp_path):
@@ -110,14 +82,3 @@ async def test_a_go_controller_that_speaks_protobuf_is_swept(stage, tmp_path):
     assert len(outcomes) == 3
     failed_creates = [e for e in outcomes[0].entries("api") if e.injected]
     assert [(call.name, call.status) for call in failed_creates] == [("web-*", 500)]
-
-
-async def test_the_controller_that_drops_a_failed_status_write_is_found(stage):
-    """With a short deadline on its calls, its client gives up on the write sooner."""
-    variables = {"MIDPLAN_API_TIMEOUT": "5s"}
-    rows = (Reference(command=command, variables=variables) for command in (COMMAND, ()))
-    (bad,), (good,) = await together(
-        *(sweep(stage, row, ["api-error"], ["Apply=True"]) for row in rows)
-    )
-    assert list(by_cause([bad])) == ["It breaks finished_apply_is_recorded"], bad
-    assert good.passed, good

@@ -9,7 +9,6 @@ A caller's own bearer token is passed on, so RBAC applies to it. `api_proxy` ser
 given its kubeconfig, and `routed_proxy` serves pods that know nothing of it.
 """
 
-import base64
 import secrets
 import socket
 import ssl
@@ -40,7 +39,7 @@ async def api_proxy(cluster: Cluster) -> AsyncIterator[ApiProxy]:
     hosts = sorted({cluster.host_address, cluster.advertised_address})
     pair = authority.issue("midplan-api-proxy", server=True, hosts=hosts)
     async with _serve(cluster, pair.certificate + pair.key, token) as proxy:
-        proxy.authority = base64.b64encode(authority.certificate).decode()
+        proxy.authority = authority.certificate
         proxy.kubeconfig.write_text(proxy.kubeconfig_text(token))
         yield proxy
 

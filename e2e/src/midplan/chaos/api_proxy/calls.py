@@ -44,6 +44,10 @@ class Call:
         return self.content.decode(errors="replace")
 
     @property
+    def accept(self) -> str:
+        return self.headers.get("Accept", "")
+
+    @property
     def watch(self) -> bool:
         return self.query.get("watch", "").lower() in ("true", "1")
 

@@ -1,6 +1,7 @@
 """What the proxy does with each call: a tap may take it, a fault may hit it, or it is passed on."""
 
 import asyncio
+import base64
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Iterator
@@ -54,8 +55,8 @@ class ApiProxy:
     def __init__(self, upstream: Upstream, address: tuple[str, int], kubeconfig: Path) -> None:
         host, self.port = address
         self.url, self.kubeconfig = f"https://{host}:{self.port}", kubeconfig
-        self.authority = ""
-        """The certificate of the proxy's CA, in base64."""
+        self.authority = b""
+        """The certificate of the proxy's own CA, if it has one."""
         self.taps: list[Tap] = []
         self._upstream = upstream
         self._injections: list[Injection] = []
@@ -63,7 +64,8 @@ class ApiProxy:
         self._lags: list[Lag] = []
 
     def kubeconfig_text(self, token: str) -> str:
-        cluster = {"server": self.url, "certificate-authority-data": self.authority}
+        authority = base64.b64encode(self.authority).decode()
+        cluster = {"server": self.url, "certificate-authority-data": authority}
         return render_kubeconfig(cluster, {"token": token}, "default")
 
     @property

@@ -6,6 +6,7 @@ import signal
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -22,7 +23,7 @@ from midplan.cluster.interface import (
     Unsupported,
     address_of,
 )
-from midplan.cluster.local.control_plane import ControlPlane
+from midplan.cluster.local.control_plane import GO_ENVIRONMENT, ControlPlane
 from midplan.cluster.local.directory import Layout
 from midplan.cluster.local.network import MAX_NODES, Network
 from midplan.cluster.local.nodes import LocalNode, pod_path
@@ -70,7 +71,8 @@ class LocalCluster(Cluster):
         _replace(layout.api_server, plane.url)
 
     async def start(self) -> None:
-        start, plane, log = self._supervisor.start, self._plane, self._layout.log
+        start = partial(self._supervisor.start, environment=GO_ENVIRONMENT)
+        plane, log = self._plane, self._layout.log
         self._etcd = await start("etcd", plane.etcd())
         await start("kube-apiserver", plane.api_server())
         nodes = [self._node(f"node-{n}", n, spare=False) for n in range(1, _NODES + 1)]

@@ -133,7 +133,9 @@ class Experiment:
     ) -> History:
         timers, blank = self.target.timers.scaled(stage.scale), self._blank(stage)
         if self.point.write:
-            timers = replace(timers, recovery=blank.bound, cleanup=blank.bound)
+            timers = replace(
+                timers, recovery=max(timers.recovery, blank.bound), cleanup=blank.bound
+            )
         unharmed = self._unharmed(stage) if blank.harmed else ()
         trial = Trial(
             stage, Timeline(on_entry), self.fault, self.point, timers, blank, unharmed, probed

@@ -73,9 +73,8 @@ class Sweep:
         first = await self._trial(cell, Turn(wave, order, restarts))
         # Another cell's fault may also have made the operator crash.
         if in_a_wave or (shared and of_kind(first.timeline, "exited")):
-            return await self._settle_alone(
-                cell, first, Turn(len(self._waves) + wave, order, restarts, alone=True)
-            )
+            last = Turn(len(self._waves) + wave, order, restarts, alone=True)
+            return await self._confirm_alone(cell, first, last)
         return await self._confirm(cell, first, Turn(wave, -1))
 
     async def _confirm(self, cell: Experiment, first: History, turn: Turn) -> Outcome:
@@ -88,20 +87,17 @@ class Sweep:
         self._not_replayed[cell] = cell.judge(stage, first).verdict
         return cell.judge(stage, first, await self._trial(cell, turn))
 
-    async def _settle_alone(self, cell: Experiment, crowded: History, turn: Turn) -> Outcome:
+    async def _confirm_alone(self, cell: Experiment, crowded: History, turn: Turn) -> Outcome:
         """Other cells' faults had a part in the first trial, so its failure may be theirs."""
         stage = self._stage
         if not cell.must_be_replayed(stage, crowded):
             return await self._confirm(cell, crowded, turn)
         self._not_replayed[cell] = cell.judge(stage, crowded).verdict
         alone = await self._trial(cell, turn)
-        if (
-            cell.judge(stage, alone).passed
-            and len(of_kind(alone.timeline, "replaced")) > turn.restarts
-        ):
-            alone = await self._trial(
-                cell, replace(turn, ages=False)
-            )  # A restart may have cured it.
+        # The next replay's restart may have cured this one, which must then be left in peace.
+        disturbed = len(of_kind(alone.timeline, "replaced")) > int(turn.restarts)
+        if disturbed and cell.judge(stage, alone).passed:
+            alone = await self._trial(cell, replace(turn, ages=False))
         return cell.judge(stage, alone, crowded if cell.must_be_replayed(stage, alone) else None)
 
     async def _trial(self, cell: Experiment, turn: Turn) -> History:

@@ -40,14 +40,11 @@ class Calls:
 
     def sees(self, call: Call) -> bool:
         """Of an operator that trials share, only the calls that name our namespace are ours."""
-        operator, namespace = self._operator, self._operator.sandbox.namespace
-        if (
-            operator.shared
-            and namespace not in call.target
-            and namespace.encode() not in call.content
-        ):
+        namespace = self._operator.sandbox.namespace
+        names_ours = namespace in call.target or namespace.encode() in call.content
+        if self._operator.shared and not names_ours:
             return False
-        return any(pod.uid == call.pod_uid for pod in operator.pods())
+        return any(pod.uid == call.pod_uid for pod in self._operator.pods())
 
     async def intercept(self, call: Call, send: Send) -> Reply | None:
         if not (write := await preview(call, send, self._operator.sandbox.kube)):

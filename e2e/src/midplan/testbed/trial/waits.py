@@ -67,7 +67,10 @@ class Waits:
         """Waits until the step is done, or the operator has given up and tries nothing more."""
         if self._trial.point.write:
             # An operator may report a failed write, and then back off for all the time that it has.
-            await self.patiently(lambda: self.step.done, self._timers.recovery)
+            seconds = (
+                self._trial.blank.bound if self.step.first("landed") else self._timers.recovery
+            )
+            await self.patiently(lambda: self.step.done, seconds)
         else:
             await self._until_done_or_given_up()
         if self.step.done or self.step.gave_up or self.step.first("overdue"):
