@@ -16,7 +16,7 @@ from midplan.cli.reports import publish, publish_one
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.target import Target
 from midplan.testbed.history import History
-from midplan.testbed.report.common import grouped
+from midplan.testbed.report.common import count, grouped
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
 from midplan.testbed.stage.routing import routed
@@ -69,9 +69,8 @@ async def _sweep(
         raise UsageError(_why_empty(plan))
     sweep = Sweep(stage, cells, unharmed, choices.jobs, hurried=bool(choices.deadline))
     by_point = grouped(cells, lambda cell: cell.point.name)
-    size = (
-        f"{len(cells)} cells at {len(by_point)} writes, in about {minutes(sweep.likely_seconds)}."
-    )
+    size = f"{count(len(cells), 'cell')} at {count(len(by_point), 'write')}"
+    size += f", in about {minutes(sweep.likely_seconds)}."
     if choices.dry_run:
         for name in (point.name for point in plan.points if point.name in by_point):
             echo(f"{name}\n    {', '.join(cell.fault.name for cell in by_point[name])}")

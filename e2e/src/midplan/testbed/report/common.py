@@ -55,6 +55,10 @@ def seconds(value: float | None) -> str:
     return f"{value:.{decimals}f}s"
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def notice(outcome: Outcome) -> str:
     """Formats the time to notice under the operator's own timers. It is empty if unknown."""
     if (value := outcome.history.notice_seconds) is None:

@@ -69,7 +69,7 @@ def lanes(run: History) -> dict[str, list[Row]]:
             *(Row(f"pod {number}", _bars(pod, _pod)) for number, pod in enumerate(pods, 1)),
             _marks(entries, "busy", "a worker got busy"),
         ],
-        "API calls": [*_api_calls(select(entries, ApiCalled))],
+        "API calls": [*_api_calls(select(entries, ApiCalled), run.zero)],
         "Channel and calls": [
             Row("call", [_pending(bar) for bar in _sampled(entries, _call)]),
             Row("channel", [*_sampled(entries, _channel)]),
@@ -184,11 +184,14 @@ def _visits(at_gate: Sequence[WitnessVisited]) -> Iterator[Bar]:
             yield Bar(first.t, last.t, f"{first.text}, then {last.outcome}", tone)
 
 
-def _api_calls(calls: Sequence[ApiCalled]) -> Iterator[Row]:
-    """Returns a row for the writes that were made, and one for each of the latest failures."""
+def _api_calls(calls: Sequence[ApiCalled], since: float) -> Iterator[Row]:
+    """Returns a row for the writes that were made, and one for each of the latest failures.
+
+    A failure from before the fault is routine, such as the 404 that precedes a create.
+    """
     if made := [call.t for call in calls if call.changed and not call.failed]:
         yield Row("writes", marks=made[:_MOST_MARKS], label=f"{len(made)} made", tone="busy")
-    failures = grouped((call for call in calls if call.failed), lambda call: call.text)
+    failures = grouped((c for c in calls if c.failed and c.t >= since), lambda call: call.text)
     for text, alike in sorted(failures.items(), key=lambda pair: -pair[1][-1].t)[:_MOST_ROWS][::-1]:
         label = text if len(alike) == 1 else f"{text}, {len(alike)} times"
         name = "by the fault" if alike[0].injected else "refused"

@@ -52,7 +52,7 @@ def tally(outcomes: Sequence[Outcome]) -> str:
     passed = sum(each.passed for each in outcomes)
     skipped, unsure = (sum(e.verdict == v for e in outcomes) for v in ("skipped", "inconclusive"))
     return (
-        f"{len(findings)} finding{'' if len(findings) == 1 else 's'} in {len(outcomes)} cells: "
+        f"{common.count(len(findings), 'finding')} in {common.count(len(outcomes), 'cell')}: "
         f"{passed} passed, {sum(map(len, findings.values()))} failed, {unsure} inconclusive, "
         f"{skipped} skipped and so not tested."
     )
