@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 from histories import at, history, timeline
@@ -24,8 +25,10 @@ from midplan.testbed.history.timeline import MOST_ENTRIES, Timeline
 from midplan.testbed.reference import Reference
 from midplan.testbed.report import load, to_html, to_json, to_junit
 from midplan.testbed.report.sweep import sweep_report
+from midplan.testbed.stage import Stage
 from midplan.testbed.sweep.causes import by_cause
 from midplan.testbed.sweep.plan import USUAL_FAULTS, plan_of
+from midplan.testbed.sweep.run import Sweep
 from midplan.testbed.sweep.turns import Turn, Turns
 from midplan.testbed.verdict.judge import judge
 
@@ -313,3 +316,56 @@ async def test_a_restart_never_falls_into_another_faults_trial(load_percent):
         other_replay=(Turn(3, 1, restarts=True, alone=True), 100),
     )
     assert began == {"kill": 0, "error": 10, "replay": 110, "other_replay": 120}
+
+
+PASSES = "2 ready settled step:delete ready settled"
+
+
+class Scripted(Experiment):
+    """Each trial takes a minute, and tells the next of its stories."""
+
+    def __init__(self, target, fault, *stories):
+        super().__init__(target, fault, "delete:clusters/a")
+        self.stories = list(stories)
+
+    async def trial(self, stage, on_entry):
+        await asyncio.sleep(60)
+        return at_write(self.fault.name, self.point.name, self.stories.pop(0), again=False)
+
+
+def scripted_sweep(*scripts, shared=False):
+    target, stage = Reference(), Stage(SimpleNamespace(name="made-up", stand_ins="all"))
+    target.shares_operator = shared
+    cells = [Scripted(target, *script) for script in scripts]
+    stage.unharmed[cells[0].workload_key].histories = USUAL
+    return Sweep(stage, cells, USUAL, jobs=1), cells
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(
+    ("shared", "stories", "verdict"),
+    [
+        (False, [PASSES], "survived"),
+        (False, [STUCK, STUCK], "stuck"),
+        (False, [STUCK, PASSES], "inconclusive"),
+        (False, ["missed", STUCK, STUCK], "stuck"),
+        (True, [STUCK, STUCK], "stuck"),
+        (True, [STUCK, PASSES], "survived"),
+        (True, [STUCK, f"replaced replaced {PASSES}", STUCK], "stuck"),
+    ],
+)
+async def test_a_failure_counts_once_it_has_been_repeated(load_percent, shared, stories, verdict):
+    sweep, (cell,) = scripted_sweep(("controller-kill", *stories), shared=shared)
+    await sweep.run(lambda cell, outcome: None)
+    assert ([each.verdict for each in sweep.outcomes()], cell.stories) == ([verdict], [])
+
+
+@pytest.mark.looptime
+async def test_a_sweep_that_is_stopped_keeps_what_has_finished_and_hides_no_failure(load_percent):
+    sweep, _ = scripted_sweep(("api-error", PASSES), ("watch-lag", STUCK), ("api-stall", PASSES))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(sweep.run(lambda cell, outcome: None), 150)
+    for on_purpose, last in (True, "skipped"), (False, "inconclusive"):
+        outcomes = sweep.outcomes("time ran out", on_purpose=on_purpose)
+        assert [each.verdict for each in outcomes] == ["survived", "inconclusive", last]
+        assert "one trial was stuck, but time ran out" in outcomes[1].why[0]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from typer import echo
 
+from midplan.base.durations import format_duration
 from midplan.base.errors import UsageError
 from midplan.chaos.faults import NO_FAULT, WRITE_FAULTS
 from midplan.cli.live import Bar, minutes, stage_for, stderr
@@ -75,7 +76,7 @@ async def _sweep(
         for name in (point.name for point in plan.points if point.name in by_point):
             echo(f"{name}\n    {', '.join(cell.fault.name for cell in by_point[name])}")
         echo("\n".join(["", *(f"Left out {text}" for text in plan.omissions), ""]))
-        echo(f"{size} Failures add twice their wait of {minutes(cells[0].bound(stage))}.")
+        echo(f"{size} Failures add twice their wait of {format_duration(cells[0].bound(stage))}.")
         return 0
     stderr.print(size)
     bar = Bar(cells, sweep)

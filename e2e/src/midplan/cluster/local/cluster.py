@@ -1,5 +1,6 @@
 """The `Cluster` interface over a control plane and pods that are all processes on this machine."""
 
+import asyncio
 import itertools
 import json
 import signal
@@ -66,7 +67,7 @@ class LocalCluster(Cluster):
         self._images: dict[str, list[str]] = {}
         self._free_subnets = deque(range(_NODES + 1, MAX_NODES + 1))
         self._spare_numbers = itertools.count(1)
-        self._partitions = Partitions()
+        self._partitions, self._routing = Partitions(), asyncio.Lock()
         layout.images.write_text("{}")
         _replace(layout.api_server, plane.url)
 
@@ -114,11 +115,13 @@ class LocalCluster(Cluster):
 
     @asynccontextmanager
     async def route_api(self, port: int) -> AsyncIterator[None]:
-        _replace(self._layout.api_server, f"https://{self.host_address}:{port}")
-        try:
-            yield
-        finally:
-            _replace(self._layout.api_server, self._plane.url)
+        """One block routes at a time. The wait needs no deadline, since its trials have theirs."""
+        async with self._routing:
+            _replace(self._layout.api_server, f"https://{self.host_address}:{port}")
+            try:
+                yield
+            finally:
+                _replace(self._layout.api_server, self._plane.url)
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         url = f"http://{address_of(pod)}:{port}/{path.removeprefix('/')}"
