@@ -108,12 +108,28 @@ def test_a_bad_download_names_its_cause_and_keeps_nothing(
     assert cached(tmp_path) == {"download.log"}
 
 
-def test_what_a_killed_fetch_left_is_discarded(channel):
+async def test_a_download_that_writes_on_after_its_cancellation_cannot_spoil_the_next(channel):
+    abandoned = []
+
+    async def cancelled(staging):
+        abandoned.append(staging)
+        raise asyncio.CancelledError
+
+    async def fill(staging):
+        (abandoned[0] / "stray").mkdir(parents=True)
+        return staging
+
+    with pytest.raises(asyncio.CancelledError):
+        await binaries._cached("bin", "key", cancelled)
+    assert list((await binaries._cached("bin", "key", fill)).iterdir()) == []
+
+
+def test_what_a_killed_fetch_left_is_discarded(channel, tmp_path):
     folder = ensure_binaries()
     folder.rename(folder.with_suffix(".partial"))
     (folder.with_suffix(".partial") / "prefix").mkdir()
     assert (ensure_binaries() / "etcd").exists()
-    assert len(channel.asked) == 2
+    assert (len(channel.asked), cached(tmp_path)) == (2, {folder.name})
 
 
 async def test_a_cancelled_download_ends_at_once_and_frees_the_lock(channel, tmp_path):

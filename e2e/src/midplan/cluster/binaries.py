@@ -10,6 +10,7 @@ import hashlib
 import platform
 import shutil
 import sys
+import tempfile
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -177,7 +178,7 @@ async def _cached(kind: str, key: str, fill: Callable[[Path], Awaitable[Path]]) 
             f"{platform.machine()}. Run midplan in an x86-64 Linux machine or container"
         )
     cache = platformdirs.user_cache_path("midplan")
-    folder, staging = cache / f"{kind}-{key}", cache / f"{kind}-{key}.partial"
+    folder = cache / f"{kind}-{key}"
     if folder.is_dir():
         return folder
 
@@ -189,9 +190,11 @@ async def _cached(kind: str, key: str, fill: Callable[[Path], Awaitable[Path]]) 
         async with asyncio.timeout(_DOWNLOAD_TIMEOUT), AsyncFileLock(cache / f"{kind}.lock"):
             if folder.is_dir():  # Another process filled it while this one waited for the lock.
                 return folder
-            shutil.rmtree(staging, ignore_errors=True)  # A killed download may have left it.
+            for left in cache.glob(f"{folder.name}*.partial"):  # By a download that was stopped.
+                shutil.rmtree(left, ignore_errors=True)
+            # py-rattler's threads go on writing after a cancellation, so no name is used twice.
+            staging = Path(tempfile.mkdtemp(".partial", f"{folder.name}-", cache))
             try:
-                staging.mkdir()
                 (await fill(staging)).rename(folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
