@@ -16,7 +16,6 @@ from midplan.testbed.experiment import Experiment
 from midplan.testbed.external import load_target
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.install import Installation
-from midplan.testbed.external.render import render
 from midplan.testbed.stage import Stage
 from midplan.testbed.workload.signs import parse_sign
 
@@ -95,7 +94,7 @@ async def served(text):
 
 
 async def installation(cluster, file):
-    return Installation(Stage(cluster), file, await render(cluster, file))
+    return await Installation.plan(Stage(cluster), file)
 
 
 async def test_an_install_goes_where_it_says_replaces_nothing_and_leaves_nothing(bench, tmp_path):

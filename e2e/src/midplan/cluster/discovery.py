@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from midplan.base.errors import UsageError
 from midplan.cluster.waiting import poll
@@ -41,6 +41,53 @@ async def all_served(kube: Client) -> list[APIResource]:
         with suppress(ApiError):  # The server behind an aggregated API may be down.
             found += await _served_in(kube, version)
     return found
+
+
+async def api_versions(kube: Client) -> set[str]:
+    """Returns each `group/version` and `group/version/Kind`, as Helm's `.Capabilities` has them."""
+    groups = (await kube.request(Request("GET", "/apis")))["groups"]
+    versions = ["v1", *(each["groupVersion"] for group in groups for each in group["versions"])]
+    # The server behind an aggregated API may be down, and is then not worth the usual retries.
+    impatient, found = replace(kube, timeout=kube.timeout / 6), set(versions)
+    for version in versions:
+        with suppress(ApiError):
+            found |= {
+                f"{version}/{each.resource.kind}" for each in await _served_in(impatient, version)
+            }
+    return found
+
+
+async def cluster_scoped(
+    kube: Client, manifests: Iterable[Json], crds: Iterable[Json]
+) -> list[Json]:
+    """Returns the manifests that belong to no namespace.
+
+    `crds` define kinds that the cluster may not serve yet. A kind that neither knows is included,
+    since it may turn out to be cluster-scoped.
+    """
+    defined = {name: crd["spec"].get("scope") for crd in crds for name in versions_defined(crd)}
+    namespaced = {name: scope == "Namespaced" for name, scope in defined.items()}
+    found = []
+    for manifest in manifests:
+        version, kind = manifest["apiVersion"], manifest["kind"]
+        if (name := f"{version}/{kind}") not in namespaced:
+            served = await find_kind(kube, version, kind)
+            namespaced[name] = bool(served and served.namespaced)
+        if not namespaced[name]:
+            found.append(manifest)
+    return found
+
+
+def versions_defined(crd: Json) -> set[str]:
+    """Returns what the object adds to `api_versions`, which is nothing unless it is a valid CRD."""
+    match crd:
+        case {
+            "kind": CRDS.kind,
+            "spec": {"group": group, "names": {"kind": kind}, "versions": list(versions)},
+        }:
+            served = [v.get("name") for v in versions if isinstance(v, dict) and v.get("served")]
+            return {f"{group}/{version}{end}" for version in served for end in ("", f"/{kind}")}
+    return set()
 
 
 async def _served_in(kube: Client, api_version: str) -> list[APIResource]:

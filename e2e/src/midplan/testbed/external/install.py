@@ -4,90 +4,109 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Self
 
 from midplan.base.errors import MidplanError, UsageError
-from midplan.cluster.discovery import await_served, find_kind
+from midplan.cluster.discovery import await_served, cluster_scoped, find_kind
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.namespaces import MANAGED_BY_LABEL, remove_namespaces
 from midplan.cluster.tools import ToolFailed
 from midplan.cluster.waiting import poll
-from midplan.kube import Json, Key, NotFound, Object, Pod, Resource, Selection
-from midplan.kube.resources import NAMESPACES, PODS
+from midplan.kube import Json, Key, NotFound, Object, Pod, Resource
+from midplan.kube.resources import NAMESPACES
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.keys import InstallStep
-from midplan.testbed.external.render import helm_arguments, json_file, release_name, run_tool
-from midplan.testbed.stage import Stage, WaitTimeout
-from midplan.testbed.stage.pods import describe, restarts
-from midplan.testbed.workload.objects import CRD, WORKLOADS, is_rolled_out, title
-
-_CRASH_LOOP = 3
-"""This many restarts count as a crash loop.
-
-Some operators exit once on purpose, when they have made their certificates.
-"""
+from midplan.testbed.external.readiness import Readiness, makes_pod
+from midplan.testbed.external.render import (
+    helm_arguments,
+    json_file,
+    release_name,
+    released_objects,
+    render,
+    render_step,
+    run_tool,
+)
+from midplan.testbed.external.webhooks import all_registrations, find_registrations, unregister
+from midplan.testbed.stage import Stage
+from midplan.testbed.workload.objects import CRD, title
 
 
 class Installation:
-    """An operator's `install` steps, as `render` gives them. It can be installed several times."""
+    """An operator's `install` steps. `plan` makes one, and it can be installed several times."""
 
     def __init__(self, stage: Stage, file: TargetFile, steps: list[list[Json]]) -> None:
-        self.objects = [each for step in steps for each in step]
-        self.definitions: dict[str, object] = {
-            _claimed_name(each): self for each in self.objects if each["kind"] != "Namespace"
-        }
+        self.definitions: dict[str, object] = {}
         """Two operators cannot be installed together if they share an object or a CRD."""
         self.namespaces_used: set[str] = set()
         self._stage, self._file, self._steps = stage, file, steps
         self._cluster = cluster = stage.cluster
         self._kube = cluster.unrestricted if isinstance(cluster, ExistingCluster) else cluster.kube
-        self._workloads = [each for each in self.objects if each["kind"] in WORKLOADS]
         self._used = False
         self._users = 0
         self._restarting = asyncio.Lock()
         self._undo: AsyncExitStack | None = None
+        self._readiness: Readiness | None = None
+        self._made: list[str] = []
+        """The namespaces that this install has created."""
+        self._is_new: dict[str, bool] = {}
+        """Whether the cluster lacked each object before the install, by `_identity`."""
+
+    @classmethod
+    async def plan(cls, stage: Stage, file: TargetFile) -> Self:
+        self = cls(stage, file, await render(stage.cluster, file))
+        await self._define()
+        return self
+
+    @property
+    def objects(self) -> list[Json]:
+        return [each for step in self._steps for each in step]
 
     def owns(self, pod: Pod) -> bool:
-        for each in self.objects:
-            if each["kind"] == "Pod" and Key.of(each) == pod.key:
-                return True
-            if each["kind"] in WORKLOADS and Key.of(each).namespace == pod.key.namespace:
-                labels = each["spec"]["template"].get("metadata", {}).get("labels") or {}
-                if labels and labels.items() <= pod.metadata.labels.items():
-                    return True
-        return False
+        return any(makes_pod(each, pod) for each in self.objects)
 
     async def install(self) -> None:
-        """Installs the operator, unless it is installed already."""
+        """Installs the operator, unless it is installed already. Each step is ready in turn."""
         if self._undo:
             return
         self._stage.say(f"Installing the operator of {self._file.path}")
+        self._made, self._is_new = [], {}
+        await self._check_new(self.objects)
+        foreign = {each.raw["metadata"]["uid"] for each in await all_registrations(self._kube)}
+        applied: list[Json] = []
+
+        async def unregister_all() -> None:
+            for each in await find_registrations(self._kube, applied):
+                if each.raw["metadata"]["uid"] not in foreign:
+                    await unregister(self._kube, each)
+
         async with AsyncExitStack() as undo:
-            new = [each for each in self.objects if await self._is_new(each)]
-            made: list[str] = []
-            undo.push_async_callback(remove_namespaces, self._cluster.kube, made)
-            owner = await self._make_namespaces(made)
-            undo.push_async_callback(self._delete, new)
-            for index, step in enumerate(self._file.keys.install):
-                try:
-                    if step.helm:
-                        await self._install_chart(step, self._steps[index], undo)
-                    else:
-                        await self._apply(self._steps[index])
-                except ToolFailed as error:
-                    raise self._file.document.error(("install", index), str(error)) from None
-            await self._set_owner(new, made, owner)
+            undo.push_async_callback(remove_namespaces, self._cluster.kube, self._made)
+            # An operator that registers itself may do so again until its pods have gone.
+            undo.push_async_callback(unregister_all)
+            home = await self._make_namespace(f"midplan-install-{secrets.token_hex(3)}")
+            owner = Object.model_validate(home).as_owner(NAMESPACES) | {"controller": False}
+            self._readiness = Readiness(self._stage, self._kube, owner, self._file.keys.wait)
+            try:
+                for index in range(len(self._steps)):
+                    await self._install_step(index, owner, undo, applied)
+                    await self._readiness.wait(applied)
+                await self._define()
+            finally:
+                # The experiments' namespaces go before the operator, which may have to finalize
+                # their objects. Its webhooks go first of all, since they may no longer answer.
+                undo.push_async_callback(
+                    remove_namespaces, self._cluster.kube, self.namespaces_used
+                )
+                undo.push_async_callback(unregister_all)
             self._undo, self._used = undo.pop_all(), False
 
     async def uninstall(self) -> None:
         if not (undo := self._undo):
             return
         self._stage.say(f"Removing the operator of {self._file.path}")
-        self._undo = None
+        self._undo = self._readiness = None
         try:
-            # The experiments' namespaces go first, while the operator can still finalize their
-            # objects.
-            async with undo:
-                await remove_namespaces(self._cluster.kube, self.namespaces_used)
+            await undo.aclose()
         except MidplanError as error:
             # A failed clean-up is only reported, so that the verdicts are not lost.
             self._stage.say(f"Some of it may be left: {error}")
@@ -111,28 +130,43 @@ class Installation:
             self._users -= 1
 
     async def await_ready(self) -> None:
-        """Waits for the rollout, or raises WaitTimeout with the logs of the unready pods."""
+        """Waits for the installed pods and webhooks, or raises WaitTimeout with the cause."""
+        assert self._readiness, "the operator is not installed"
+        await self._readiness.wait(self.objects)
 
-        async def ready() -> bool:
-            if any(restarts(pod) >= _CRASH_LOOP for pod in await self._unready_pods()):
-                raise WaitTimeout("it keeps exiting")
-            return all([await self._is_rolled_out(each) for each in self._workloads])
+    async def _define(self) -> None:
+        objects = [each for each in self.objects if each["kind"] != "Namespace"]
+        wide = set(map(_identity, await cluster_scoped(self._kube, objects, objects)))
+        for each in objects:
+            key = Key.of(each)
+            kind = "CRD" if each["kind"] == CRD else each["kind"]
+            self.definitions[f"{kind} {key.name if _identity(each) in wide else key}"] = self
 
+    async def _install_step(
+        self, index: int, owner: Json, undo: AsyncExitStack, applied: list[Json]
+    ) -> None:
+        """Installs one step, and adds its objects to `applied` even if that fails part-way."""
+        step = self._file.keys.install[index]
+        if step.helm and index:
+            self._steps[index] = await render_step(self._cluster, self._file, index)
+            await self._check_new(self._steps[index])
+        objects = self._steps[index]
+        await self._make_namespaces(objects, owner)
+        undo.push_async_callback(self._delete, objects)
+        earlier = len(applied)
+        applied += objects
         try:
-            await self._stage.eventually("it", ready, self._file.keys.wait, every=0.5)
-        except WaitTimeout as error:
-            seen = await describe(self._cluster, await self._unready_pods())
-            raise WaitTimeout(f"the installed operator is not ready: {error}. {seen}") from None
-
-    async def _unready_pods(self) -> list[Pod]:
-        namespaces = {Key.of(each).namespace for each in self._workloads}
-        listings = [await self._kube.list(PODS, Selection(name)) for name in namespaces]
-        pods = (Pod.model_validate(raw) for listing in listings for raw in listing.items)
-        return [pod for pod in pods if self.owns(pod) and not pod.ready and not pod.deleting]
-
-    async def _is_rolled_out(self, workload: Json) -> bool:
-        found = await self._locate(workload)
-        return is_rolled_out(await self._kube.find(*found) if found else None)
+            if step.helm:
+                await self._install_chart(step, objects, undo)
+                applied[earlier:] = objects
+            else:
+                await self._apply(objects)
+        except ToolFailed as error:
+            raise self._file.document.error(("install", index), str(error)) from None
+        finally:
+            # A Namespace among the objects may have replaced the label by which ours are known.
+            await self._patch_namespaces(objects, {"labels": MANAGED_BY_LABEL})
+        await self._set_owner(objects, owner)
 
     async def _locate(self, manifest: Json) -> tuple[Resource, Key] | None:
         if not (served := await find_kind(self._kube, manifest["apiVersion"], manifest["kind"])):
@@ -140,19 +174,29 @@ class Installation:
         key = Key.of(manifest)
         return served.resource, key if served.namespaced else Key("", key.name)
 
-    async def _is_new(self, manifest: Json) -> bool:
-        """Returns whether the install will create this object.
+    async def _check_new(self, objects: list[Json]) -> None:
+        """Records which objects the install will create.
 
         An object that exists already is an error, unless it is a CRD and the cluster is not a
         --context.
         """
-        found = await self._locate(manifest)
-        if not (found and await self._kube.find(*found)):
-            # Namespaces are created and removed separately.
-            return bool(manifest["kind"] != "Namespace")
-        if manifest["kind"] == CRD and not isinstance(self._cluster, ExistingCluster):
-            return False
-        raise self._already_exists(title(manifest))
+        for each in (each for each in objects if _identity(each) not in self._is_new):
+            if each["kind"] == "Namespace" and Key.of(each).name in self._made:
+                continue
+            found = await self._locate(each)
+            exists = found and await self._kube.find(*found)
+            if exists and (each["kind"] != CRD or isinstance(self._cluster, ExistingCluster)):
+                raise self._already_exists(title(each))
+            self._is_new[_identity(each)] = not exists
+
+    async def _new_places(self, objects: list[Json]) -> list[tuple[Resource, Key]]:
+        """Locates the objects that this install created, apart from namespaces.
+
+        One that was never checked is a chart's, and Helm creates only what does not exist.
+        """
+        new = [each for each in objects if self._is_new.get(_identity(each), True)]
+        places = [await self._locate(each) for each in new if each["kind"] != "Namespace"]
+        return [place for place in places if place]
 
     def _already_exists(self, what: str) -> UsageError:
         return self._file.document.error(
@@ -161,21 +205,22 @@ class Installation:
             "Uninstall that operator, or remove this key to test it as it is",
         )
 
-    async def _make_namespaces(self, made: list[str]) -> Json:
-        """Creates the missing namespaces, and one more that will own every object outside them.
+    async def _make_namespaces(self, objects: list[Json], owner: Json) -> None:
+        names = {Key.of(each).name for each in objects if each["kind"] == "Namespace"}
+        names |= {Key.of(each).namespace for each in objects} - {""}
+        for name in sorted(names):
+            if not await self._kube.find(NAMESPACES, Key("", name)):
+                await self._make_namespace(name, owner)
 
-        It returns an owner reference to that one.
-        """
-        names = {Key.of(each).name for each in self.objects if each["kind"] == "Namespace"}
-        names |= {Key.of(each).namespace for each in self.objects} - {""}
-        kube = self._cluster.kube
-        for name in [*sorted(names), f"midplan-install-{secrets.token_hex(3)}"]:
-            if not await kube.find(NAMESPACES, Key("", name)):
-                made.append(name)
-                last = await kube.create(
-                    NAMESPACES, {"metadata": {"name": name, "labels": MANAGED_BY_LABEL}}
-                )
-        return Object.model_validate(last).as_owner(NAMESPACES) | {"controller": False}
+    async def _make_namespace(self, name: str, *owners: Json) -> Json:
+        self._made.append(name)
+        metadata = {"name": name, "labels": MANAGED_BY_LABEL, "ownerReferences": list(owners)}
+        return await self._cluster.kube.create(NAMESPACES, {"metadata": metadata})
+
+    async def _patch_namespaces(self, objects: list[Json], metadata: Json) -> None:
+        for each in objects:
+            if each["kind"] == "Namespace" and (name := Key.of(each).name) in self._made:
+                await self._kube.patch(NAMESPACES, Key("", name), {"metadata": metadata})
 
     async def _apply(self, objects: list[Json]) -> None:
         crds = [each for each in objects if each["kind"] == CRD]
@@ -195,6 +240,8 @@ class Installation:
     async def _install_chart(
         self, step: InstallStep, objects: list[Json], undo: AsyncExitStack
     ) -> None:
+        """Installs the chart, and corrects `objects` to what Helm has really made."""
+
         async def helm(*words: str) -> None:
             await run_tool(self._cluster, self._file, await self._cluster.helm_command(*words))
 
@@ -203,27 +250,35 @@ class Installation:
             await helm("status", release, where)
             raise self._already_exists(f"the Helm release {release}")
         undo.push_async_callback(helm, "uninstall", release, where, "--ignore-not-found")
-        # midplan has made the namespaces already, so a chart that lists one must adopt it.
-        adopts = any(each["kind"] == "Namespace" for each in objects)
+        # midplan has made the chart's namespaces already. With these marks, Helm adopts them.
+        marks = {
+            "meta.helm.sh/release-name": release,
+            "meta.helm.sh/release-namespace": step.namespace,
+        }
+        labels = {"app.kubernetes.io/managed-by": "Helm"}
+        await self._patch_namespaces(objects, {"labels": labels, "annotations": marks})
         with helm_arguments(self._file, step) as arguments:
-            await helm("install", *arguments, *(["--take-ownership"] if adopts else []))
+            await helm("install", *arguments)
+        crds = [each for each in objects if each["kind"] == CRD]
+        made = [*crds, *await released_objects(self._cluster, self._file, step)]
+        objects[:] = {_identity(each): each for each in made}.values()
+        for crd in (each for each in objects if each["kind"] == CRD):
+            await await_served(self._kube, Key.of(crd).name)
 
-    async def _set_owner(self, new: list[Json], made: list[str], owner: Json) -> None:
+    async def _set_owner(self, objects: list[Json], owner: Json) -> None:
         """Gives an owner to the objects outside our namespaces.
 
         If midplan is killed, deleting its namespaces then deletes these objects too.
         """
-        places = [await self._locate(each) for each in new]
-        places += [(NAMESPACES, Key("", name)) for name in made if name != owner["name"]]
-        for resource, key in filter(None, places):
-            if key.namespace not in made:
+        for resource, key in await self._new_places(objects):
+            if key.namespace not in self._made:
                 with suppress(NotFound):
                     await self._kube.patch(
                         resource, key, {"metadata": {"ownerReferences": [owner]}}
                     )
 
     async def _delete(self, objects: list[Json]) -> None:
-        places = [place for each in reversed(objects) if (place := await self._locate(each))]
+        places = await self._new_places(objects[::-1])
 
         async def gone() -> bool:
             places[:] = [place for place in places if await self._kube.delete(*place)]
@@ -232,8 +287,6 @@ class Installation:
         await poll(gone, "the operator's objects were not gone", every=0.5)
 
 
-def _claimed_name(manifest: Json) -> str:
-    if manifest["kind"] == CRD:
-        return f"CRD {Key.of(manifest).name}"
-    wide = manifest["kind"].startswith("Cluster")
-    return title(manifest) if wide else f"{manifest['kind']} {Key.of(manifest)}"
+def _identity(manifest: Json) -> str:
+    group = manifest["apiVersion"].rpartition("/")[0]
+    return f"{manifest['kind']}.{group} {Key.of(manifest)}"

@@ -10,13 +10,15 @@ from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from midplan.chaos.faults import Fault, Harm
+from midplan.cluster.discovery import cluster_scoped
 from midplan.cluster.interface import Cluster, Image
 from midplan.cluster.tools import ToolFailed
 from midplan.testbed.external import commands
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.install import Installation
-from midplan.testbed.external.render import render, run_tool
+from midplan.testbed.external.render import run_tool
 from midplan.testbed.stage import Stage, together
+from midplan.testbed.workload.objects import CRD, NAMESPACE
 
 Claim = Mapping[str, object]
 """What each cluster-wide name, such as an image's or a CRD's, must refer to in an experiment."""
@@ -46,7 +48,8 @@ class Shared:
         async with self._lock:
             await self._prepare(stage, file)
             installation = await self._installation(stage, file) if file.keys.install else None
-        claim = _claim(file, fault, images, installation)
+            wide = await _makes_cluster_wide_objects(stage, file, installation)
+        claim = _claim(file, fault, images, installation, wide=wide)
         async with self.hold(claim):
             async with self._lock:
                 await self._provide(stage, file, images)
@@ -96,7 +99,7 @@ class Shared:
         """Files in one folder share an installation if they describe the same one."""
         key = json.dumps([str(file.folder), file.keys.model_dump(include={"install", "images"})])
         if key not in self._installations:
-            self._installations[key] = Installation(stage, file, await render(stage.cluster, file))
+            self._installations[key] = await Installation.plan(stage, file)
             stage.cleanup.push_async_callback(self._uninstall_all)
         return self._installations[key]
 
@@ -127,14 +130,30 @@ def _images(file: TargetFile) -> list[Image]:
     return images
 
 
+async def _makes_cluster_wide_objects(
+    stage: Stage, file: TargetFile, installation: Installation | None
+) -> bool:
+    """Whether each experiment would create, and then delete, something that all of them see."""
+    objects = [
+        each for each in [*file.manifests, *file.setup] if each["kind"] not in (CRD, "Namespace")
+    ]
+    namespaces = [each["metadata"]["name"] for each in file.setup if each["kind"] == "Namespace"]
+    if any(NAMESPACE not in name for name in namespaces):
+        return True
+    crds = [*file.crds, *file.setup, *(installation.objects if installation else ())]
+    return bool(await cluster_scoped(stage.cluster.kube, objects, crds))
+
+
 def _claim(
-    file: TargetFile, fault: Fault, images: list[Image], installation: Installation | None
+    file: TargetFile,
+    fault: Fault,
+    images: list[Image],
+    installation: Installation | None,
+    *,
+    wide: bool,
 ) -> Claim:
     claim: dict[str, object] = {f"image {image.name}": image for image in images}
     claim |= {f"CRD {crd['metadata']['name']}": crd.get("spec") for crd in file.crds}
-    # Cluster-wide objects make a claim exclusive, because each experiment would bind the same name
-    # to its own namespace.
-    wide = any(each["kind"].startswith("Cluster") for each in [*file.manifests, *file.setup])
     workers = file.keys.workers
     # A node fault sends every new pod in the workers' namespace to the node that it takes down.
     steers_others = "node" in fault.needs and bool(workers and not workers.have_own_namespace)
