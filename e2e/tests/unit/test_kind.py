@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.kind import locks, preflight
@@ -95,6 +96,16 @@ async def test_only_a_cluster_made_for_one_run_is_deleted_and_never_through_the_
     assert ("start afresh" in message) == ("create" not in steps)
     assert re.findall(r"kind (create|delete) cluster", programs.log.read_text()) == steps
     assert all("midplan-kind-" in call.partition("|")[0] for call in programs.calls("|kind "))
+
+
+async def test_a_new_cluster_mounts_nothing_that_goes_with_the_run(programs):
+    config = programs.folder / "config"
+    programs.add("kind", {"create": f'{GREP} "" "$6" >{config}', "get kubeconfig": "exit 1"})
+    programs.add("docker")
+    await refusal(keep=True)
+    (mount,) = yaml.safe_load(config.read_text())["nodes"][0]["extraMounts"]
+    assert mount["containerPath"] == CREATED_MARK
+    assert Path(mount["hostPath"]).exists()
 
 
 async def test_an_interrupt_during_the_deletion_waits_for_it(programs):

@@ -1,13 +1,23 @@
 """When an image is built and loaded, with scripts in place of `docker` and `kind`."""
 
+import io
+import json
+import shutil
+import tarfile
+
 import pytest
 
 from midplan.base.errors import UsageError
 from midplan.cluster.kind import images
-from midplan.cluster.kind.images import holds, provide
+from midplan.cluster.kind.images import holds, load, provide
 from midplan.cluster.kind.node import NodeContainer
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage.opening import DOCKERFILES, open_kind
+
+COPY = shutil.which("cp")
+ONLY_AN_ID = '[{"Id": "%s"}]'
+INDEX = {"mediaType": "application/vnd.oci.image.index.v1+json"}
+MANIFEST = {"mediaType": "application/vnd.oci.image.manifest.v1+json"}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +41,41 @@ def test_an_image_is_loaded_unless_its_name_stands_for_the_same_build(image, ima
     assert holds(listing, image, image_id) == held
 
 
+@pytest.mark.parametrize(
+    ("descriptor", "on_node", "loads"),
+    [
+        (None, "sha256:older", ["docker-image"]),
+        (MANIFEST, "sha256:older", ["docker-image"]),
+        (INDEX, "sha256:older", ["image-archive"]),
+        (INDEX, "sha256:arm", []),
+        (INDEX, "sha256:id", []),
+    ],
+)
+async def test_of_a_multi_platform_image_one_platform_is_loaded_once(
+    programs, descriptor, on_node, loads
+):
+    index = json.dumps({"manifests": [{"digest": "sha256:arm"}]}).encode()
+    with tarfile.open(saved := programs.folder / "saved.tar", "w") as archive:
+        member = tarfile.TarInfo("index.json")
+        member.size = len(index)
+        archive.addfile(member, io.BytesIO(index))
+    details = {"Id": "sha256:id", "Os": "linux", "Architecture": "arm64", "Variant": "v8"}
+    details |= {"Descriptor": descriptor} if descriptor else {}
+    programs.add("kind", {"image-archive": 'test -s "$3"'})
+    programs.add(
+        "docker",
+        {
+            "image inspect": f"echo '{json.dumps([details])}'",
+            "State.Status": "echo running",
+            "images list": f"echo docker.io/library/db:latest type {on_node}",
+            "save --platform=linux/arm64/v8 ": f'{COPY} {saved} "${{3#--output=}}"',
+        },
+    )
+    await load(programs.tools, [NodeContainer("worker", programs.tools)], ["db"])
+    assert [call.split()[2] for call in programs.calls("kind load")] == loads
+    assert descriptor == INDEX or not programs.calls("docker save")
+
+
 async def test_a_tofu_with_no_image_is_refused_before_a_cluster_is_created(programs):
     programs.add("kind")
     tags = "echo 1.11.5-minimal 1.10.0 1.9.1-minimal"
@@ -50,7 +95,8 @@ async def test_a_runner_image_that_was_built_for_another_tofu_is_replaced(progra
         "docker",
         {
             "--build-arg": f'echo "sha256:${{5#MIDPLAN_TOFU_VERSION=}}" >{built}',
-            "image inspect": f"read id <{built}; echo $id",
+            "inspect -f {{.Id}}": f"read id <{built}; echo $id",
+            "image inspect": f"read id <{built}; printf '{ONLY_AN_ID}' $id",
             "State.Status": "echo running",
             "images list": "echo midplan-runner:dev type sha256:1.11.5",
         },
@@ -66,7 +112,8 @@ async def test_an_image_is_built_again_only_if_its_inputs_or_its_id_have_changed
 ):
     image_id, runner = programs.folder / "id", {"runner:dev": DOCKERFILES["midplan-runner:dev"]}
     image_id.write_text("first\n")
-    programs.add("docker", {"image inspect": f"read id <{image_id}; echo $id"})
+    answers = {"{{.Id}}": "echo $id", "image inspect": f"printf '{ONLY_AN_ID}' $id"}
+    programs.add("docker", {key: f"read id <{image_id}; {then}" for key, then in answers.items()})
 
     async def builds(version="1.11.5"):
         before = len(programs.calls("docker build"))

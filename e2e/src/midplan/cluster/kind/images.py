@@ -1,7 +1,9 @@
 """Builds images, from a checkout or from an installed wheel, and loads them into kind's nodes."""
 
 import hashlib
+import json
 import shutil
+import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,9 +15,14 @@ from midplan.cluster.kind import NAME
 from midplan.cluster.kind.node import NodeContainer
 from midplan.cluster.tools import ToolFailed, Tools
 from midplan.cluster.waiting import poll
+from midplan.kube import Json
 
 TOFU_REPOSITORY = "ghcr.io/opentofu/opentofu"
 _BUILD_TIMEOUT, _LOAD_TIMEOUT = 1200.0, 600.0
+_INDEX_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
 
 # A wheel has these packages in one folder. The Dockerfiles expect the repository's layout.
 _PACKAGES = {
@@ -115,7 +122,7 @@ async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[st
     """Loads each image unless every node already has the same build of it."""
     # The control plane runs none of our pods, unless there is no worker.
     nodes = [node for node in nodes if "control-plane" not in node.name] or nodes
-    ids = (await tools.run("docker", "image", "inspect", "-f", "{{.Id}}", *images)).split()
+    inspected = json.loads(await tools.run("docker", "image", "inspect", *images))
 
     async def all_running() -> bool:
         return all([await node.status() == "running" for node in nodes])
@@ -123,16 +130,50 @@ async def load(tools: Tools, nodes: Sequence[NodeContainer], images: Sequence[st
     # Another experiment may have silenced the spare node for a while.
     await poll(all_running, "the nodes were not all running", every=0.5, within=_LOAD_TIMEOUT)
     listings = [await node.run("ctr", "--namespace", "k8s.io", "images", "list") for node in nodes]
-    missing = [
-        image
-        for image, image_id in zip(images, ids, strict=True)
-        if not all(holds(listing, image, image_id) for listing in listings)
-    ]
-    if missing:  # One command loads them all, so that shared layers are copied once.
-        tools.say(f"Loading {' and '.join(missing)} into the nodes")
-        names = ",".join(node.name for node in nodes)
-        command = "kind", "load", "docker-image", "--name", NAME, "--nodes", names
-        await tools.run(*command, *missing, timeout=_LOAD_TIMEOUT)
+
+    def everywhere(image: str, image_id: str) -> bool:
+        return all(holds(listing, image, image_id) for listing in listings)
+
+    async def kind_load(what: Sequence[str], *source: str | Path) -> None:
+        tools.say(f"Loading {' and '.join(what)} into the nodes")
+        where = "--name", NAME, "--nodes", ",".join(node.name for node in nodes)
+        await tools.run("kind", "load", *source, *where, timeout=_LOAD_TIMEOUT)
+
+    whole = []
+    for image, details in zip(images, inspected, strict=True):
+        if everywhere(image, details["Id"]):
+            continue
+        if not (platform := _platform_to_save(details)):
+            whole.append(image)
+            continue
+        with tempfile.TemporaryDirectory(prefix="midplan-image-") as folder:
+            archive = Path(folder, "image.tar")
+            options = f"--platform={platform}", f"--output={archive}"
+            await tools.run("docker", "save", *options, _tagged(image), timeout=_LOAD_TIMEOUT)
+            if not any(everywhere(image, digest) for digest in _digests_in(archive)):
+                await kind_load([image], "image-archive", archive)
+    if whole:  # One command loads them all, so that shared layers are copied once.
+        await kind_load(whole, "docker-image", *whole)
+
+
+def _platform_to_save(details: Json) -> str | None:
+    """Returns the platform that Docker has of a multi-platform image, or None for any other image.
+
+    The containerd image store keeps the index of all platforms, and pulls the layers of one. kind
+    imports all that the index lists, and fails. Only that store gives a `Descriptor`, and only from
+    Docker 28 on, which is also the first to have `docker save --platform`.
+    """
+    if (details.get("Descriptor") or {}).get("mediaType") not in _INDEX_TYPES:
+        return None
+    return "/".join(filter(None, map(details.get, ("Os", "Architecture", "Variant"))))
+
+
+def _digests_in(archive: Path) -> list[str]:
+    """A node knows a saved platform by its manifest's digest, and not by the index's."""
+    with tarfile.open(archive) as files:
+        index = files.extractfile("index.json")
+        assert index
+        return [manifest["digest"] for manifest in json.load(index)["manifests"]]
 
 
 def holds(listing: str, image: str, image_id: str) -> bool:
@@ -143,8 +184,12 @@ def holds(listing: str, image: str, image_id: str) -> bool:
     """
     rows = (line.split() for line in listing.splitlines())
     digests = {_short(row[0]): row[2] for row in rows if len(row) > 2}
-    found = digests.get(_short(image if ":" in image.rpartition("/")[2] else f"{image}:latest"))
+    found = digests.get(_short(_tagged(image)))
     return found is not None and found in (image_id, digests.get(image_id))
+
+
+def _tagged(image: str) -> str:
+    return image if ":" in image.rpartition("/")[2] else f"{image}:latest"
 
 
 def _short(image: str) -> str:

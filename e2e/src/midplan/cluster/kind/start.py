@@ -23,7 +23,7 @@ from midplan.kube import Client, Key, Node, connect
 from midplan.kube.resources import NODES
 
 CREATED_MARK = "/etc/midplan-made"
-"""midplan mounts this file in the control plane of every cluster that it creates."""
+"""midplan mounts an empty file here, in the control plane of every cluster that it creates."""
 KEPT_MARK = "/etc/midplan-kept"
 """midplan writes this file there once a cluster that is to be kept is ready.
 
@@ -134,7 +134,8 @@ async def _create(tools: Tools) -> None:
     tools.say(f"Creating the kind cluster {NAME}")
     config = yaml.safe_load(images.project_file("kind-config.yaml").read_text())
     path = tools.kubeconfig.with_name("config.yaml")
-    mark = {"hostPath": str(path), "containerPath": CREATED_MARK}
+    # Docker mounts it again whenever the node starts, so it must outlast this run and a reboot.
+    mark = {"hostPath": "/dev/null", "containerPath": CREATED_MARK}
     config["nodes"][0].setdefault("extraMounts", []).append(mark)
     path.write_text(yaml.safe_dump(config))
     options = "--name", NAME, "--config", path
