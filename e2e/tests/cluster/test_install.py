@@ -5,6 +5,7 @@ import base64
 import hashlib
 import io
 import json
+import os
 import ssl
 import tarfile
 from contextlib import asynccontextmanager
@@ -13,15 +14,18 @@ import pytest
 from aiohttp import web
 
 from midplan.base.pki import Authority
-from midplan.chaos.faults import FAULTS
+from midplan.chaos.faults import NO_FAULT
+from midplan.cluster.binaries import find_client
 from midplan.cluster.waiting import poll
 from midplan.kube import Key
-from midplan.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES
+from midplan.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, NODES
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.install import Installation
 from midplan.testbed.external.shared import Shared
+from midplan.testbed.external.startup import why_cannot_start
 from midplan.testbed.external.webhooks import MUTATING, VALIDATING
 from midplan.testbed.stage import Stage, WaitTimeout
+from midplan.testbed.stage.pods import restarts
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -263,6 +267,12 @@ async def test_charts_come_from_a_repository_and_from_a_registry(bench, tmp_path
     answer = chart_server(chart("app", **{"templates/map.yaml": template}))
     (authority := tmp_path / "ca.pem").write_bytes(AUTHORITY.certificate)
     monkeypatch.setenv("SSL_CERT_FILE", str(authority))
+    # From 4.2.1 on, Helm reports a pull from a registry on its standard output.
+    report = "case $* in *oci://*) printf 'Pulled: app:1.0.0\\nDigest: sha256:0\\n';; esac"
+    (helm := tmp_path / "bin/helm").parent.mkdir()
+    helm.write_text(f'#!/bin/sh\n{report}\nexec "{await find_client("helm")}" "$@"\n')
+    helm.chmod(0o755)
+    monkeypatch.setenv("PATH", str(helm.parent), prepend=os.pathsep)
     async with serving(answer, Webhook(tmp_path).tls) as port:
         add = await bench.cluster.helm_command("repo", "add", "ours", f"https://127.0.0.1:{port}")
         await bench.cluster.tools().run(*add)
@@ -293,21 +303,84 @@ async def test_scope_is_what_the_cluster_or_the_crd_says_whatever_the_name(bench
     }
 
 
-@pytest.mark.parametrize(
-    ("setup", "together"),
-    [
-        ([guard("hooks", {})], False),
-        ([named("Namespace", "fixed")], False),
-        ([named("Namespace", "$(NAMESPACE)-more")], True),
-        ([crd("db.test", kind="Cluster"), named("Cluster", "db", "db.test/v1")], True),
-    ],
-)
-async def test_experiments_take_turns_only_if_they_make_something_cluster_wide(
-    bench, tmp_path, setup, together
-):
-    keys = {"version": 2, "resource": named("ConfigMap", "demo"), "done": "create", "setup": setup}
-    (path := tmp_path / "target.yaml").write_text(json.dumps(keys | {"concurrent": True}))
-    shared = Shared()
-    async with shared.reserve(Stage(bench.cluster), read_target_file(path), FAULTS["sigkill"]):
-        (claim,) = shared._held.values()
-    assert (claim["cluster"] == "shared") == together
+async def test_experiments_take_turns_only_if_they_make_something_cluster_wide(bench, tmp_path):
+    async def overlap(*setup):
+        keys = {"version": 2, "resource": named("ConfigMap", "demo"), "done": "create"}
+        keys |= {"setup": setup, "concurrent": True}
+        (path := tmp_path / "target.yaml").write_text(json.dumps(keys))
+        shared = Shared()
+        async with shared.reserve(Stage(bench.cluster), read_target_file(path), NO_FAULT):
+            (claim,) = shared._held.values()
+        return claim["cluster"] == "shared"
+
+    assert not await overlap(guard("hooks", {}))
+    assert not await overlap(named("Namespace", "fixed"))
+    assert await overlap(named("Namespace", "$(NAMESPACE)-more"))
+    assert await overlap(crd("db.test", kind="Cluster"), named("Cluster", "db", "db.test/v1"))
+
+
+def workload(bench, name, namespace="default", kind="Deployment", spec=None, **container):
+    labels = {"app": name}
+    pod = {"containers": [bench.container("exec sleep 600") | container]} | (spec or {})
+    template = {"metadata": {"labels": labels}, "spec": pod}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    return named(kind, name, "apps/v1", namespace, spec=spec)
+
+
+def from_secret(name):
+    return [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": name, "key": "key"}}}]
+
+
+async def test_an_operator_that_cannot_start_is_reported_without_the_wait(bench, tmp_path):
+    async def fails(name, reason, *others, **options):
+        (folder := tmp_path / name).mkdir()
+        file = target(folder, [*others, workload(bench, name, name, **options)], wait="60s")
+        with pytest.raises(WaitTimeout, match=reason) as raised:
+            await (await Installation.plan(Stage(bench.cluster), file)).install()
+        assert "in vain" not in str(raised.value)
+
+    quota = named("ResourceQuota", "none", "v1", "quota", spec={"hard": {"pods": "0"}})
+    await asyncio.gather(
+        fails("image", "ImagePull.*Check the image's name", image="missing"),
+        fails("config", 'ConfigError.*"nothing" not found', env=from_secret("nothing")),
+        fails("node", "unschedulable.*selector", spec={"nodeSelector": {"no": "such"}}),
+        fails("security", "Deployment security.*violates PodSecurity", securityContext={}),
+        fails("stateful", "violates PodSecurity", kind="StatefulSet", securityContext={}),
+        fails("account", '"nobody" not found', spec={"serviceAccountName": "nobody"}),
+        fails("quota", "exceeded quota", quota),
+    )
+
+
+async def test_what_is_normal_on_the_way_up_is_not_held_against_a_pod(bench):
+    stage = Stage(bench.cluster, scale=0.01)
+
+    async def why(key):
+        return await why_cannot_start(stage, [await bench.until(key, bool)], [])
+
+    key = await bench.create("true", env=from_secret("issued"))
+    await bench.reaches(key, "CreateContainerConfigError")
+    assert "issued" in await why(key)
+    definition = crd("cert-manager.io", kind="Certificate")
+    definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"] |= {
+        "x-kubernetes-preserve-unknown-fields": True
+    }
+    certificate = named("Certificate", "a", "cert-manager.io/v1", spec={"secretName": "issued"})
+    await bench.cluster.apply([definition, certificate])
+    assert not await why(key)
+
+    key = await bench.create("true", {"nodeSelector": {"no": "such"}})
+    await bench.until(key, lambda pod: pod.condition("PodScheduled"))
+    assert "unschedulable" in await why(key)
+    node = Key.of((await bench.kube.list(NODES)).items[0])
+    await bench.kube.patch(NODES, node, {"spec": {"unschedulable": True}})
+
+    async def tainted():
+        return "node.kubernetes.io/" in str((await bench.kube.get(NODES, node))["spec"])
+
+    await poll(tainted, "the cordoned node was not tainted")
+    assert not await why(key)
+    await bench.kube.patch(NODES, node, {"spec": {"unschedulable": False}})
+
+    key = await bench.create("exit 1", {"restartPolicy": "Always"})
+    once = await bench.until(key, lambda pod: restarts(pod) and not pod.ready)
+    assert not await why_cannot_start(stage, [once], [])
