@@ -6,49 +6,70 @@ from typer.testing import CliRunner
 from midplan.base.errors import UsageError
 from midplan.cli.main import app
 from midplan.kube import Pod
-from midplan.testbed.external.file import TargetFile
+from midplan.testbed.external.file import read_target_file
+from midplan.testbed.external.init.draft import draft
 from midplan.testbed.external.init.infer import Observation, SeenPod
 from midplan.testbed.external.init.write import target_text
 
 RESOURCE = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "demo"}}
 STATES = {"enum": ["Running", "Successful", "Errored"]}
 SCHEMA = {"properties": {"status": {"properties": {"state": STATES}}}}
+READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 
 
-def seen_pod(name, ended, lines=(), phase="Running", namespace="ns", **labels):
+def a_pod(name, phase="Running", namespace="ns", owner=None, containers=("main",), **labels):
+    owners = [{"kind": "ReplicaSet", "name": owner, "uid": owner, "controller": True}]
     metadata = {"name": name, "uid": name, "namespace": namespace, "labels": labels}
-    pod = Pod.model_validate({"metadata": metadata, "status": {"phase": phase}})
-    return SeenPod(pod, 1, ended, list(lines))
+    status = READY | {"phase": phase, "containerStatuses": [{"name": c} for c in containers]}
+    metadata["ownerReferences"] = owners if owner else []
+    return Pod.model_validate({"metadata": metadata, "status": status})
 
 
-def observed(statuses, *pods):
-    return Observation("ns", [], SCHEMA, statuses, {each.pod.uid: each for each in pods})
+def seen_pod(name, ended, lines=(), **more):
+    return SeenPod(a_pod(name, **more), 1, ended, list(lines))
 
 
-def written(seen, tmp_path):
-    text = target_text({"resource": RESOURCE}, seen, "target.yaml")
-    return TargetFile(text, tmp_path / "target.yaml").keys
+def observed(moments, *pods):
+    """Each moment has its time, the resource's status, and perhaps other objects by their names."""
+    seen = Observation("ns", SCHEMA, pods={each.pod.uid: each for each in pods}, ended=True)
+    for t, status, *others in [(0, {}), *moments]:
+        objects = {name: {"metadata": {}} | one for each in others for name, one in each.items()}
+        seen.facts.record(t, {"": RESOURCE | {"status": status}} | objects)
+    return seen
+
+
+def written(seen, tmp_path, **given):
+    given, path = {"resource": RESOURCE} | given, tmp_path / "target.yaml"
+    path.write_text(target_text(given, draft(given, "5m", path), seen, "midplan matrix"))
+    return read_target_file(path).keys
 
 
 def test_it_picks_the_pod_that_worked_the_line_before_the_work_and_the_last_state(tmp_path):
     lines = [(1, "12:00:01 starting"), (2, "12:00:02 it's rendering 7 pages"), (19, "finished")]
+    runner = {"phase": "Succeeded", "cluster": "demo", "hash": "a1", "component": "runner"}
     seen = observed(
-        [(0, {}), (1, {"state": "Running", "name": "demo"}), (21, {"state": "Successful"})],
+        [(1, {"state": "Running", "name": "demo"}), (21, {"state": "Successful"})],
         seen_pod("demo-scheduler", 21, cluster="demo", component="scheduler"),
-        seen_pod(
-            "demo-runner", 20, lines, "Succeeded", cluster="demo", hash="a1", component="runner"
-        ),
+        seen_pod("demo-runner", 20, lines, **runner),
     )
     keys = written(seen, tmp_path)
     assert (keys.workers.selector, keys.busy.log) == ("component=runner", "it's rendering")
     assert keys.done.wait == "jsonpath={.status.state}=Successful"
     assert keys.failed.wait == "jsonpath={.status.state}=Errored"
-    assert (keys.bound, keys.wait) == (63, 126)
+    chosen = written(seen, tmp_path, workers="component=scheduler", done="condition=Ready")
+    assert (chosen.workers.selector, chosen.done.wait) == ("component=scheduler", "condition=Ready")
+
+
+def test_a_slow_run_lengthens_the_wait_and_only_a_long_lease_the_bound(tmp_path):
+    seen = observed([(56, READY)])
+    assert [(keys.bound, keys.wait) for keys in [written(seen, tmp_path)]] == [(30, 168)]
+    seen.lease_seconds = 60
+    assert written(seen, tmp_path).bound == 75
 
 
 def test_a_silent_worker_elsewhere_and_a_result_that_may_differ(tmp_path):
     worker = seen_pod("w\n# odd", 9, namespace="ns-workers", app="w")
-    keys = written(observed([(0, {}), (9, {"a.b": "42 pages"})], worker), tmp_path)
+    keys = written(observed([(9, {"a.b": "42 pages"})], worker), tmp_path)
     assert keys.workers.namespace == "$(NAMESPACE)-workers"
     assert keys.busy.wait == "pod -l app=w -n $(NAMESPACE)-workers --for=condition=Ready"
     assert keys.done.sign().holds([{"status": {"a.b": "7 pages"}}])
@@ -57,16 +78,66 @@ def test_a_silent_worker_elsewhere_and_a_result_that_may_differ(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("status", "ended", "done"),
+    ("moments", "done"),
     [
-        ({"state": "Running"}, None, False),
-        ({"state": "Failed", "attempts": 1}, 5, False),
-        ({"conditions": [{"type": "Ready", "status": "False"}]}, None, False),
-        ({"conditions": [{"type": "Ready", "status": "True"}]}, None, True),
+        ([(1, {"rows": 1}), (9, {"rows": 9})], "jsonpath={.status.rows}=9"),
+        ([(1, {}, {"secrets/a": {"data": {"key": "aHVudGVy"}}})], "secrets/a --for=create"),
+        (
+            [(0, {}, {"secrets/a": {}}), (1, {}, {"secrets/a": {"data": {"key": "aHVudGVy"}}})],
+            "secrets/a --for=jsonpath={.data.key}",
+        ),
+        (
+            [(1, {"seen": 1}, {"sts/a": {}}), (9, {"seen": 1}, {"sts/a": {"status": READY}})],
+            "sts/a --for=condition=Ready",
+        ),
     ],
 )
-def test_only_a_run_that_succeeded_is_over(status, ended, done):
-    assert observed([(0, {}), (5, status)], seen_pod("w", ended)).looks_done() == done
+def test_with_no_pod_and_no_word_for_success_the_last_change_is_the_sign(tmp_path, moments, done):
+    keys = written(observed(moments), tmp_path)
+    assert (keys.done.wait, keys.workers) == (done, None)
+    assert "aHVudGVy" not in (tmp_path / "target.yaml").read_text()
+
+
+@pytest.mark.parametrize("moments", [[], [(5, {"state": "Failed", "attempts": 1})]])
+def test_what_was_not_learned_is_a_marked_line_that_must_be_filled_in(tmp_path, moments):
+    with pytest.raises(UsageError, match=r"target.yaml, line \d+: done: must say what to wait for"):
+        written(observed(moments), tmp_path)
+    path = tmp_path / "target.yaml"
+    path.write_text(path.read_text().replace("done: FILL IN", "done: condition=Ready"))
+    assert read_target_file(path).keys.done.wait == "condition=Ready"
+
+
+def test_a_database_that_was_there_is_hit_at_rest_before_more_work(tmp_path):
+    database = SeenPod(a_pod("db-0", app="db"), 0, lines=[(2, "CREATE ROLE")], earlier=True)
+    keys = written(observed([(2.3, READY)], database), tmp_path)
+    assert (keys.workers.selector, keys.busy) == ("app=db", None)
+    assert [(step.delete, step.name) for step in keys.steps] == [
+        ("ConfigMap/demo", None),
+        (None, "again"),
+    ]
+
+
+def test_the_replicas_that_wrote_are_the_operator_and_a_sidecar_is_not(tmp_path):
+    seen, shape = observed([(1, READY)]), {"containers": ["kube-rbac-proxy", "manager"]}
+    seen.operator = [a_pod(name, owner="op", tier="x", app="op", **shape) for name in "ab"]
+    seen.installed = [a_pod("issuer", owner="issuer", tier="x", app="issuer"), *seen.operator]
+    operator = written(seen, tmp_path).operator
+    assert (operator.selector, operator.container) == ("app=op", "manager")
+
+
+@pytest.mark.parametrize(
+    ("status", "pod", "over_after"),
+    [
+        (READY, {"ended": None}, 9),
+        ({"state": "Running"}, {"ended": None}, None),
+        ({"conditions": [{"type": "Ready", "status": "False"}]}, {"ended": None}, None),
+        ({"state": "Running"}, {"ended": None, "owner": "web"}, 20),
+        ({"result": 7}, {"ended": 6}, 21),
+    ],
+)
+def test_a_run_is_over_on_success_or_once_the_writes_and_pods_have_stopped(status, pod, over_after):
+    seen = observed([(5, status)], seen_pod("w", **pod))
+    assert next((now for now in range(5, 99) if seen.is_over(now + 0.5)), None) == over_after
 
 
 @pytest.mark.parametrize(
@@ -76,8 +147,12 @@ def test_only_a_run_that_succeeded_is_over(status, ended, done):
         ("a.yaml --install nowhere", "there is no nowhere"),
         ("a.yaml --output a.yaml", "is there already"),
         ("a.yaml --values a.yaml", "--values goes with a Helm chart"),
-        ("a.yaml --wait 5", "--wait: "),
-        ("a.yaml", "a.yaml, line 1: must be a Kubernetes object"),
+        ("a.yaml --namespace ns", "--namespace says where to install"),
+        ("a.yaml --wait 5", "^--wait: "),
+        ("a.yaml --done Ready", "^--done: must say what to wait for"),
+        ("a.yaml --workers a!=b", "^--workers: must be labels"),
+        ("a.yaml --setup a.yaml", "^--setup: a.yaml, line 1: must be a Kubernetes object"),
+        ("a.yaml", "^RESOURCE: a.yaml, line 1: must be a Kubernetes object"),
     ],
 )
 def test_mistakes(tmp_path, monkeypatch, words, message):

@@ -59,16 +59,19 @@ async def stage_for(
 
 
 @asynccontextmanager
-async def _routed_if_possible(stage: Stage, plan: Sequence[Experiment]) -> AsyncIterator[Stage]:
-    """The proxy shows whether an operator that seems silent is retrying against the API server."""
-    needed = any("proxy" in one.fault.needs for one in plan)
-    useful = any(not one.target.shows_its_calls for one in plan) and stage.cluster.exclusive
+async def routed_if_possible(stage: Stage, *, wanted: bool) -> AsyncIterator[Stage]:
     async with AsyncExitStack() as stack:
         try:
-            stage = await stack.enter_async_context(routed(stage)) if needed or useful else stage
+            stage = await stack.enter_async_context(routed(stage)) if wanted else stage
         except Unsupported as error:
             stderr.print(f"The operator's API calls will not be seen: {error}")
         yield stage
+
+
+def _wants_proxy(stage: Stage, plan: Sequence[Experiment]) -> bool:
+    """The proxy shows whether an operator that seems silent is retrying against the API server."""
+    useful = any(not one.target.shows_its_calls for one in plan) and stage.cluster.exclusive
+    return useful or any("proxy" in one.fault.needs for one in plan)
 
 
 def run_with_progress(
@@ -92,7 +95,7 @@ def run_with_progress(
         ours = any(experiment.target.needs_our_images for experiment in experiments)
         async with (
             stage_for(settings, context, our_images=ours) as plain,
-            _routed_if_possible(plain, experiments) as stage,
+            routed_if_possible(plain, wanted=_wants_proxy(plain, experiments)) as stage,
         ):
             if any(one.fault is not NO_FAULT for one in experiments):
                 stderr.print("Running with no fault, twice, to compare with...")

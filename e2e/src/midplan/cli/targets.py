@@ -15,8 +15,6 @@ from midplan.cli import options
 
 if TYPE_CHECKING:
     from midplan.kube import Json
-    from midplan.testbed.external.file import TargetFile
-    from midplan.testbed.stage import Stage
 
 
 def init(
@@ -38,6 +36,20 @@ def init(
     setup: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Repeatable. Objects to create first.")
     ] = None,
+    namespace: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Where to install what names no namespace. Default: operator-system for a chart, "
+            "and otherwise default.",
+        ),
+    ] = None,
+    done: Annotated[
+        str | None, Option(metavar="SIGN", help="What shows that the work is done, if you know.")
+    ] = None,
+    workers: Annotated[
+        str | None, Option(metavar="LABELS", help="The pods that do the work, if you know.")
+    ] = None,
     output: Annotated[Path, Option(metavar="FILE", help="It must be new.")] = Path("target.yaml"),
     wait: Annotated[str, Option(metavar="DURATION", help="The longest the run may take.")] = "5m",
     cluster: Annotated[
@@ -48,39 +60,40 @@ def init(
     """Watch one ordinary run of a resource, and write a target file for its operator."""
     import asyncio
 
-    from midplan.base.durations import parse_duration
-    from midplan.cli.live import stage_for
-    from midplan.testbed.external.init.observe import observe
-    from midplan.testbed.external.init.write import target_text
+    from midplan.cli.live import routed_if_possible, stage_for
+    from midplan.testbed.external.init.draft import draft
+    from midplan.testbed.external.init.learn import learn
+    from midplan.testbed.external.init.write import FILL_IN, target_text
     from midplan.testbed.settings import TestbedSettings
 
     options.check_target(resource, None, context, cluster)
     options.check_writable(output)
     if output.exists():
         raise UsageError(f"{output} is there already. Remove it, or name another with --output")
-    try:
-        parse_duration(wait)
-    except ValueError as error:
-        raise UsageError(f"--wait: {error}") from None
     settings = TestbedSettings.load(cluster=cluster or os.environ.get("MIDPLAN_CLUSTER") or "kind")
     folder = output.parent
     keys = {
         "images": dict(_image(each, folder) for each in image or ()),
-        "install": _steps(install or [], values or [], folder),
+        "install": _steps(install or [], values or [], namespace, folder),
         "setup": [_relative(each, folder) for each in setup or ()],
         "resource": _relative(resource, folder),
+        "done": done,
+        "workers": workers,
     }
     given: Json = {key: value for key, value in keys.items() if value}
-    # This call only validates, so that a mistake is found before a cluster is made.
-    _draft(given, wait, output)
+    draft(given, wait, output)  # A mistake is found before a cluster is made.
+    place = ["--context", context] if context else ["--cluster", str(settings.cluster)]
+    next_command = shlex.join(["midplan", "matrix", *place, "--target", str(output)])
 
     async def main() -> None:
         where = options.kube_context(context, False, None)
-        async with stage_for(settings, where, our_images=False) as stage:
-            known = given | await _only_namespace(stage, _draft(given, wait, output))
-            seen = await observe(stage, _draft(known, wait, output))
-            options.save(output, text := target_text(known, seen, shlex.quote(str(output))))
-            echo(f"{text}\nWrote {output}")
+        async with (
+            stage_for(settings, where, our_images=False) as plain,
+            routed_if_possible(plain, wanted=not context) as stage,
+        ):
+            known, file, seen = await learn(stage, given, wait, output)
+            options.save(output, text := target_text(known, file, seen, next_command))
+            echo(f"{text}\nWrote {output}. What the run did not show is marked {FILL_IN}.")
 
     asyncio.run(main())
 
@@ -92,41 +105,25 @@ def schema() -> None:
     echo(json.dumps(json_schema(), indent=1))
 
 
-def _draft(given: Json, wait: str, output: Path) -> TargetFile:
-    """Returns a target file with a placeholder for the sign that `init` has yet to infer."""
-    from midplan.testbed.external.file import TargetFile
-
-    return TargetFile(json.dumps({"version": 2, **given, "done": "create", "wait": wait}), output)
-
-
-async def _only_namespace(stage: Stage, file: TargetFile) -> Json:
-    """Returns the `namespace` key for an operator that has no cluster-wide rights, since it can
-    serve only its own namespace.
-    """
-    from midplan.kube import Key
-    from midplan.testbed.external.render import render
-    from midplan.testbed.workload.objects import runs_pods
-
-    objects = [each for step in await render(stage.cluster, file) for each in step]
-    homes = [Key.of(each).namespace for each in objects if runs_pods(each)]
-    wide = any(each["kind"] == "ClusterRoleBinding" for each in objects)
-    return {"namespace": homes[0]} if homes and not wide else {}
-
-
-def _steps(sources: list[str], values: list[Path], folder: Path) -> list[Json]:
+def _steps(
+    sources: list[str], values: list[Path], namespace: str | None, folder: Path
+) -> list[Json]:
     steps: list[Json] = []
     for source in sources:
         path, name = Path(source), source if "://" in source else _relative(Path(source), folder)
+        step: Json = {"manifests": name}
         if source.startswith("oci://") or path.suffix == ".tgz" or (path / "Chart.yaml").exists():
-            files = [_relative(each, folder) for each in values]
             step = {"helm": name, "namespace": "operator-system"}
-            steps.append(step | {"values": files} if files else step)
         elif any(path.glob("[kK]ustomization*")):
-            steps.append({"kustomize": name})
-        else:
-            steps.append({"manifests": name})
-    if values and not any("helm" in step for step in steps):
+            step = {"kustomize": name}
+        steps.append(step | {"namespace": namespace} if namespace else step)
+    charts = [step for step in steps if "helm" in step]
+    if values and not charts:
         raise UsageError("--values goes with a Helm chart. Name one with --install")
+    if namespace and not steps:
+        raise UsageError("--namespace says where to install. Name what to install with --install")
+    for chart in charts if values else ():
+        chart["values"] = [_relative(each, folder) for each in values]
     return steps
 
 

@@ -11,6 +11,7 @@ from typing import Literal
 from midplan.base.errors import MidplanError
 from midplan.cluster.binaries import find_client
 from midplan.cluster.discovery import apply_manifests
+from midplan.cluster.fetch import forwarded, get
 from midplan.cluster.tools import Tools
 from midplan.kube import Client, Json, Pod
 from midplan.kube.resources import PODS
@@ -135,13 +136,20 @@ class Cluster(ABC):
         """Pods that start during the block reach the API server by that port of this machine."""
         raise Unsupported(_NOT_OURS)
 
+    async def fetch_with_token(self, pod: Pod, port: int, path: str, token: str) -> str:
+        """Does `fetch` over HTTPS. The API server's pod proxy would drop the token."""
+        place = f"--namespace={pod.key.namespace}", f"pod/{pod.key.name}", f":{port}"
+        command = await self.kubectl_command("port-forward", "--address=127.0.0.1", *place)
+        async with forwarded(self.tools(), command) as address:
+            return await get(address, path, token)
+
     @abstractmethod
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
         """Returns the body of an HTTP GET to the pod. Its time and size are limited."""
 
     @abstractmethod
     async def signal(self, pod: Pod, sig: signal.Signals, *, everything: bool = False) -> None:
-        """Signals the container's main process, or every process in it."""
+        """Signals the container's main process, or every process of the pod, sidecars included."""
 
     @abstractmethod
     async def process_state(self, pod: Pod) -> ProcessState:

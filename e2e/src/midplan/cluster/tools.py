@@ -48,7 +48,7 @@ class Tools:
                 "On a slow machine, raise MIDPLAN_TIME_SCALE"
             ) from None
         finally:
-            await _end(process)
+            await end_process(process)
         if process.returncode:
             last = (errors or output).decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
             raise ToolFailed(name, "\n".join([f"exited with {process.returncode}:", *last]))
@@ -90,7 +90,7 @@ def open_tools(scale: float, say: Callable[[str], None]) -> Iterator[Tools]:
         yield Tools(Path(folder, "kubeconfig"), scale, say)
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def end_process(process: asyncio.subprocess.Process) -> None:
     if process.returncode is None:
         with suppress(ProcessLookupError, TimeoutError):
             process.kill()

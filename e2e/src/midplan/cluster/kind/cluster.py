@@ -7,6 +7,7 @@ from signal import Signals
 from urllib.parse import parse_qsl, urlsplit
 
 from midplan.base.errors import MidplanError
+from midplan.cluster.fetch import TIMEOUT, read_body
 from midplan.cluster.interface import (
     Cluster,
     Image,
@@ -28,7 +29,6 @@ from midplan.kube.resources import PODS
 from midplan.kube.transport import Request
 
 _SERVICES = Resource("v1", "Service", "services")
-_FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
 
 
 class KindCluster(Cluster):
@@ -108,7 +108,7 @@ class KindCluster(Cluster):
         """Uses the API server's pod proxy directly. `Client` would retry a dead pod's 503."""
         url = urlsplit(path)
         proxy = f"{PODS.path(*pod.key)}:{port}/proxy/{url.path.removeprefix('/')}"
-        limit, body = _FETCH_TIMEOUT * self._tools.scale, bytearray()
+        limit = TIMEOUT * self._tools.scale
         try:
             async with (
                 asyncio.timeout(limit),
@@ -116,17 +116,18 @@ class KindCluster(Cluster):
                     Request("GET", proxy, dict(parse_qsl(url.query)), accept="*/*"), limit
                 ) as response,
             ):
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > _FETCH_LIMIT:
-                        raise ApiError(0, f"over {_FETCH_LIMIT >> 20} MiB")
+                return await read_body(response)
         except (ApiError, TimeoutError) as error:
             cause = str(error) or f"no answer in {limit:g} s"
             raise MidplanError(f"GET {path} from pod {pod.key} failed: {cause}") from error
-        return body.decode(errors="replace")
 
     async def signal(self, pod: Pod, sig: Signals, *, everything: bool = False) -> None:
-        if not await self._node(pod).signal(container_id(pod), sig, everything=everything):
+        containers = [container_id(pod)]
+        if everything:
+            statuses = (*pod.status.container_statuses, *pod.status.init_container_statuses)
+            containers = [i for each in statuses if (i := each.container_id.partition("://")[2])]
+        # grep takes each line as a pattern.
+        if not await self._node(pod).signal("\n".join(containers), sig, everything=everything):
             raise MidplanError(f"cannot send {sig.name} to pod {pod.key}: its process is gone")
 
     async def process_state(self, pod: Pod) -> ProcessState:

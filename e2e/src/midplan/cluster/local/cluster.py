@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-import aiohttp
 import psutil
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.agent.node import Settings
 from midplan.cluster.agent.probes import probe_connector
+from midplan.cluster.fetch import get
 from midplan.cluster.interface import (
     Cluster,
     Image,
@@ -36,7 +36,6 @@ from midplan.kube import Client, Key, Pod
 from midplan.kube.resources import SERVICE_ACCOUNTS
 
 _NODES = 2
-_FETCH_TIMEOUT, _FETCH_LIMIT = 10.0, 16 * 2**20
 
 
 class LocalCluster(Cluster):
@@ -124,31 +123,15 @@ class LocalCluster(Cluster):
                 _replace(self._layout.api_server, self._plane.url)
 
     async def fetch(self, pod: Pod, port: int, path: str) -> str:
-        url = f"http://{address_of(pod)}:{port}/{path.removeprefix('/')}"
-        timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT)
-        body = bytearray()
-        try:
-            async with (
-                aiohttp.ClientSession(connector=probe_connector(), timeout=timeout) as session,
-                session.get(url, allow_redirects=False) as response,
-            ):
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > _FETCH_LIMIT:
-                        raise MidplanError(f"GET {url}: over {_FETCH_LIMIT >> 20} MiB")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or f"no answer in {_FETCH_TIMEOUT:.0f} s"
-            raise MidplanError(f"GET {url} from pod {pod.key} failed: {cause}") from error
-        text = body.decode(errors="replace")
-        if response.status >= 300:
-            raise MidplanError(f"GET {url} from pod {pod.key}: {response.status} {text[:200]}")
-        return text
+        return await self.fetch_with_token(pod, port, path, "")
+
+    async def fetch_with_token(self, pod: Pod, port: int, path: str, token: str) -> str:
+        return await get(f"{address_of(pod)}:{port}", path, token, probe_connector())
 
     async def signal(self, pod: Pod, sig: signal.Signals, *, everything: bool = False) -> None:
         if (found := find_main(_container_id(pod), pod.uid)) is None:
             raise MidplanError(f"cannot send {sig.name} to pod {pod.key}: its process is gone")
-        main, shim = found
-        await signal_all(lambda: descendants(shim) if everything else [main], sig)
+        await signal_all(_side(pod).processes if everything else lambda: [found[0]], sig)
 
     async def process_state(self, pod: Pod) -> ProcessState:
         found = find_main(_container_id(pod), pod.uid)

@@ -44,7 +44,7 @@ def operator_objects(command: Sequence[str], folder: Path, *, confined: bool) ->
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
     }
     spec = {"serviceAccountName": NAME, "containers": [container]}
-    objects = [_object("v1", "ServiceAccount", NAME)]
+    objects = [named_object("v1", "ServiceAccount", NAME)]
     everywhere = f"{NAME}-{NAMESPACE}"
     if confined:
         # Operator frameworks watch these two resources to learn what they should serve.
@@ -54,13 +54,13 @@ def operator_objects(command: Sequence[str], folder: Path, *, confined: bool) ->
             "verbs": ["get", "list", "watch"],
         }
         objects += [
-            _object(f"{_RBAC}/v1", "ClusterRole", everywhere, rules=[rule]),
-            _binding("ClusterRoleBinding", everywhere, everywhere),
-            _binding("RoleBinding", NAME, "cluster-admin"),
+            named_object(f"{_RBAC}/v1", "ClusterRole", everywhere, rules=[rule]),
+            binding("ClusterRoleBinding", everywhere, everywhere),
+            binding("RoleBinding", NAME, "cluster-admin"),
         ]
     else:
-        objects.append(_binding("ClusterRoleBinding", everywhere, "cluster-admin"))
-    return [*objects, _object("v1", "Pod", NAME, spec=spec)]
+        objects.append(binding("ClusterRoleBinding", everywhere, "cluster-admin"))
+    return [*objects, named_object("v1", "Pod", NAME, spec=spec)]
 
 
 def _escaped(word: str) -> str:
@@ -69,11 +69,11 @@ def _escaped(word: str) -> str:
     return word.replace(f"${NAMESPACE}", NAMESPACE).replace(f"${_POD_IP}", _POD_IP)
 
 
-def _binding(kind: str, name: str, role: str) -> Json:
-    subject = {"kind": "ServiceAccount", "name": NAME, "namespace": NAMESPACE}
+def binding(kind: str, name: str, role: str, account: str = NAME) -> Json:
+    subject = {"kind": "ServiceAccount", "name": account, "namespace": NAMESPACE}
     role_ref = {"apiGroup": _RBAC, "kind": "ClusterRole", "name": role}
-    return _object(f"{_RBAC}/v1", kind, name, subjects=[subject], roleRef=role_ref)
+    return named_object(f"{_RBAC}/v1", kind, name, subjects=[subject], roleRef=role_ref)
 
 
-def _object(version: str, kind: str, name: str, **body: object) -> Json:
+def named_object(version: str, kind: str, name: str, **body: object) -> Json:
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **body}

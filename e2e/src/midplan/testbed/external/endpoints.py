@@ -1,20 +1,14 @@
-"""Reads the metrics and the goroutines that another operator serves over HTTP."""
+"""Looks for what another operator serves over plain HTTP, such as its goroutines."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from operator import add
 
 from midplan.base.errors import MidplanError
 from midplan.kube import Pod
 from midplan.kube.resources import PODS
-from midplan.testbed.external.file.keys import Metrics
 from midplan.testbed.external.sandbox import ExternalSandbox
-from midplan.testbed.history.entries import MetricsSampled
 from midplan.testbed.stage import together
-from midplan.testbed.stage.pods import parse_metrics
 
-_LONGEST = "workqueue_longest_running_processor_seconds"
 _MAX_PORTS = 8
 
 _MAX_FRAMES = 40
@@ -23,12 +17,12 @@ _CALLS = re.compile(r"grpc\.\(\*ClientConn\)\.Invoke\(")
 
 
 async def fetch_from_ports(
-    sandbox: ExternalSandbox, pods: list[Pod], path: str, port: int | None = None
+    sandbox: ExternalSandbox, pod: Pod | None, path: str, port: int | None = None
 ) -> list[str]:
-    """Fetches the path from `port`, or if that is None from each port that the one pod declares."""
-    if len(pods) != 1 or sandbox.file.shares_operator:
+    """Fetches the path from `port`, or if that is None from each port that the pod declares."""
+    if not pod or sandbox.file.shares_operator:
         return []
-    spec = (await sandbox.kube.find(PODS, pods[0].key) or {}).get("spec", {})
+    spec = (await sandbox.kube.find(PODS, pod.key) or {}).get("spec", {})
     declared = [
         each["containerPort"]
         for container in spec.get("containers", ())
@@ -37,32 +31,10 @@ async def fetch_from_ports(
 
     async def one(port: int) -> str:
         with suppress(MidplanError):  # The port may serve something else.
-            return await sandbox.cluster.fetch(pods[0], port, path)
+            return await sandbox.cluster.fetch(pod, port, path)
         return ""
 
     return await together(*map(one, [port] if port else declared[:_MAX_PORTS]))
-
-
-def sample_of(texts: list[str], metrics: Metrics | None) -> MetricsSampled | None:
-    """Reads the error counter and the age of the oldest reconcile, if either is served."""
-    # A labelled counter is absent until it is first used.
-    errors = _parsed(texts[0], add).get(metrics.errors, 0.0) if metrics else 0.0
-    ages = []
-    for text in texts:
-        with suppress(MidplanError):
-            ages += [v for name, v in _parsed(text, max).items() if name.endswith(_LONGEST)]
-    if not (metrics or ages):
-        return None
-    longest = round(max(ages)) if ages else None
-    text = f"{errors:g} errors counted" if metrics else f"longest running {longest}s"
-    return MetricsSampled(text=text, longest=longest, errors=errors)
-
-
-def _parsed(text: str, combine: Callable[[float, float], float]) -> dict[str, float]:
-    try:
-        return parse_metrics(text, combine=combine)
-    except (ValueError, IndexError):
-        raise MidplanError("the answer is not in Prometheus's text format") from None
 
 
 def parked_goroutine(dump: str) -> str:

@@ -12,7 +12,9 @@ from midplan.cluster.interface import Unsupported
 from midplan.cluster.tools import ToolFailed
 from midplan.kube import Json, Key, Pod, Resource
 from midplan.runtime import Change
-from midplan.testbed.external.endpoints import fetch_from_ports, parked_goroutine, sample_of
+from midplan.testbed.external.endpoints import fetch_from_ports, parked_goroutine
+from midplan.testbed.external.leader import find_leader
+from midplan.testbed.external.metrics import sample_of
 from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.history.entries import MetricsSampled, latest
 from midplan.testbed.history.timeline import Timeline
@@ -33,6 +35,7 @@ class ExternalOperator(Operator):
         self.shared, self._exits = sandbox.file.shares_operator, Exits(timeline)
         self._at_start: dict[Key, Pod] = {}
         """The operator's own pods, as they were once it had started."""
+        self._token = ""
 
     async def start(self) -> None:
         """Waits for the operator to start, or raises Missed."""
@@ -40,7 +43,9 @@ class ExternalOperator(Operator):
             if not (pods := await self._wait(self._ready_pods)):
                 raise self._too_late(await self._why_not_started())
             self._at_start = {pod.key: pod for pod in pods}
-        if self._keys.metrics:
+        if metrics := self._keys.metrics:
+            if metrics.scheme == "https":
+                self._token = await self.sandbox.metrics_token(metrics.path)
             await self._await_metrics()
         await self.sandbox.make_namespaces()
         self.sandbox.on_pod_change(self._pod_changed)
@@ -55,12 +60,19 @@ class ExternalOperator(Operator):
         ]
 
     async def controller(self) -> Pod:
-        if len(self._at_start) != 1:
+        """Among replicas it is the leader, which may take a moment to be elected."""
+        owners = {(pod.controller or pod).uid for pod in self._at_start.values()}
+        if len(owners) != 1:
             raise Unsupported(
-                f"{len(self._at_start)} pods could be the operator, and this needs one. Give its "
-                "labels under the file's operator key, and run one replica"
+                f"{len(self._at_start)} pods could be the operator, and this needs one, or "
+                "replicas of one. Give its labels under the file's operator key"
             )
-        return next(iter(self.pods() or self._at_start.values()))
+        with suppress(WaitTimeout):
+            return await self.sandbox.stage.eventually("a leader", self._leader, self._keys.bound)
+        raise Unsupported(
+            "no one replica of the operator holds a Lease in its namespace, so none is known to "
+            "be the leader. Run one replica"
+        )
 
     async def resource_of(self, step: Step, manifest: Json) -> Resource:
         """Waits for the kind, since an operator may install its own CRD after it has started."""
@@ -81,6 +93,10 @@ class ExternalOperator(Operator):
 
     def mistake(self, key: KeyPath, problem: str) -> MidplanError:
         return self.sandbox.file.document.error(key, problem)
+
+    def refuse_a_blind_kill(self, pod: Pod) -> None:
+        if doubt := self.sandbox.doubt_about(pod):
+            raise Unsupported(f"the file's operator key must name a container: {doubt}")
 
     async def make_room(self) -> None:
         sandbox = self.sandbox
@@ -110,6 +126,8 @@ class ExternalOperator(Operator):
     async def sample(self) -> None:
         """With no `metrics` key, the gauge is looked for only once the operator is overdue."""
         timeline = self._timeline
+        for doubt in filter(None, map(self.sandbox.doubt_about, self.sandbox.workers())):
+            raise self.mistake(("workers",), doubt)
         if not timeline.last("pod", "injected", "settled"):
             await self._raise_if_exited(self.pods())
         if not (self._keys.metrics or timeline.last("overdue")):
@@ -121,7 +139,7 @@ class ExternalOperator(Operator):
 
     async def stack(self) -> str:
         path = "/debug/pprof/goroutine?debug=2"
-        dumps = await fetch_from_ports(self.sandbox, self.pods(), path, self._keys.pprof)
+        dumps = await fetch_from_ports(self.sandbox, await self._leader(), path, self._keys.pprof)
         return next(filter(None, map(parked_goroutine, dumps)), "")
 
     def lacks_a_worker(self) -> bool:
@@ -146,6 +164,9 @@ class ExternalOperator(Operator):
         seen = seen or "Is the operator installed, and running? midplan did not start it"
         selector = self._keys.workers.selector
         return f"no pod in {sandbox.workers_namespace} matches the selector {selector}. {seen}"
+
+    async def _leader(self) -> Pod | None:
+        return await find_leader(self.sandbox.kube, [p for p in self.pods() if not p.deleting])
 
     async def _wait(self, probe: Callable[[], Awaitable[T | None]]) -> T | None:
         """Polls `probe` while the operator runs. It returns None once the file's `wait` is over."""
@@ -191,7 +212,7 @@ class ExternalOperator(Operator):
                 return await self._read_metrics()
             return None
 
-        await self.controller()  # Without exactly one pod, waiting would not help.
+        await self.controller()  # Without a leader, waiting would not help.
         if not await self._wait(answer):
             try:
                 await self._read_metrics()
@@ -199,12 +220,16 @@ class ExternalOperator(Operator):
                 raise self._too_late(f"the operator's metrics cannot be read: {error}") from None
 
     async def _read_metrics(self) -> MetricsSampled | None:
-        if metrics := self._keys.metrics:
-            pod = await self.controller()
-            texts = [await self.sandbox.cluster.fetch(pod, metrics.port, metrics.path)]
+        cluster, metrics, pod = self.sandbox.cluster, self._keys.metrics, await self._leader()
+        if not metrics:
+            text = "\n".join(await fetch_from_ports(self.sandbox, pod, "/metrics"))
+        elif not pod:
+            raise MidplanError("the operator has no leader")
+        elif self._token:
+            text = await cluster.fetch_with_token(pod, metrics.port, metrics.path, self._token)
         else:
-            texts = await fetch_from_ports(self.sandbox, self.pods(), "/metrics")
-        return sample_of(texts, metrics)
+            text = await cluster.fetch(pod, metrics.port, metrics.path)
+        return sample_of(text, metrics, self.sandbox.file.resource["kind"])
 
     def _pod_changed(self, change: Change[Pod]) -> None:
         if self.shared and not change.old and change.new in self.pods():

@@ -12,9 +12,12 @@ from midplan.kube import ApiError, Json, Key, NotFound, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, NAMESPACES, PODS, SERVICE_ACCOUNTS
 from midplan.runtime import Informer
 from midplan.testbed.external import commands
+from midplan.testbed.external.containers import doubt_about_main, with_main_first
 from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.signs import Pods, selects
 from midplan.testbed.external.install import Installation
+from midplan.testbed.external.leader import release_leases
+from midplan.testbed.external.metrics import reader_objects, reader_token
 from midplan.testbed.external.shared import SHARED, Shared
 from midplan.testbed.stage import Sandbox, Stage, watching
 from midplan.testbed.workload.objects import (
@@ -51,13 +54,11 @@ class ExternalSandbox(Sandbox):
         self._made: list[tuple[Resource, Key]] = []
 
     def decode_pod(self, raw: Json) -> Pod:
-        """Puts the container that the file names first, since Cluster's methods use the first."""
         pod = Pod.model_validate(raw)
-        named = self.file.keys.workers if self.is_worker(pod) else self.file.keys.operator
-        wanted = named and named.container
-        statuses = sorted(pod.status.container_statuses, key=lambda each: each.name != wanted)
-        status = pod.status.model_copy(update={"container_statuses": tuple(statuses)})
-        return pod.model_copy(update={"status": status})
+        return with_main_first(pod, self._container_of(pod))
+
+    def doubt_about(self, pod: Pod) -> str:
+        return doubt_about_main(pod, self._container_of(pod))
 
     def watched(self) -> list[Pod]:
         """Returns every pod in the watched namespaces, whoever it belongs to."""
@@ -91,6 +92,7 @@ class ExternalSandbox(Sandbox):
         """Deletes the operator's pods, except bare ones, which nothing would create again."""
         pods = [pod for pod in self.operator_pods() if pod.controller]
         await self.replace_pods(pods, self.file.keys.wait)
+        await release_leases(self.kube, pods)
 
     async def apply_manifests(self) -> None:
         file, keys = self.file, self.file.keys
@@ -104,6 +106,15 @@ class ExternalSandbox(Sandbox):
         objects = [moved(each, self.namespace, ["default", *accounts]) for each in objects]
         for each in [*file.crds, *sorted(objects, key=lambda o: o["kind"] != "ServiceAccount")]:
             await self._put("manifests", each)
+
+    async def metrics_token(self, path: str) -> str:
+        """Returns a token that is good for nothing but to get that path."""
+        if self._on_existing_cluster:
+            problem = "https needs a ClusterRole, which midplan will not make on --context"
+            raise self.file.document.error(("metrics",), f"{problem}. Remove the key, or use kind")
+        for each in reader_objects(path):
+            await self._put("metrics", moved(each, self.namespace))
+        return await reader_token(self.kube, self.namespace)
 
     async def make_namespaces(self) -> None:
         """Creates the namespaces that the file's `setup` lists."""
@@ -158,6 +169,11 @@ class ExternalSandbox(Sandbox):
             # An error here must not hide the one that ended the experiment.
             with suppress(MidplanError):
                 await step()
+
+    def _container_of(self, pod: Pod) -> str | None:
+        keys = self.file.keys
+        named = keys.workers if self.is_worker(pod) else keys.operator
+        return named.container if named and self._is_among(named, pod) else None
 
     def _namespace_of(self, named: Pods | None) -> str:
         return (named.namespace or "").replace(NAMESPACE, self.namespace) if named else ""
@@ -235,8 +251,15 @@ class ExternalSandbox(Sandbox):
                 await self.kube.patch(*place, {"metadata": {"finalizers": None}})
 
     async def _remove_made(self) -> None:
+        """The next experiment may need a cluster-scoped name again, so those are waited for."""
         for resource, key in reversed(self._made):
             await self.kube.delete(resource, key)
+        wide = [place for place in self._made if not place[1].namespace and place[0] != NAMESPACES]
+
+        async def gone() -> bool:
+            return not any([await self.kube.find(*place) for place in wide])
+
+        await self.stage.eventually("its cluster-scoped objects", gone, self.file.keys.bound)
 
     async def _remove_pods(self) -> None:
         """Deletes even a long-lived worker, since it may be frozen. Its owner makes a new one."""

@@ -3,11 +3,11 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from operator import add
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from midplan.base.errors import MidplanError
 from midplan.cluster.interface import Cluster
@@ -191,21 +191,23 @@ def _is_error(line: str) -> bool:
     return bool(_ERROR.search(line[:300]))
 
 
-def parse_metrics(
-    text: str, controller: str | None = None, combine: Callable[[float, float], float] = add
-) -> dict[str, float]:
-    """Returns each metric's value, combined over its labels.
-
-    If `controller` is given, the series of other controllers are left out.
-    """
+def parse_samples(text: str) -> list[Sample]:
     # Histogram buckets are dropped first, because they are most of the text, and parsing is most of
     # the testbed's own CPU time.
     lines = (line for line in text.splitlines() if "_bucket{" not in line and line[:1] != "#")
+    try:
+        families = list(text_string_to_metric_families("\n".join(lines)))
+    except (ValueError, IndexError):
+        raise MidplanError("the answer is not in Prometheus's text format") from None
+    return [sample for family in families for sample in family.samples]
+
+
+def parse_metrics(text: str, controller: str) -> dict[str, float]:
+    """Returns each metric's sum over its labels, less the series of other controllers."""
     totals: dict[str, float] = defaultdict(float)
-    for family in text_string_to_metric_families("\n".join(lines)):
-        for sample in family.samples:
-            if controller is None or sample.labels.get("controller", controller) == controller:
-                totals[sample.name] = combine(totals[sample.name], sample.value)
+    for sample in parse_samples(text):
+        if sample.labels.get("controller", controller) == controller:
+            totals[sample.name] += sample.value
     return dict(totals)
 
 

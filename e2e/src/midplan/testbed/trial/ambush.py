@@ -69,7 +69,8 @@ class Ambush:
 
         def later_calls() -> list[ApiCalled]:
             calls = select(self._waits.step.since("injected"), ApiCalled)
-            return [call for call in calls if not (call.injected or call.left_out)]
+            own = (call for call in calls if call.resource != "leases")  # A standby reads those.
+            return [call for call in own if not (call.injected or call.left_out)]
 
         generated = write.verb == "create" and "*" in Names(trial.unharmed).steady(write.name)
         unheard = any(call.applied for call in select(self._waits.step.entries, ApiCalled))
@@ -85,6 +86,8 @@ class Ambush:
         trial, operator = self._trial, self._operator
         if not (pod := next((p for p in operator.pods() if p.uid == trap.call.pod_uid), None)):
             raise Missed("the operator's pod went while its write was held")
+        if trial.fault.harm is Harm.RESTART:
+            operator.refuse_a_blind_kill(pod)
         return Victim(
             trial.stage.cluster,
             trial.point,

@@ -69,6 +69,9 @@ class Operator(ABC):
         """Returns the error for a part of the workload that cannot work."""
         return MidplanError(problem)
 
+    def refuse_a_blind_kill(self, pod: Pod) -> None:  # noqa: B027
+        """Raises Unsupported if the operator's container cannot be told from its sidecars."""
+
     async def make_room(self) -> None:  # noqa: B027
         """Makes long-lived workers start again, since new pods now go to the spare node."""
 

@@ -105,6 +105,8 @@ class Strike:
         trial, operator, timers = self._trial, self._operator, self._trial.timers
         worker = await operator.held_worker() or await self._find_worker()
         pod = worker or await operator.controller()
+        if self._fault.harm is Harm.RESTART:
+            operator.refuse_a_blind_kill(await operator.controller())
         text = f"{pod.key.name} is at {trial.point.name}"
         self._timeline.add(Aimed(text=text, uid=run_of(worker) if worker else ""))
         if worker:

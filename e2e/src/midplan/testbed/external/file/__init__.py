@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from midplan.base.documents import parse, read_text
+from midplan.base.documents import Document, parse, read_text
 from midplan.kube import Json
 from midplan.testbed.external.file.keys import Keys
 from midplan.testbed.external.file.steps import objects_at, workload_of
@@ -19,8 +19,8 @@ _TYPED |= {"trigger.patch", "trigger.create", "steps.patch", "steps.create", "ha
 class TargetFile:
     """A target file that has been checked. A mistake in its text raises UsageError."""
 
-    def __init__(self, text: str, path: Path) -> None:
-        parsed = parse(text, str(path))
+    def __init__(self, parsed: Document) -> None:
+        path = Path(parsed.source)
         self.document = replace(parsed, value=_as_written(parsed.root, parsed.value))
         """It gives the line of a mistake that shows only once there is a cluster."""
         keys = self.document.validate(Keys)
@@ -56,7 +56,7 @@ class TargetFile:
 
 def read_target_file(path: Path) -> TargetFile:
     """Reads and checks a target file, or raises UsageError."""
-    return TargetFile(read_text(path), path)
+    return TargetFile(parse(read_text(path), str(path)))
 
 
 def _check_combinations(file: TargetFile) -> None:

@@ -55,7 +55,9 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 class Metrics(FileModel):
     port: Port
+    scheme: Literal["http", "https"] = Field("http", description="With https, a token is sent.")
     path: Text = "/metrics"
+    controller: Text | None = Field(None, description="Unset: the one named after the kind.")
     errors: Text = "controller_runtime_reconcile_errors_total"
 
 

@@ -44,7 +44,7 @@ def selects(selector: str, pod: Pod) -> bool:
 class Pods(FileModel):
     selector: Selector = Field(description="Their labels, such as app=worker,tier.")
     namespace: Text | None = None
-    container: Text | None = Field(None, description="Unset: the first by name.")
+    container: Text | None = Field(None, description="Unset: the pod's default or only one.")
 
     @property
     def have_own_namespace(self) -> bool:
