@@ -14,11 +14,14 @@ from kubernetes.aio.client import Configuration
 from yarl import URL
 
 from midplan.base.errors import UsageError
+from midplan.kube.exec_plugin import Login, log_in, needs_plugin
+from midplan.kube.kubeconfig import Context, impersonation_headers, read_context
+from midplan.kube.resources import Json
 
 log = structlog.get_logger()
 
 _RELOAD_AFTER = 60.0  # client-go reads a token file again as often.
-_LOAD_TIMEOUT = 60.0  # An exec plugin may have to log in.
+_LOAD_TIMEOUT = 300.0  # An exec plugin may wait for a person to log in.
 _ROUTINE_WAIT = 1.0  # If a routine reload takes longer, the call uses the old credentials.
 
 
@@ -29,13 +32,15 @@ class Credentials:
     proxy: str | None
     tls: ssl.SSLContext
     authorization: str | None = field(repr=False)
+    impersonation: tuple[tuple[str, str], ...]
+    """The headers that every request must carry, if the kubeconfig's user has `as`."""
 
 
 class CredentialSource:
     """Reloads the credentials each minute, and after a 401.
 
-    The official client parses the kubeconfig, but it refreshes neither a `tokenFile` nor an exec
-    plugin's token.
+    The official client does not refresh a `tokenFile`. An exec plugin runs again only when its
+    answer has expired or was refused, or when the kubeconfig's cluster or user has changed.
     """
 
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
@@ -44,14 +49,18 @@ class CredentialSource:
         self._context = context
         self._current: Credentials | None = None
         self._fresh_until = 0.0
+        self._login: tuple[Context, Login] | None = None
         self._task: asyncio.Task[Credentials] | None = None
         self._tls: dict[tuple[bytes, ...], ssl.SSLContext] = {}
 
-    def expire(self) -> None:
-        """Drops the credentials, because the server has refused them."""
-        self._current = None
+    def expire(self, refused: Credentials) -> None:
+        """Drops credentials that the server has refused, unless they are already replaced."""
+        if refused == self._current:
+            self._current = self._login = None
 
     async def get(self) -> Credentials:
+        if self._login and time.time() >= self._login[1].expires_at:
+            self._current = self._login = None
         if self._current and time.monotonic() >= self._fresh_until:
             await asyncio.wait([self._loading()], timeout=_ROUTINE_WAIT)
         return self._current or await asyncio.shield(self._loading())
@@ -95,15 +104,22 @@ class CredentialSource:
     async def _load(self) -> Credentials:
         loaded = Configuration()
         loaded.proxy = None  # Only the kubeconfig may name a proxy. HTTPS_PROXY is ignored.
+        impersonation: tuple[tuple[str, str], ...] = ()
         if self._kubeconfig:
-            await config.load_kube_config(  # type: ignore[no-untyped-call]
-                self._kubeconfig, self._context, loaded, persist_config=False
+            context = read_context(self._kubeconfig, self._context)
+            impersonation = impersonation_headers(context.user)
+            alone = {
+                "clusters": [{"name": "it", "cluster": context.cluster}],
+                "users": [{"name": "it", "user": await self._logged_in(context)}],
+                "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            }
+            await config.load_kube_config_from_dict(  # type: ignore[no-untyped-call]
+                alone, "it", loaded
             )
         else:
             config.load_incluster_config(loaded, False)  # type: ignore[no-untyped-call]
         token = loaded.api_key.get("BearerToken")
         if not token and not loaded.cert_file:
-            # After an exec plugin fails, the official client would send anonymous requests.
             raise config.ConfigException("it gave neither a token nor a client certificate")
         return Credentials(
             loaded.host,
@@ -111,7 +127,18 @@ class CredentialSource:
             self._checked_proxy(loaded.proxy) if loaded.proxy else None,
             self._tls_context(loaded),
             token.strip() if token else None,
+            impersonation,
         )
+
+    async def _logged_in(self, context: Context) -> Json:
+        """Returns the context's user, with its exec plugin's answer in place of the plugin."""
+        user = {key: value for key, value in context.user.items() if key != "exec"}
+        if not needs_plugin(context.user):
+            self._login = None
+            return user
+        if self._login is None or self._login[0] != context:
+            self._login = context, await log_in(context)
+        return user | self._login[1].as_user()
 
     def _checked_proxy(self, proxy: str) -> str:
         """aiohttp would speak HTTP to any proxy. Errors omit the URL, which may hold a password."""

@@ -29,6 +29,10 @@ class Expired(ApiError):
     """The server cannot serve that resourceVersion, so the caller has to list again."""
 
 
+class OverBudget(ApiError):
+    """A PodDisruptionBudget refused an eviction. The message names the budget."""
+
+
 class Unavailable(ApiError):
     """The failure is transient. A write that fails so may still commit, even a minute later."""
 
@@ -41,6 +45,9 @@ def error_from(status: int, body: Json, retry_after: float = 0.0) -> ApiError:
     """Makes the error for a Status object, whether it came as a response or as a watch event."""
     details = body.get("details")  # A gateway's own error may put any type here.
     causes = (details.get("causes") or []) if isinstance(details, dict) else []
+    for cause in causes:
+        if cause.get("reason") == "DisruptionBudget":  # Only the cause has the budget's name.
+            return OverBudget(status, str(cause.get("message")), retry_after)
     kind = ApiError
     if status == 404:
         kind = NotFound

@@ -50,7 +50,7 @@ class Transport:
                     request.method,
                     url,
                     data=None if request.body is None else json.dumps(request.body).encode(),
-                    headers=headers,
+                    headers=[*headers.items(), *credentials.impersonation],
                     ssl=credentials.tls,
                     server_hostname=credentials.server_name,
                     proxy=credentials.proxy,
@@ -59,6 +59,8 @@ class Transport:
                 )
             async with response:
                 self.on_response(str(response.status), request.method, url.raw_authority)
+                if response.status == 401:
+                    self._credentials.expire(credentials)
                 if response.status >= 300:
                     raise await self._error_from(response)
                 yield response
@@ -73,8 +75,6 @@ class Transport:
             body = dict(json.loads(text))
         except (ValueError, TypeError):  # A load balancer may answer in plain text.
             body = {"message": f"HTTP {response.status}: {text[:200].strip()}"}
-        if response.status == 401:
-            self._credentials.expire()
         wait = response.headers.get("Retry-After", "")
         return error_from(response.status, body, float(wait) if wait.isdecimal() else 0.0)
 

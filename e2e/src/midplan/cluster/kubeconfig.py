@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -40,15 +42,34 @@ def is_local_kubeconfig(path: Path) -> bool:
 
 
 def context_names(kubeconfig: Path) -> list[str]:
-    """Like $KUBECONFIG, `kubeconfig` may list several files. A missing one is skipped."""
+    """Like $KUBECONFIG, `kubeconfig` may list several files. It skips missing or empty ones."""
     names = []
-    for path in (Path(name).expanduser() for name in str(kubeconfig).split(os.pathsep) if name):
+    for path in _files(kubeconfig):
         try:
-            listed = yaml.safe_load(path.read_bytes()).get("contexts") if path.exists() else None
-            names += [str(each["name"]) for each in listed or ()]
+            content = yaml.safe_load(path.read_bytes()) if path.exists() else None
+            names += [str(each["name"]) for each in (content or {}).get("contexts") or ()]
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}. Check KUBECONFIG") from None
         except (yaml.YAMLError, AttributeError, LookupError, TypeError):
             # The parser's error is left out, because it may quote a line that holds a private key.
             raise UsageError(f"{path} is not a valid kubeconfig. Check KUBECONFIG") from None
     return names
+
+
+@contextmanager
+def kubeconfig_for_tools(kubeconfig: Path, context: str) -> Iterator[Path]:
+    """Yields a value for $KUBECONFIG that works in any folder, and in which `context` is current.
+
+    The first file that sets the current context wins, so the user's files need no change.
+    """
+    with tempfile.TemporaryDirectory(prefix="midplan-context-") as folder:
+        first = Path(folder, "kubeconfig")
+        first.touch(0o600)
+        choice = {"apiVersion": "v1", "kind": "Config", "current-context": context}
+        first.write_text(json.dumps(choice))
+        yield Path(os.pathsep.join(map(str, [first, *_files(kubeconfig)])))
+
+
+def _files(kubeconfig: Path) -> list[Path]:
+    names = str(kubeconfig).split(os.pathsep)
+    return [Path(name).expanduser().absolute() for name in names if name]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from midplan.base.errors import MidplanError
 from midplan.chaos.faults.base import Fault, Harm
 from midplan.chaos.victim import Missed, Victim
+from midplan.kube.errors import OverBudget
 from midplan.kube.resources import PODS
 from midplan.kube.transport import Request
 
@@ -77,7 +78,14 @@ class Evict(Delete):
         key = victim.pod.key
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": key._asdict()}
         request = Request("POST", PODS.path(*key, "eviction"), body=eviction)
-        await victim.cluster.kube.request(request)
+        try:
+            await victim.cluster.kube.request(request)
+        except OverBudget as refusal:
+            raise Missed(
+                f"a PodDisruptionBudget in {key.namespace} refused the eviction of {key.name}, as "
+                f"it would refuse a node drain. {str(refusal).rstrip('.')}. Let that budget allow "
+                "one disruption, or use the fault `delete`, which no budget stops"
+            ) from None
         yield await victim.prove_process("gone")
 
 

@@ -182,7 +182,8 @@ class PodWorker:
             "startTime": self._start_time,
             "hostIP": host,
             "hostIPs": [{"ip": host}],
-            "containerStatuses": [state.render() for state in main],
+            # A kubelet sorts containers by name, and leaves init containers in the spec's order.
+            "containerStatuses": [state.render() for state in sorted(main, key=lambda c: c.name)],
             "initContainerStatuses": [state.render() for state in init],
         } | ({"podIP": ip, "podIPs": [{"ip": ip}]} if ip else {})
         if now != self.latest:

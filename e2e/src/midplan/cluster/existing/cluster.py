@@ -14,8 +14,15 @@ import aiohttp
 
 from midplan.base.errors import MidplanError, UsageError, suggest
 from midplan.cluster.existing.helper import Helper, helper_for
-from midplan.cluster.interface import Cluster, ProcessState, SpareNode, Unsupported, address_of
-from midplan.cluster.kubeconfig import context_names
+from midplan.cluster.interface import (
+    Cluster,
+    ProcessState,
+    SpareNode,
+    Unsupported,
+    address_of,
+    container_id,
+)
+from midplan.cluster.kubeconfig import context_names, kubeconfig_for_tools
 from midplan.kube import ApiError, Client, Pod, connect
 from midplan.kube.resources import NAMESPACES, PODS
 from midplan.kube.transport import Request, Transport
@@ -91,7 +98,8 @@ class ExistingCluster(Cluster):
         if network and (await self.kube.get(PODS, pod.key))["spec"].get("hostNetwork"):
             raise Unsupported(f"{pod.key} has its node's network, and midplan leaves that alone")
         async with helper_for(self, pod, self.helper_image, seconds, network=network) as helper:
-            await helper.ask("state")  # The first answer shows that kubectl has attached.
+            # The first answer shows that kubectl has attached.
+            await helper.ask("state", container_id(pod))
             self._helpers[pod.uid] = helper
             try:
                 yield
@@ -107,20 +115,25 @@ class ExistingCluster(Cluster):
     async def process_state(self, pod: Pod) -> ProcessState:
         """With no helper pod this trusts the API, though a force-deleted pod may still run."""
         if helper := self._helpers.get(pod.uid):
-            return cast(ProcessState, await helper.ask("state"))
+            return cast(ProcessState, await helper.ask("state", container_id(pod)))
         raw = await self.kube.find(PODS, pod.key)
         if raw is None or (now := Pod.model_validate(raw)).uid != pod.uid:
             return "gone"
-        first = now.status.container_statuses[:1]
-        return "running" if any(status.state.running for status in first) else "gone"
+        # The API's order is by name, so the container that is meant is the first of `pod`.
+        wanted = {status.name for status in pod.status.container_statuses[:1]}
+        running = {status.name for status in now.status.container_statuses if status.state.running}
+        return "running" if wanted & running else "gone"
 
     async def signal(self, pod: Pod, sig: signal.Signals, *, everything: bool = False) -> None:
-        await self._helper(pod).ask("signal", sig.name, "all" if everything else "main")
+        if everything:
+            await self._helper(pod).ask("signal_all", sig.name, *_running_containers(pod))
+        else:
+            await self._helper(pod).ask("signal", sig.name, container_id(pod))
 
     @asynccontextmanager
     async def partition(self, pod: Pod, peer: Pod) -> AsyncIterator[None]:
         """Only the pod's own packets are dropped, which is enough for the peer to hear nothing."""
-        await self._helper(pod).ask("cut", address_of(peer))
+        await self._helper(pod).ask("cut", container_id(pod), address_of(peer))
         try:
             yield
         finally:
@@ -141,6 +154,12 @@ class ExistingCluster(Cluster):
         return self._helpers[pod.uid]
 
 
+def _running_containers(pod: Pod) -> list[str]:
+    """Returns their IDs. A native sidecar is an init container that is still running."""
+    statuses = *pod.status.container_statuses, *pod.status.init_container_statuses
+    return [each.container_id.partition("://")[2] for each in statuses if each.state.running]
+
+
 @asynccontextmanager
 async def existing_cluster(
     context: str, kubeconfig: Path | None = None, helper_image: str | None = None
@@ -158,4 +177,5 @@ async def existing_cluster(
             raise MidplanError(
                 f"cannot use the context {context}: {error}. Does kubectl work with it?"
             ) from None
-        yield ExistingCluster(kube, kubeconfig, context, helper_image)
+        with kubeconfig_for_tools(kubeconfig, context) as for_tools:
+            yield ExistingCluster(kube, for_tools, context, helper_image)

@@ -1,4 +1,4 @@
-"""Runs a short-lived pod that injects faults into another pod's container, from the same node.
+"""Runs a short-lived pod that injects faults into another pod's containers, from the same node.
 
 The helper listens on no port. Commands go to its standard input through `kubectl attach`, so the
 API server's RBAC decides who may send them, and the helper learns at once if midplan dies.
@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 
 from midplan.base.errors import MidplanError
-from midplan.cluster.interface import Cluster, container_id
+from midplan.cluster.existing.helper_program import ANSWER
+from midplan.cluster.interface import Cluster
 from midplan.cluster.namespaces import new_namespace
 from midplan.cluster.waiting import poll
 from midplan.kube import Json, Key, Pod
@@ -30,16 +31,27 @@ class Helper:
         self._kubectl, self._lock = kubectl, asyncio.Lock()
 
     async def ask(self, *words: str) -> str:
-        """Calls a method of `helper_program.Container` in the pod, and returns its answer."""
+        """Calls a method of `helper_program.Node` in the pod, and returns its answer."""
         commands, answers = self._kubectl.stdin, self._kubectl.stdout
         assert commands
         assert answers
         async with self._lock, asyncio.timeout(_TIMEOUT):
             commands.write(f"{' '.join(words)}\n".encode())
-            line = (await answers.readline()).decode(errors="replace").strip()
+            line = await _next_answer(answers)
         if not line.startswith("ok "):
-            raise MidplanError(f"the helper pod failed at `{words[0]}`: {line or 'it has ended'}")
+            raise MidplanError(f"the helper pod failed at `{words[0]}`: {line}")
         return line.removeprefix("ok ")
+
+
+async def _next_answer(output: asyncio.StreamReader) -> str:
+    """Skips what kubectl and its exec plugin print, though the last of it explains an early end."""
+    last = ""
+    async for raw in output:
+        other, marked, answer = raw.decode(errors="replace").strip().partition(ANSWER)
+        if marked:
+            return answer.strip()
+        last = other or last
+    return f"it has ended. {last}".rstrip(". ")
 
 
 @asynccontextmanager
@@ -76,7 +88,7 @@ def _spec(pod: Pod, image: str, seconds: int, network: bool) -> Json:
         "name": _NAME,
         "image": image,
         "imagePullPolicy": "IfNotPresent",
-        "command": ["python3", "-I", "-c", program, container_id(pod), str(seconds)],
+        "command": ["python3", "-I", "-c", program, str(seconds)],
         "stdin": True,
         "stdinOnce": True,
         "securityContext": {
