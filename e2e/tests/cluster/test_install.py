@@ -17,12 +17,14 @@ from midplan.base.pki import Authority
 from midplan.chaos.faults import NO_FAULT
 from midplan.cluster.binaries import find_client
 from midplan.cluster.waiting import poll
-from midplan.kube import Key
+from midplan.kube import Key, Object
 from midplan.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, NODES
+from midplan.testbed.external import webhooks
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.install import Installation
 from midplan.testbed.external.shared import Shared
 from midplan.testbed.external.startup import why_cannot_start
+from midplan.testbed.external.webhook_probe import why_unreachable
 from midplan.testbed.external.webhooks import MUTATING, VALIDATING
 from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.stage.pods import restarts
@@ -97,7 +99,7 @@ async def serving(answer, tls=None, port=0):
 
 
 class Webhook:
-    """Allows everything at `path`. While it is not `up`, it drops each connection."""
+    """Allows everything at `path`. While it is not `up`, no call gets through."""
 
     def __init__(self, folder, path="/validate"):
         pair = AUTHORITY.issue("webhook", server=True, hosts=["127.0.0.1"])
@@ -105,13 +107,15 @@ class Webhook:
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(pem)
         self.tls.sni_callback = self._greeted
+        self.crashes = False
         self.path, self.up, self.greetings, self.allowed = path, True, 0, []
 
     def _greeted(self, *_):
         self.greetings += 1
+        return None if self.up else ssl.ALERT_DESCRIPTION_INTERNAL_ERROR
 
     async def answer(self, request):
-        if not self.up:
+        if not self.up or self.crashes:
             request.transport.abort()
         if not request.path.startswith(self.path):
             return web.Response(status=404)
@@ -132,11 +136,10 @@ class Webhook:
         return not task.done()
 
 
-@pytest.mark.parametrize("path", ["/validate", "/"])
 async def test_a_step_waits_for_the_webhooks_before_it_and_a_dead_one_blocks_no_clean_up(
-    bench, tmp_path, path
+    bench, tmp_path
 ):
-    webhook, key = Webhook(tmp_path, path), Key("guarded", "second")
+    webhook, key = Webhook(tmp_path), Key("guarded", "second")
     async with webhook.served() as config:
         first = [guard("guarded", {"url": config["url"]})]
         file = target(tmp_path, first, [named("ConfigMap", "second", namespace="guarded")])
@@ -159,6 +162,25 @@ async def test_a_step_waits_for_the_webhooks_before_it_and_a_dead_one_blocks_no_
         await installation.uninstall()
     assert not await bench.kube.find(CONFIG_MAPS, key)
     assert not await bench.kube.find(NAMESPACES, Key("", "guarded"))
+
+
+async def test_a_server_that_takes_every_path_answers_and_a_proxy_that_hangs_up_does_not(
+    bench, tmp_path
+):
+    home = Object.model_validate(await bench.kube.get(NAMESPACES, Key("", "default")))
+
+    async def why(config):
+        hooks = [webhooks.Webhook("it", config)]
+        return await why_unreachable(bench.kube, hooks, home.as_owner(NAMESPACES))
+
+    webhook = Webhook(tmp_path, "/")
+    async with webhook.served() as config:
+        assert not await why(config)
+        webhook.crashes = True
+        assert not await why(config)
+    async with await asyncio.start_server(lambda _, out: out.close(), "127.0.0.1", 0) as proxy:
+        url = f"https://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        assert "does not answer" in await why(config | {"url": url})
 
 
 async def test_a_webhook_that_never_answers_is_named_and_only_an_optional_one_is_passed_over(

@@ -9,12 +9,15 @@ copy has the same address and CA bundle, and a path that no handler of the opera
 HTTP reply, such as 404, shows that the whole way is open.
 """
 
+import base64
+import re
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from midplan.base.errors import MidplanError
+from midplan.base.pki import Authority
 from midplan.cluster.waiting import poll
 from midplan.kube import ApiError, Client, Json, Key
 from midplan.kube.resources import CONFIG_MAPS
@@ -27,6 +30,7 @@ _CONNECTIONS = 8
 """A Service sends each connection to one of its pods, and only some of those may be listening."""
 _NO_REPLY = 'failed to call webhook: Post "', "could not get REST client"
 """The API server gives every failed call the same status. Only these words say that none came."""
+_DROPPED = re.compile(r"EOF$|stream error|connection reset")
 
 
 async def why_unreachable(kube: Client, webhooks: Sequence[Webhook], owner: Json) -> str | None:
@@ -36,7 +40,7 @@ async def why_unreachable(kube: Client, webhooks: Sequence[Webhook], owner: Json
     """
     servers = {repr(_probe_config(each)): each for each in reversed(webhooks)}
     for webhook in reversed(servers.values()):
-        if cause := await _probe(kube, _probe_config(webhook), owner):
+        if cause := await _why_silent(kube, _probe_config(webhook), owner):
             return f"{webhook.name} does not answer the API server: {cause}"
     return None
 
@@ -55,7 +59,18 @@ def _probe_config(webhook: Webhook) -> Json:
     return config | {"url": urlsplit(config["url"])._replace(path=_PATH).geturl()}
 
 
-async def _probe(kube: Client, config: Json, owner: Json) -> str | None:
+async def _why_silent(kube: Client, config: Json, owner: Json) -> str | None:
+    cause = await _probe(kube, config, owner)
+    if not (cause and _DROPPED.search(cause)):
+        return cause
+    # Either a proxy with nothing behind it has hung up, or a handler that takes every path could
+    # not read a ConfigMap. Only the second has a certificate, which an unrelated CA will refuse.
+    unrelated = base64.b64encode(Authority.create("midplan-probe").certificate).decode()
+    return await _probe(kube, config | {"caBundle": unrelated}, owner, "x509:") and cause
+
+
+async def _probe(kube: Client, config: Json, owner: Json, expected: str = "") -> str | None:
+    """Returns why a call got no reply, unless that has the `expected` words."""
     name, namespace = PROBE_PREFIX + secrets.token_hex(4), owner["name"]
     # The API server keeps a client for each name, so each copy makes a new connection.
     copies = [f"copy-{index}" for index in range(_CONNECTIONS)]
@@ -70,7 +85,8 @@ async def _probe(kube: Client, config: Json, owner: Json) -> str | None:
             message = await _dry_run(kube, namespace, {name: copy})
             if name not in message:
                 return message
-            if f"{copy}.{name}" in message and any(words in message for words in _NO_REPLY):
+            silent = f"{copy}.{name}" in message and any(words in message for words in _NO_REPLY)
+            if silent and not (expected and expected in message):
                 return message.rpartition('": ')[2]
         return None
     finally:
