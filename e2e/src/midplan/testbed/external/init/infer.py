@@ -11,7 +11,7 @@ from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 
 QUIET_AFTER_SUCCESS, QUIET = 4.0, 15.0
 _VARIES = re.compile(r"hash|uid|[0-9a-f]{8}-[0-9a-f]{4}-|pod-name|pod-index")
-_ROLE = re.compile(r"component|role|control-plane|app")
+_ROLES = "component", "role", "control-plane", "app"
 _STEADY_WORDS = re.compile(r"[A-Za-z][A-Za-z ,'-]+[A-Za-z]")
 
 
@@ -111,7 +111,9 @@ class Observation:
             if all(pod.metadata.labels.get(name) == value for pod in pods)
         ]
         telling = [(k, v) for k, v in steady if all(other.get(k) != v for other in others)]
-        chosen = sorted(telling, key=lambda label: not _ROLE.search(label[0]))[:1] or steady
+        chosen = (
+            sorted(telling, key=lambda label: [r not in label[0] for r in _ROLES])[:1] or steady
+        )
         return ",".join(f"{name}={value}" for name, value in chosen)
 
 

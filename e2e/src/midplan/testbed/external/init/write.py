@@ -60,7 +60,7 @@ def _operator(draft: TargetFile, seen: Observation) -> str:
     pods, text = seen.operator, ""
     alone = len(replicas_of(seen.installed[:1], seen.installed)) == len(seen.installed)
     if pods and (not alone or doubt_about_main(pods[0], None)) and seen.selector(pods):
-        note = f"{', '.join(pod.key.name for pod in pods)} made the writes."
+        note = f"The writes came from {' or '.join(pod.key.name for pod in pods)}."
         text = _pods(note, "operator", seen.selector(pods), pods, "")
     elif not alone:
         choices = "; ".join(sorted({seen.selector([pod]) for pod in seen.installed}))
