@@ -8,18 +8,20 @@ class Logs:
     def __init__(self, operator: Operator) -> None:
         self._operator, self._sandbox = operator, operator.sandbox
         self._before_fault: dict[str, int] = {}
+        self.error = ""
+        """The last error from the fault until `note_error`."""
 
     async def mark_fault(self) -> None:
         """An error that is in the log by now has nothing to do with the fault."""
         for pod in self._operator.pods():
             self._before_fault[run_of(pod)] = len(await read_log(self._sandbox.cluster, pod) or "")
 
-    async def last_error(self) -> str:
+    async def note_error(self) -> None:
+        """Call it as the operator's time ends. Later errors may follow from midplan's probes."""
         for pod in self._operator.pods():
             log = await read_log(self._sandbox.cluster, pod) or ""
-            if error := last_error(self._ours(log[self._before_fault.get(run_of(pod), 0) :])):
-                return error
-        return ""
+            since = log[self._before_fault.get(run_of(pod), 0) :]
+            self.error = last_error(self._ours(since)) or self.error
 
     async def of_every_pod(self) -> dict[str, str]:
         return {name: self._ours(log) for name, log in (await self._sandbox.logs()).items()}

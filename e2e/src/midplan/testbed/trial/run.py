@@ -38,8 +38,8 @@ class TrialRun:
         self._signs = Signs(operator, trial.timeline)
         self._workers = Workers(self._sandbox, trial.timeline, self._signs, operator.workload.busy)
         self._actions = Actions(trial, operator, self._signs)
-        self._waits = Waits(trial, self._actions)
         self._calls, self._reader = Calls(trial, operator), Logs(operator)
+        self._waits = Waits(trial, self._actions, self._reader)
         self._strike = Strike(trial, operator, self._workers, self._waits, self._reader)
         self._ambush = Ambush(trial, operator, self._calls, self._waits, self._reader)
         self._resource: Json | None = None
@@ -101,6 +101,10 @@ class TrialRun:
             await self._ambush.take(step)
         else:
             await self._strike.take(step)
+        # An error in a later step that ended well is not about the fault.
+        seen = self._waits.step
+        if (seen.first("landed") or seen.gave_up) and not self._timeline.last("overdue"):
+            await self._reader.note_error()
 
     async def _settle(self, step: Step, states: EndStates) -> bool:
         """Records the step's end state, and returns whether the trial should go on.
@@ -181,13 +185,12 @@ class TrialRun:
             if sibling.answered or not shared:
                 self._timeline.add(sibling)
         status = (self._resource or {}).get("status")
-        error = await self._reader.last_error()
         self._timeline.add(
             Finished(
                 text="last look",
                 pods=states.redact(self._description),
                 status=states.redact(json.dumps(status, ensure_ascii=False)) if status else "",
-                error=states.redact(error),
+                error=states.redact(self._reader.error),
                 stack=stack,
             )
         )

@@ -10,6 +10,7 @@ from midplan.testbed.history import StepSeen, usual_steps
 from midplan.testbed.history.entries import ApiCalled, of_kind, select
 from midplan.testbed.history.steps import split_into_steps
 from midplan.testbed.trial.actions import Actions
+from midplan.testbed.trial.logs import Logs
 from midplan.testbed.trial.operator import Trial
 
 _MOST_SETBACKS = 20
@@ -17,9 +18,9 @@ _MOST_SETBACKS = 20
 
 
 class Waits:
-    def __init__(self, trial: Trial, actions: Actions) -> None:
+    def __init__(self, trial: Trial, actions: Actions, logs: Logs) -> None:
         self._trial, self._timeline, self._timers = trial, trial.timeline, trial.timers
-        self.actions = actions
+        self.actions, self._logs = actions, logs
 
     @property
     def step(self) -> StepSeen:
@@ -87,6 +88,7 @@ class Waits:
         after that long, unless the operator's own gauge settles the matter.
         """
         trial, timeline = self._trial, self._timeline
+        await self._logs.note_error()
         timeline.note("fault", "overdue", "the bound has passed")
         if not trial.blank.harmed:
             return False

@@ -111,9 +111,8 @@ class Observation:
             if all(pod.metadata.labels.get(name) == value for pod in pods)
         ]
         telling = [(k, v) for k, v in steady if all(other.get(k) != v for other in others)]
-        chosen = (
-            sorted(telling, key=lambda label: [r not in label[0] for r in _ROLES])[:1] or steady
-        )
+        telling.sort(key=lambda label: [role not in label[0] for role in _ROLES])
+        chosen = telling[:1] or steady
         return ",".join(f"{name}={value}" for name, value in chosen)
 
 
