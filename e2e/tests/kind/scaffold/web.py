@@ -41,6 +41,8 @@ def webhook(is_valid, refusal):
     """An `answer` that admits an object if its spec is valid."""
 
     def answer(request):
+        if not request.path.startswith("/validate"):
+            return 404, "404 page not found"
         review = json.loads(request.body)
         asked = review.pop("request")
         response = {"uid": asked["uid"], "allowed": bool(is_valid(asked["object"]["spec"]))}

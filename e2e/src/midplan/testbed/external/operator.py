@@ -16,12 +16,14 @@ from midplan.testbed.external.endpoints import fetch_from_ports, parked_goroutin
 from midplan.testbed.external.leader import find_leader
 from midplan.testbed.external.metrics import sample_of
 from midplan.testbed.external.sandbox import ExternalSandbox
+from midplan.testbed.external.startup import why_cannot_start
 from midplan.testbed.history.entries import MetricsSampled, latest
 from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.stage import WaitTimeout
 from midplan.testbed.stage.pods import Exits, describe, describe_crash_loops, is_running, restarts
 from midplan.testbed.trial.operator import Operator
 from midplan.testbed.workload import Step
+from midplan.testbed.workload.objects import moved
 
 T = TypeVar("T")
 
@@ -186,6 +188,9 @@ class ExternalOperator(Operator):
         pods = self.sandbox.operator_pods()
         if self.sandbox.file.starts_operator and not self.sandbox.installation:
             await self._raise_if_exited(pods)
+            objects = [moved(each, self.sandbox.namespace) for each in self.sandbox.file.manifests]
+            if why := await why_cannot_start(self.sandbox.stage, pods, objects):
+                raise Missed(why)
         return pods if all(pod.ready for pod in pods) else None
 
     async def _why_not_started(self) -> str:
