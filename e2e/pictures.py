@@ -17,7 +17,7 @@ from selenium.webdriver.common.by import By
 from midplan.base.errors import MidplanError, UsageError
 from midplan.testbed.report import load, to_html
 from midplan.testbed.report.sweep import is_sweep
-from midplan.testbed.sweep.causes import by_cause
+from midplan.testbed.verdict.causes import by_cause
 from midplan.testbed.verdict.outcome import Outcome
 
 WIDTH = 1000

@@ -90,7 +90,8 @@ async def pytest(*arguments: object) -> int:
     path = filter(None, [str(TESTS / "support"), os.getenv("PYTHONPATH")])
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "pytest", *map(str, arguments)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+        # The failures that tests provoke do not belong in a GitHub job's summary.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "GITHUB_STEP_SUMMARY": ""},
         preexec_fn=stop_with_us,
     )
     try:

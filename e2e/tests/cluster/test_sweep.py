@@ -9,7 +9,7 @@ from midplan.cluster.binaries import fetch_binaries
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.external import load_target
 from midplan.testbed.stage.routing import routed
-from midplan.testbed.sweep.causes import by_cause
+from midplan.testbed.verdict.causes import by_cause
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

@@ -14,7 +14,7 @@ from midplan.kube.credentials import CredentialSource
 from midplan.kube.resources import CONFIG_MAPS
 from midplan.testbed.external import load_target
 from midplan.testbed.stage.routing import routed
-from midplan.testbed.sweep.causes import by_cause
+from midplan.testbed.verdict.causes import by_cause
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 TIMEOUT = aiohttp.ClientTimeout(60)

@@ -13,7 +13,7 @@ from midplan.testbed.known_bad.controllers import COMMAND
 from midplan.testbed.reference import Reference
 from midplan.testbed.stage import together
 from midplan.testbed.stage.routing import routed
-from midplan.testbed.sweep.causes import by_cause
+from midplan.testbed.verdict.causes import by_cause
 
 pytestmark = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.alone]
 

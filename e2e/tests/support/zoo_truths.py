@@ -69,7 +69,7 @@ TRUTHS = {
 }
 EVIDENCE = [
     ("no-deadline", "freeze", "busy", "only this object's key is stuck"),
-    ("no-deadline", "freeze", "busy", "turn on keepalive, and give the call or the worker pod a"),
+    ("no-deadline", "freeze", "busy", "Give that wait a deadline"),
     ("one-thread", "freeze", "busy", "the whole operator is stuck"),
     ("wait-for-ready", "vanish", "busy", "workqueue_longest_running_processor_seconds"),
     ("wait-for-ready", "kill", "busy", "Nothing shows that the operator noticed"),

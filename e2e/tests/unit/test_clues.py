@@ -1,7 +1,7 @@
 """What is picked out of an operator's log and of its goroutines."""
 
 import pytest
-from histories import history
+from histories import at, history
 
 from midplan.testbed.external.endpoints import parked_goroutine
 from midplan.testbed.stage.pods import last_error, without_other_trials
@@ -65,8 +65,8 @@ def test_the_parked_reconcile_is_found_and_names_its_fix(innermost, fix):
         f"  {innermost} (file.go:12)",
         "  main.(*R).Reconcile (file.go:12)",
     ]
-    assert fix in what_to_fix("wedged", history("", "freeze"), stack)
-    assert fix not in what_to_fix("wedged", history("", "freeze"), "")
+    assert fix in what_to_fix("wedged", history([at(1, "finished", stack=stack)], "freeze"), ())
+    assert fix not in what_to_fix("wedged", history("", "freeze"), ())
     assert parked_goroutine("\n\n".join(others)) == parked_goroutine("404 page not found") == ""
 
 

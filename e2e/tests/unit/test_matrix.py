@@ -5,6 +5,8 @@ import json
 import re
 import signal
 from contextlib import asynccontextmanager, nullcontext
+from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -194,7 +196,7 @@ def test_every_output_of_a_failure_says_what_to_fix(script, midplan, command, ac
     script(freeze=act)
     done = midplan(f"{command} --policy mine.yaml --fault freeze")
     for text in (done.console, done.html, done.xml):
-        for part in ("turn on keepalive, and give the call", "Planning", "the very end"):
+        for part in ("Give that wait a deadline", "Planning", "the very end"):
             assert (part in text) == bool(act)
 
 
@@ -225,7 +227,7 @@ async def test_a_cell_that_would_only_queue_is_passed_over(script, stage, monkey
 
 
 def test_every_fault_names_the_bug_that_it_looks_for():
-    assert all(fault.bug and fault.guard for fault in FAULTS.values())
+    assert all(fault.bug for fault in FAULTS.values())
 
 
 @pytest.mark.parametrize("error", [WaitTimeout("waited in vain"), TimeoutError()])
@@ -297,6 +299,86 @@ def test_the_presets_have_52_cells_and_14_documented_wedges():
     found = cells([Reference(name) for name in PRESETS], list(FAULTS), ["plan"])
     assert len(found) == 52
     assert [documented(cell) for cell in found].count(("wedged",)) == 14
+
+
+KILL_AND_EVICT = "matrix --policy mine.yaml --fault kill --fault evict"
+KNOWN = "known:\n  - {fault: kill, verdict: wedged, reason: It needs a new client}\n"
+
+
+@pytest.mark.parametrize("baseline", ["before.json", "known.yaml", "written.yaml"])
+def test_only_a_new_failure_fails_a_run_with_a_baseline(script, midplan, tmp_path, baseline):
+    script(kill="hangs")
+    assert midplan(KILL_AND_EVICT).code == 1
+    (tmp_path / "out.json").rename(tmp_path / "before.json")
+    (tmp_path / "known.yaml").write_text(KNOWN)
+    midplan("report before.json --write-baseline written.yaml")
+    words = f"{KILL_AND_EVICT} --baseline {baseline}"
+
+    green = midplan(words)
+    assert (green.code, green.failures, green.cells[0]["passed"]) == (0, 0, False)
+    assert "Known: kill at plan" in green.console
+    assert midplan("report out.json").failures == 0
+    for acts in {"kill": "hangs", "evict": "hangs"}, {"kill": "crashes"}:
+        script(**acts)
+        red = midplan(words)
+        assert (red.code, red.failures, red.console.count("Finding")) == (1, 1, 1)
+    script(kill=Missed("it left"))
+    assert midplan(words).code == 3
+    script()
+    fixed = midplan(words)
+    assert fixed.code == 0
+    assert all("Now passing: kill at plan" in text for text in (fixed.console, fixed.html))
+
+
+def test_a_rerun_has_only_the_cells_that_failed(script, midplan, tmp_path):
+    deployed = script(evict="hangs")
+    midplan(KILL_AND_EVICT)
+    (tmp_path / "out.json").rename(tmp_path / "before.json")
+    script()
+    deployed.clear()
+    assert midplan("matrix --policy mine.yaml --rerun before.json").code == 0
+    assert deployed == ["evict"]
+    assert "nothing to run again" in midplan("matrix --policy mine.yaml --rerun out.json").console
+    with pytest.raises(UsageError, match=r"none of the cells that failed in before\.json: evict"):
+        midplan("matrix --policy mine.yaml --fault kill --rerun before.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("known: [{fault: kil, reason: x}]", r"line 1: known\[0\].fault: .*Did you mean kill"),
+        ("known: [{fault: kill}]", r"known\[0\].reason: is missing"),
+        ("known: [{fault: kill, reason: ' '}]", r"known\[0\].reason: "),
+        ("known: [{fault: kill, reason: x, verdcit: stuck}]", "Did you mean verdict"),
+        ("version: 2\nknown: []", "line 1: version: "),
+        ('{"cells": [', "ends too soon"),
+    ],
+)
+def test_a_mistake_in_a_baseline_is_found_before_any_run(script, midplan, tmp_path, text, problem):
+    deployed = script()
+    (tmp_path / "known.yaml").write_text(text)
+    with pytest.raises(UsageError, match=problem):
+        midplan(f"{KILL_AND_EVICT} --baseline known.yaml")
+    assert deployed == []
+
+
+def test_cells_with_one_cause_are_one_finding_which_comes_first(script, midplan, monkeypatch):
+    script(kill="hangs", evict="hangs", freeze="hangs")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    Path("summary.md").write_text("An earlier step wrote this.\n")
+    done = midplan(f"{KILL_AND_EVICT} --fault freeze --markdown out.md")
+    markdown = Path("out.md").read_text()
+    assert Path("summary.md").read_text() == f"An earlier step wrote this.\n{markdown}"
+    assert done.console.startswith("Finding 1: It is wedged when a worker ends")
+    for text in done.console, done.html, markdown.replace("\\", ""):
+        assert len(re.findall(r"Finding \d", text)) == 2
+        assert text.index("Finding 2") < text.index("Not asked for")
+        assert f"Run by midplan {version('midplan')}" in text
+    assert "Cells kill, evict at plan" in done.console
+
+
+def test_the_version_is_the_packages():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"midplan {version('midplan')}\n"
 
 
 def test_none_is_listed():

@@ -6,6 +6,7 @@ The files in data/ are real runs in format version 1, which must always open. Ne
 import cProfile
 import io
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -21,13 +22,14 @@ from midplan.testbed.check.finding import VERDICTS
 from midplan.testbed.history.entries import FaultMissed
 from midplan.testbed.report import (
     load,
+    overview,
     run_details,
     saved,
-    summary,
     table,
     to_html,
     to_json,
     to_junit,
+    to_markdown,
 )
 from midplan.testbed.report.common import STYLES
 from midplan.testbed.report.lanes import lanes
@@ -59,7 +61,8 @@ def shown(renderable, width=80):
 
 
 def render_everything(outcomes):
-    shown(table(outcomes)).encode()
+    shown(overview(outcomes)).encode()
+    to_markdown(outcomes).encode()
     for outcome in outcomes:
         shown(run_details(outcome)).encode()
     ElementTree.fromstring(to_junit(outcomes).encode())
@@ -98,6 +101,8 @@ def test_what_an_earlier_release_saved_opens_whole_and_renders(path, write):
         now = outcome.to_json()
         assert (stored.pop("version"), now["version"]) == (1, 2)
         assert set(stored.pop("why")) <= set(now["why"])
+        for run in stored, now:  # This is worked out from the facts, each time that they load.
+            run.get("advice", {}).pop("What to fix", None)
         assert stored.items() <= now.items()
     assert load(write(to_json(outcomes).encode())) == outcomes
     render_everything(outcomes)
@@ -105,7 +110,7 @@ def test_what_an_earlier_release_saved_opens_whole_and_renders(path, write):
 
 def test_an_old_matrix_now_says_what_could_hide_in_its_skipped_cell():
     outcomes = load(DATA / "kopf-matrix.json")
-    for text in (shown(summary(outcomes), 300), to_html(outcomes), to_junit(outcomes)):
+    for text in (shown(overview(outcomes), 300), to_html(outcomes), to_junit(outcomes)):
         assert "a call with no deadline" in text
 
 
@@ -219,7 +224,7 @@ def test_junit_has_passes_failures_and_skips():
 
 
 def to_terminal(outcomes):
-    return shown(table(outcomes)), shown(summary(outcomes))
+    return shown(overview(outcomes))
 
 
 @pytest.mark.parametrize("render", [to_json, to_html, to_junit, to_terminal])
@@ -263,9 +268,28 @@ def test_the_table_has_a_part_for_each_point_and_hides_no_repeat():
 
 def test_recorded_text_is_neither_markup_nor_an_escape_sequence():
     outcome = edited(missed(AWKWARD), policy=AWKWARD, replay=AWKWARD, not_checked=(AWKWARD,))
-    for text, times in [(shown(table([outcome]), 200), 1), (shown(run_details(outcome), 200), 5)]:
+    both = [outcome, edited(SURVIVED, fault="kill")]
+    for text, times in [(shown(table(both), 200), 1), (shown(run_details(outcome), 200), 5)]:
         assert text.count("[/bold][red]<a>") == times
         assert "\x1b" not in text
+
+
+def test_recorded_text_is_not_markdown():
+    hostile = "![a](http://a) <img> `a` *a* @someone #1 a|b\n# heading"
+    text = to_markdown([edited(WEDGED, policy=hostile, replay=f"```\n{hostile}")])
+    prose = re.sub(r"\\.|<br>|<!-- -->|\n    .*", "", text)
+    assert not re.search(r"[\[<`@|]|\n# ", prose)
+
+
+def test_faults_that_can_never_apply_are_one_line_and_no_rows():
+    def skipped(fault, at):
+        outcome = missed(f"{fault} works only through our runner")
+        return judge(edited(outcome, fault=fault, at=at).history)
+
+    cells = [skipped(fault, at) for fault in ("blip", "slow-start") for at in ("plan", "apply")]
+    text = shown(overview([SURVIVED, *cells[2:], edited(cells[0], at="init")]), 300)
+    assert "slow-start, blip: each works only through our runner" in text
+    assert (text.count("slow-start"), text.count("fault at")) == (2, 1)
 
 
 def test_the_story_of_a_wedge():

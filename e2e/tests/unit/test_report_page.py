@@ -120,7 +120,7 @@ def test_the_keyboard_opens_a_cell_and_comes_back(browser, show):
         ActionChains(browser).send_keys(*keys).perform()
         return browser.switch_to.active_element
 
-    show([WEDGED, edited(RECOVERED, at="plan")])
+    show([edited(WEDGED, expected=("wedged",)), edited(RECOVERED, at="plan")])
     assert open_runs(browser) == []
     cell = press(Keys.TAB, Keys.TAB, Keys.TAB)
     assert cell.accessible_name.startswith("hardened + kill at plan: recovered detect 0.14s")
@@ -158,7 +158,7 @@ def test_hostile_text_stays_text_and_inside_the_page(browser, show):
     show([hostile(), WEDGED], "#run-0", width=360)
     unfold(browser)
     assert find(browser, "img, script, [onerror]") == []
-    assert find(browser, ".replay")[0].text.startswith(HOSTILE)
+    assert find(browser, "#run-0 .replay")[0].text.startswith(HOSTILE)
     assert find(browser, ".bar.open")[0].get_attribute("title").startswith(HOSTILE)
     assert overflow(browser) == 0
 

@@ -23,13 +23,12 @@ from midplan.testbed.history.entries import ApiCalled
 from midplan.testbed.history.names import Names
 from midplan.testbed.history.timeline import MOST_ENTRIES, Timeline
 from midplan.testbed.reference import Reference
-from midplan.testbed.report import load, to_html, to_json, to_junit
-from midplan.testbed.report.sweep import sweep_report
+from midplan.testbed.report import load, overview, to_html, to_json, to_junit
 from midplan.testbed.stage import Stage
-from midplan.testbed.sweep.causes import by_cause
 from midplan.testbed.sweep.plan import USUAL_FAULTS, plan_of
 from midplan.testbed.sweep.run import Sweep
 from midplan.testbed.sweep.turns import Turn, Turns
+from midplan.testbed.verdict.causes import by_cause
 from midplan.testbed.verdict.judge import judge
 
 
@@ -245,7 +244,7 @@ def test_a_failure_that_the_replay_does_not_repeat_is_no_finding():
 def test_a_saved_sweep_gives_the_same_findings_and_the_time_of_a_slow_pass(tmp_path):
     (path := tmp_path / "sweep.json").write_text(to_json(failed_sweep()))
     outcomes, terminal = load(path), io.StringIO()
-    Console(file=terminal, width=200).print(sweep_report(outcomes))
+    Console(file=terminal, width=200).print(overview(outcomes))
     for text in terminal.getvalue(), to_html(outcomes):
         assert "2 findings in 4 cells: 1 passed, 3 failed" in text
         assert "Finding 1: It keeps trying to get clusters/a" in text

@@ -44,4 +44,4 @@ def test_the_histories_load_back_equal_and_render(zoo, tmp_path):
     outcomes = list(zoo.values())
     (path := tmp_path / "again.json").write_text(to_json(outcomes))
     assert load(path) == outcomes
-    assert to_html(outcomes).count("<section") == len(outcomes)
+    assert to_html(outcomes).count('<section id="run-') == len(outcomes)

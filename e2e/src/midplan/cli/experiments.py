@@ -65,18 +65,21 @@ def run(
     helper_pods: options.HelperPods = False,
     helper_image: options.HelperImage = None,
     expect: Expect = None,
+    hold: options.Hold = False,
     patience: options.Patience = None,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
+    markdown: options.MarkdownFile = None,
 ) -> None:
     """Run one experiment or scenario.
 
     Exits 0 on survived or recovered; 1 on any other verdict, or over the budget; 3 if it proves
     nothing.
     """
+    from midplan.cli.holding import Holder
     from midplan.cli.live import run_scenario, run_with_progress
     from midplan.cli.reports import publish_one
     from midplan.testbed.check.finding import VERDICTS
@@ -85,6 +88,7 @@ def run(
     from midplan.testbed.reference import Reference
     from midplan.testbed.scenarios import EXPERIMENT, SCENARIOS
     from midplan.testbed.settings import TestbedSettings
+    from midplan.testbed.verdict.baseline import Baseline
     from midplan.testbed.verdict.outcome import exit_code
 
     settings = TestbedSettings.load(
@@ -96,11 +100,10 @@ def run(
     )
     options.check_target(target, policy, context, cluster)
     where = options.kube_context(context, helper_pods, helper_image)
-    options.check_writable(json_file, html, junit)
+    files = options.Files(json_file, html, junit, markdown)
     if (scenario := choose("scenario", scenario, SCENARIOS)) != EXPERIMENT:
-        if any(
-            [policy, target, fault, at, expect, patience, notice_budget, as_written, html, junit]
-        ):
+        others = policy, target, fault, at, expect, hold, patience, notice_budget, as_written
+        if any([*others, html, junit, markdown]):
             raise UsageError(
                 f"{scenario} takes only --cluster and --json: the rest is for {EXPERIMENT}"
             )
@@ -122,8 +125,9 @@ def run(
     if wanted:  # With --expect the verdict alone decides, unless the user also set a budget.
         experiment.expected = tuple(verdict for verdict in VERDICTS if verdict == wanted)
         experiment.notice_budget = settings.notice_budget
-    (outcome,) = run_with_progress(settings, [experiment], 1, where)
-    publish_one(outcome, options.Files(json_file, html, junit))
+    holder = Holder(Baseline()) if hold else None
+    (outcome,) = run_with_progress(settings, [experiment], 1, where, holder=holder)
+    publish_one(outcome, files)
     raise Exit(exit_code([outcome]))
 
 
@@ -147,11 +151,15 @@ def matrix(
     helper_pods: options.HelperPods = False,
     helper_image: options.HelperImage = None,
     jobs: options.Jobs = None,
+    baseline: options.BaselineFile = None,
+    rerun: options.RerunFile = None,
+    hold: options.Hold = False,
     notice_budget: options.NoticeBudget = None,
     as_written: options.AsWritten = False,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
+    markdown: options.MarkdownFile = None,
 ) -> None:
     """Run policies, or your own operators, against faults.
 
@@ -159,49 +167,72 @@ def matrix(
     preset's and is as documented.
     """
     from midplan.chaos.faults import CHOICES, FAULTS
+    from midplan.cli.holding import Holder
     from midplan.cli.live import run_with_progress
     from midplan.cli.reports import publish
+    from midplan.cli.rerun import only_failed, read_failed
     from midplan.controller.policies import PRESETS
     from midplan.testbed.experiment.matrix import cells
     from midplan.testbed.external import load_target
     from midplan.testbed.reference import Reference
+    from midplan.testbed.report import load_baseline
     from midplan.testbed.settings import TestbedSettings
-    from midplan.testbed.verdict.outcome import exit_code
+    from midplan.testbed.verdict.baseline import Baseline
 
     settings = TestbedSettings.load(seed=seed, cluster=cluster, notice_budget=notice_budget)
     options.check_target(target, policy, context, cluster)
     where = options.kube_context(context, helper_pods, helper_image)
-    options.check_writable(json_file, html, junit)
+    files = options.Files(json_file, html, junit, markdown)
     targets = [load_target(path) for path in dict.fromkeys(target or ())] or [
         Reference(name, settings.chaos, as_written=as_written)
         for name in dict.fromkeys(policy or PRESETS)
     ]
     every = [point.name for each in targets for point in each.points]
-    default_points = every if target else [settings.at]
+    default_points = every if target or rerun else [settings.at]
     points = every if at == ["all"] else at or default_points
     faults = fault or list(FAULTS if all(each.preset for each in targets) else CHOICES)
     experiments = cells(targets, faults, points, settings.seed, settings.notice_budget)
+    if rerun:
+        experiments = only_failed(experiments, read_failed(rerun), rerun)
 
-    show = partial(publish, files=options.Files(json_file, html, junit))
-    jobs = jobs or options.usual_jobs()
-    outcomes = run_with_progress(settings, experiments, jobs, where, show, prune=points is every)
-    show(outcomes)
-    raise Exit(exit_code(outcomes))
+    known = load_baseline(baseline) if baseline else Baseline()
+    show = partial(publish, files=files, baseline=known)
+    outcomes = run_with_progress(
+        settings,
+        experiments,
+        jobs or options.usual_jobs(),
+        where,
+        show,
+        prune=points is every,
+        holder=Holder(known) if hold else None,
+    )
+    raise Exit(show(outcomes))
 
 
 def report(
     file: Annotated[Path, Argument(help="What --json saved, from run, matrix or sweep.")],
+    baseline: options.BaselineFile = None,
+    write_baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="List its failures as known, in a new file.")
+    ] = None,
     json_file: options.JsonFile = None,
     html: options.HtmlFile = None,
     junit: options.JunitFile = None,
+    markdown: options.MarkdownFile = None,
 ) -> None:
     """Judge a saved run again, and render it. It needs no cluster."""
     from midplan.cli.reports import publish, publish_one
-    from midplan.testbed.report import load
+    from midplan.testbed.report import load, load_baseline
+    from midplan.testbed.verdict.baseline import Baseline
 
-    options.check_writable(json_file, html, junit)
-    outcomes, files = load(file), options.Files(json_file, html, junit)
-    if len(outcomes) == 1:
+    files = options.Files(json_file, html, junit, markdown)
+    options.check_writable(write_baseline)
+    outcomes = load_baseline(baseline).mark(load(file)) if baseline else load(file)
+    if write_baseline and write_baseline.exists():
+        raise UsageError(f"{write_baseline} is there already, with its reasons. Name another file")
+    if write_baseline:
+        options.save(write_baseline, Baseline.of(outcomes).to_yaml())
+    if len(outcomes) == 1 and not outcomes[0].known:
         publish_one(outcomes[0], files, alone=False)
     else:
         publish(outcomes, files)

@@ -22,6 +22,7 @@ from rich.progress import (
 from rich.table import Column
 
 from midplan.chaos.faults import NO_FAULT
+from midplan.cli.holding import Held, Holder
 from midplan.cli.options import KubeContext, save
 from midplan.cluster.existing import existing_cluster
 from midplan.cluster.interface import Unsupported
@@ -79,15 +80,16 @@ def run_with_progress(
     experiments: Sequence[Experiment],
     jobs: int,
     context: KubeContext | None = None,
-    on_abort: Callable[[list[Outcome]], None] = lambda outcomes: None,
+    on_abort: Callable[[list[Outcome]], object] = lambda outcomes: None,
     *,
     prune: bool = False,
+    holder: Holder | None = None,
 ) -> list[Outcome]:
     """Runs the experiments, with a progress line each, or one bar if they outnumber `jobs`.
 
     If Ctrl-C or an error ends the run after some have finished, `on_abort` gets an outcome for
     every experiment. The unfinished ones are inconclusive. With `prune`, the points at which there
-    is no worker to hit are left out.
+    is no worker to hit are left out. If `holder` holds a failure, the cells so far are returned.
     """
     finished: dict[Experiment, Outcome] = {}
 
@@ -97,6 +99,7 @@ def run_with_progress(
             stage_for(settings, context, our_images=ours) as plain,
             routed_if_possible(plain, wanted=_wants_proxy(plain, experiments)) as stage,
         ):
+            stage = holder.on(stage) if holder else stage
             if any(one.fault is not NO_FAULT for one in experiments):
                 stderr.print("Running with no fault, twice, to compare with...")
             with stderr.status("The unharmed runs"):
@@ -108,9 +111,13 @@ def run_with_progress(
                 finished[experiment] = outcome
                 view.outcome(experiment, outcome)
 
+            if holder:
+                holder.pause = view.progress.stop
             try:
                 with view.progress:
-                    return await run_all(stage, plan, jobs, view.entry, keep)
+                    return await run_all(stage, plan, 1 if holder else jobs, view.entry, keep)
+            except Held as held:
+                return [*finished.values(), held.outcome]
             except BaseException:
                 if finished:
                     why = "the matrix was stopped before this cell had finished"

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -37,8 +38,20 @@ for command in (
 app.command("list")(experiments.list_all)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"midplan {version('midplan')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _before_any_command() -> None:
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     from midplan.base.logs import configure_logs
 
     configure_logs(logging.WARNING)
@@ -51,4 +64,5 @@ def main() -> None:
             app()
     except MidplanError as error:
         print(f"midplan: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        # 1 is kept for a failed verdict. A busy or broken cluster proves nothing.
+        sys.exit(2 if isinstance(error, UsageError) else 3)

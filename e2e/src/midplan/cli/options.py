@@ -50,6 +50,23 @@ Jobs = Annotated[int | None, Option(min=1, help="Cells at once. Default: 4 a cor
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the result.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a web page.")]
 JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Save JUnit XML.")]
+MarkdownFile = Annotated[
+    Path | None,
+    Option("--markdown", metavar="FILE", help="Save a summary. $GITHUB_STEP_SUMMARY gets it too."),
+]
+BaselineFile = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="Known failures, which fail nothing: an earlier run's JSON, or a list with reasons.",
+    ),
+]
+RerunFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Run only the cells that did not pass in this file.")
+]
+Hold = Annotated[
+    bool, Option("--hold", help="Stop at the first new failure, and leave it in place to look at.")
+]
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,10 @@ class Files:
     json: Path | None
     html: Path | None
     junit: Path | None
+    markdown: Path | None
+
+    def __post_init__(self) -> None:
+        check_writable(self.json, self.html, self.junit, self.markdown)
 
 
 def usual_jobs() -> int:
@@ -119,8 +140,9 @@ def check_writable(*paths: Path | None) -> None:
             )
 
 
-def save(path: Path, text: str) -> None:
+def save(path: Path, text: str, *, append: bool = False) -> None:
     try:
-        path.write_text(text, encoding="utf-8", errors="replace")
+        with path.open("a" if append else "w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,24 +1,25 @@
 """Prints outcomes in the form that suits them, and saves them."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
 from midplan.cli.options import Files, save
-from midplan.testbed.report import run_details, summary, table, to_html, to_json, to_junit
-from midplan.testbed.report.sweep import is_sweep, sweep_report
-from midplan.testbed.verdict.outcome import Outcome
+from midplan.testbed.report import overview, run_details, to_html, to_json, to_junit, to_markdown
+from midplan.testbed.verdict.baseline import Baseline
+from midplan.testbed.verdict.outcome import Outcome, exit_code
 
 
-def publish(outcomes: Sequence[Outcome], files: Files) -> None:
-    """Prints a sweep or a matrix."""
+def publish(outcomes: Sequence[Outcome], files: Files, baseline: Baseline | None = None) -> int:
+    """Prints a sweep or a matrix, and returns its exit status."""
+    outcomes = baseline.mark(outcomes) if baseline else outcomes
     try:
-        if is_sweep(outcomes):
-            Console().print(sweep_report(outcomes), crop=False)
-        else:
-            Console().print(table(outcomes), summary(outcomes))
+        Console().print(overview(outcomes), crop=False)
     finally:  # The files are saved even if the terminal has gone.
         _save(outcomes, files, alone=False)
+    return exit_code(outcomes)
 
 
 def publish_one(outcome: Outcome, files: Files, *, alone: bool = True) -> None:
@@ -36,3 +37,7 @@ def _save(outcomes: Sequence[Outcome], files: Files, *, alone: bool) -> None:
         save(files.html, to_html(outcomes))
     if files.junit:
         save(files.junit, to_junit(outcomes))
+    if files.markdown:
+        save(files.markdown, to_markdown(outcomes))
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        save(Path(summary), to_markdown(outcomes), append=True)

@@ -5,15 +5,19 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from typer import echo
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import UsageError
 from midplan.chaos.faults import NO_FAULT, WRITE_FAULTS
+from midplan.cli.holding import Held, Holder
 from midplan.cli.live import Bar, minutes, stage_for, stderr
 from midplan.cli.options import Files
 from midplan.cli.reports import publish, publish_one
+from midplan.cli.rerun import only_failed
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.target import Target
 from midplan.testbed.history import History
@@ -23,6 +27,7 @@ from midplan.testbed.stage import Stage
 from midplan.testbed.stage.routing import routed
 from midplan.testbed.sweep.plan import Plan, plan_of
 from midplan.testbed.sweep.run import Sweep
+from midplan.testbed.verdict.baseline import Baseline
 from midplan.testbed.verdict.judge import judge
 from midplan.testbed.verdict.outcome import exit_code
 
@@ -36,6 +41,10 @@ class Choices:
     deadline: float | None
     """This is a reading of `time.monotonic`."""
     dry_run: bool
+    baseline: Baseline
+    rerun: tuple[Baseline, Path] | None
+    """The cells to run, and the file that lists them."""
+    hold: bool
 
 
 def run_sweep(settings: TestbedSettings, target: Target, choices: Choices, files: Files) -> int:
@@ -68,6 +77,10 @@ async def _sweep(
     ]
     if not cells:
         raise UsageError(_why_empty(plan))
+    if choices.rerun:
+        cells = only_failed(cells, *choices.rerun)
+    holder = Holder(choices.baseline)
+    stage = holder.on(stage) if choices.hold else stage
     sweep = Sweep(stage, cells, unharmed, choices.jobs, hurried=bool(choices.deadline))
     by_point = grouped(cells, lambda cell: cell.point.name)
     size = f"{count(len(cells), 'cell')} at {count(len(by_point), 'write')}"
@@ -80,16 +93,19 @@ async def _sweep(
         return 0
     stderr.print(size)
     bar = Bar(cells, sweep)
+    holder.pause, show = bar.progress.stop, partial(publish, files=files, baseline=choices.baseline)
     try:
         with bar.progress, suppress(TimeoutError):
             async with asyncio.timeout(choices.deadline and choices.deadline - time.monotonic()):
                 await sweep.run(bar.outcome)
+    except Held as held:
+        rest = sweep.outcomes("--hold stopped the sweep", on_purpose=True)
+        title = held.outcome.history.title
+        return show([held.outcome if each.history.title == title else each for each in rest])
     except BaseException:
-        publish(sweep.outcomes("the sweep was stopped before this cell had finished"), files)
+        show(sweep.outcomes("the sweep was stopped before this cell had finished"))
         raise
-    outcomes = sweep.outcomes("--max-time ran out", on_purpose=True)
-    publish(outcomes, files)
-    return exit_code(outcomes)
+    return show(sweep.outcomes("--max-time ran out", on_purpose=True))
 
 
 def _why_empty(plan: Plan) -> str:

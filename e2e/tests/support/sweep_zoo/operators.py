@@ -1,4 +1,4 @@
-"""A small operator for sweeps. Its one argument is `correct`, or the name of a bug to have.
+"""A small operator for sweeps. Its one argument is `correct`, or the bugs to have, with commas.
 
 For each Task it adds a finalizer, takes a claim that only the finalizer gives back, makes a part
 that the Task owns, and reports Done. It needs only Python, so it starts at once on either cluster.
@@ -16,7 +16,8 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-BUG, NAMESPACE, ACCOUNT = sys.argv[1], os.environ["NAMESPACE"], Path(os.environ["ACCOUNT"])
+BUGS = sys.argv[1].split(",")
+NAMESPACE, ACCOUNT = os.environ["NAMESPACE"], Path(os.environ["ACCOUNT"])
 TASKS = f"/apis/sweep.zoo.midplan.dev/v1/namespaces/{NAMESPACE}/tasks"
 MAPS = f"/api/v1/namespaces/{NAMESPACE}/configmaps"
 TLS = ssl.create_default_context(cafile=ACCOUNT / "ca.crt")
@@ -25,7 +26,7 @@ if "KUBECONFIG" in os.environ:
     kubeconfig = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
     SERVER = kubeconfig["clusters"][0]["cluster"]["server"]
 BACK_OFF = float(os.environ.get("BACK_OFF", "0.1"))
-TIMEOUT = None if BUG == "no-deadline" else 5
+TIMEOUT = None if "no-deadline" in BUGS else 5
 
 due, cached_maps, started_here = threading.Event(), {}, set()
 
@@ -65,18 +66,18 @@ def make_part(task):
     owner = {key: task[key] for key in ("apiVersion", "kind")}
     owner |= {key: metadata[key] for key in ("name", "uid")}
     generated = {"metadata": {"generateName": "part-", "ownerReferences": [owner]}}
-    if BUG == "retries-blindly":
+    if "retries-blindly" in BUGS:
         if not any(each["metadata"].get("generateName") for each in api("GET", MAPS)["items"]):
             try:
                 api("POST", MAPS, generated)
             except HTTPError:  # It takes a failed call to mean that nothing was made.
                 api("POST", MAPS, generated)
-    elif BUG == "trusts-its-cache":
+    elif "trusts-its-cache" in BUGS:
         while not any(name.startswith("part-") for name in list(cached_maps)):
             api("POST", MAPS, generated)
             time.sleep(2.5)
     else:
-        with ignoring(409, *([500] if BUG == "drops-errors" else [])):
+        with ignoring(409, *([500] if "drops-errors" in BUGS else [])):
             api("POST", MAPS, {"metadata": {"name": "part", "ownerReferences": [owner]}})
 
 
@@ -84,14 +85,14 @@ def reconcile(task):
     metadata, phase = task["metadata"], task.get("status", {}).get("phase")
     claim = {"metadata": {"name": f"{metadata['name']}-claim"}}
     if metadata.get("deletionTimestamp"):
-        with ignoring(*([] if BUG == "half-done" else [404])):
+        with ignoring(*([] if "half-done" in BUGS else [404])):
             api("DELETE", f"{MAPS}/{claim['metadata']['name']}")
         metadata["finalizers"] = []
         update(task)
         return
     if phase == "Done":
         return
-    if BUG == "finalizer-last":
+    if "finalizer-last" in BUGS:
         with ignoring(409):
             api("POST", MAPS, claim)
     if not metadata.get("finalizers"):
@@ -103,9 +104,9 @@ def reconcile(task):
         started_here.add(metadata["uid"])
         set_phase(task, "Making")
     # With this bug, it takes Making to mean that an earlier life of the operator made the part.
-    if BUG != "records-first" or metadata["uid"] in started_here:
+    if "records-first" not in BUGS or metadata["uid"] in started_here:
         make_part(task)
-    with ignoring(*([409] if BUG == "drops-conflicts" else [])):
+    with ignoring(*([409] if "drops-conflicts" in BUGS else [])):
         set_phase(task, "Done")
 
 

@@ -46,8 +46,6 @@ class Fault:
     needs: tuple[Need, ...] = ("worker",)
     bug = ""
     """The bug that the fault looks for. It can go unseen if the fault is not run."""
-    guard = ""
-    """What an operator does to come through the fault."""
     lasting = False
     """True if the fault goes on until the testbed ends it. A safe operator may wait for that."""
     run_can_finish = False

@@ -19,7 +19,6 @@ class Kill(Fault):
     harm = Harm.DEATH
     needs = ("worker", "process")
     bug = "a retry that waits for ever for a dead worker, or killed work that is called done"
-    guard = "requeue when a worker dies, and turn waitForReady off so that a call to it fails"
 
     async def inject(self, victim: Victim) -> AsyncIterator[str]:
         await victim.cluster.signal(victim.pod, signal.SIGKILL)
@@ -50,7 +49,6 @@ class Delete(Fault):
     name = "delete"
     harm = Harm.SHUTDOWN
     bug = "a call that is never failed once its worker has shut down in good order"
-    guard = "fail the call when the worker's pod is gone, and requeue with a new worker"
     grace: int | None = None
 
     async def inject(self, victim: Victim) -> AsyncIterator[str]:
@@ -96,9 +94,6 @@ class ControllerKill(Fault):
     harm = Harm.RESTART
     needs = ("process", "operator")
     bug = "work that is forgotten or repeated when the operator restarts"
-    guard = (
-        "keep what is under way in the resource's status, and look for its worker after a restart"
-    )
     run_can_finish = True
 
     async def inject(self, victim: Victim) -> AsyncIterator[str]:

@@ -25,7 +25,6 @@ class Blip(_InOurRunner):
 
     name = "blip"
     bug = "a run that is thrown away over one passing error"
-    guard = "retry UNAVAILABLE"
 
     def chaos_rules(self, point: Point, scale: float) -> str:
         return "Apply:drop" if point.name == "after-apply" else f"{point.call}:unavailable*2"
@@ -43,7 +42,6 @@ class SlowStart(_InOurRunner):
 
     name = "slow-start"
     bug = "a call that fails because it raced its worker's start"
-    guard = "wait, with a deadline, until the worker is healthy before the first call"
 
     def chaos_rules(self, point: Point, scale: float) -> str:
         return f"Start:delay@{5 * scale:g}s"
@@ -57,7 +55,6 @@ class SlowPlan(_InOurRunner):
 
     name = "slow-plan"
     bug = "a keepalive or a deadline that ends a healthy, quiet call"
-    guard = "let the worker accept the client's pings, and keep the deadline above the longest run"
 
     def applies_at(self, point: Point) -> bool:
         return point.name != "upload"

@@ -9,8 +9,6 @@ from midplan.chaos.victim import Missed, Victim
 from midplan.kube import Key, Node
 from midplan.kube.resources import NODES
 
-_KEEPALIVE = "turn on keepalive, and give the call or the worker pod a deadline"
-
 
 class NodeLoss(Fault):
     """The node and its pods go silent. Then it is deleted, or with an odd seed it comes back."""
@@ -19,7 +17,6 @@ class NodeLoss(Fault):
     harm = Harm.SILENCE
     needs = ("worker", "node")
     bug = "a wait for a pod that stays Terminating, since no kubelet confirms its end"
-    guard = f"treat a pod that is being deleted as lost, {_KEEPALIVE}"
     lasting = True
 
     async def inject(self, victim: Victim) -> AsyncIterator[str]:
@@ -47,7 +44,6 @@ class Freeze(Fault):
     harm = Harm.SILENCE
     needs = ("worker", "process")
     bug = "a call with no keepalive or deadline, which waits for ever on a silent worker"
-    guard = _KEEPALIVE
 
     async def inject(self, victim: Victim) -> AsyncIterator[str]:
         await victim.cluster.signal(victim.pod, signal.SIGSTOP, everything=True)
@@ -61,7 +57,6 @@ class Partition(Fault):
     harm = Harm.SILENCE
     needs = ("worker", "process", "operator")
     bug = "a call that waits for ever on dropped packets, or work that is done twice"
-    guard = _KEEPALIVE
     lasting = True
     run_can_finish = True
 
@@ -77,7 +72,6 @@ class Hang(Fault):
     harm = Harm.HANG
     needs = ("worker", "hang")
     bug = "a call with no deadline, which waits for ever on a stuck handler that answers pings"
-    guard = "give the call or the worker pod a deadline, since keepalive cannot see a stuck handler"
 
     def chaos_rules(self, point: Point, scale: float) -> str:
         # At the other points no rule is needed, because the witness never releases its hold.

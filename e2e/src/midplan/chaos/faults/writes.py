@@ -47,7 +47,6 @@ class ApiError(WriteFault):
 
     name = "api-error"
     bug = "a write whose failure is dropped, or a retry that trips over the steps before it"
-    guard = "requeue when any write fails, and make every earlier step safe to take again"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         reply, clock = REPLIES[ApiFault.ETCD_TIMEOUT], asyncio.get_running_loop().time
@@ -63,7 +62,6 @@ class ApiLostReply(WriteFault):
 
     name = "api-lost-reply"
     bug = "a retry that makes an object twice, or fails for ever because it is there already"
-    guard = "give objects fixed names, and take AlreadyExists and NotFound to mean done"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         await _apply(trap)
@@ -79,7 +77,6 @@ class KillAtWrite(WriteFault):
     felt_by_all = True
     needs = ("proxy", "process", "operator")
     bug = "a step that is skipped or taken twice when the operator restarts just after a write"
-    guard = "work out the next step from what is there, and record a step only once it is done"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         cluster, pod = victim.cluster, victim.pod
@@ -102,7 +99,6 @@ class DeleteResource(WriteFault):
     name = "delete-resource"
     harm = Harm.DELETION
     bug = "an object that is left behind, or a finalizer that never ends, after an early deletion"
-    guard = "add the finalizer or an owner before making anything, and clean up what is half made"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         assert victim.delete_resource
@@ -117,7 +113,6 @@ class ApiConflict(WriteFault):
     name = "api-conflict"
     needs_version = True
     bug = "a conflict that is dropped, or is retried for ever with the same stale object"
-    guard = "read the object again after a conflict, or requeue"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         path = trap.call.target.partition("?")[0].removesuffix(f"/{trap.call.place.subresource}")
@@ -136,7 +131,6 @@ class WatchLag(WriteFault):
     name = "watch-lag"
     felt_by_all = True
     bug = "a step that is taken twice, because the cache does not show the first time yet"
-    guard = "give objects fixed names, or read from the API server before acting on an absence"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         assert victim.proxy
@@ -157,7 +151,6 @@ class ApiStall(WriteFault):
     felt_by_all = True  # The operator may have only one worker.
     patience = 420.0  # kopf gives up on a request after five minutes, and retries a minute later.
     bug = "a call to the API server with no deadline, which waits for ever on a dead connection"
-    guard = "give every call to the API server a deadline"
 
     async def spring(self, trap: Trap, victim: Victim) -> AsyncIterator[str]:
         if trap.call.from_go:

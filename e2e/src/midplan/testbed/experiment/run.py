@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from importlib.metadata import version
 
 from midplan.base.durations import format_duration
 from midplan.base.errors import MidplanError, UsageError, choose
@@ -27,6 +28,7 @@ from midplan.testbed.verdict.judge import judge, problem_of, rests_on_time
 from midplan.testbed.verdict.outcome import Outcome
 
 OnEntry = Callable[[Entry], None]
+_VERSION = version("midplan")
 
 
 class Experiment:
@@ -81,8 +83,7 @@ class Experiment:
     def must_be_replayed(self, stage: Stage, history: History) -> bool:
         """A failure counts only if it repeats, where it is at a write or load could explain it."""
         if self.point.write:
-            outcome = self.judge(stage, history)
-            return not outcome.passed and outcome.verdict not in ("inconclusive", "skipped")
+            return self.judge(stage, history).failed
         return rests_on_time(history, self._unharmed(stage))
 
     async def run_unharmed(
@@ -197,6 +198,7 @@ class Experiment:
     def _blank(self, stage: Stage) -> History:
         target, cluster = self.target, stage.cluster
         return History(
+            midplan_version=_VERSION,
             target=target.name,
             policy=target.label,
             fault=self.fault.name,

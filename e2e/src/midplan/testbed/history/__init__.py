@@ -16,6 +16,7 @@ __all__ = ["History", "StepSeen", "usual_steps"]
 
 class History(BaseModel, frozen=True):
     version: Literal[2] = 2
+    midplan_version: str = Field("", description="That of the midplan that made the run.")
     target: str
     policy: str
     fault: str
@@ -68,6 +69,11 @@ class History(BaseModel, frozen=True):
     def harmed_step(self) -> StepSeen | None:
         """The step in which the fault landed."""
         return next((step for step in self.steps if step.first("landed")), None)
+
+    @property
+    def halted_step(self) -> StepSeen | None:
+        """The first step that the operator did not finish by itself."""
+        return next((step for step in self.steps if step.first("overdue") or step.gave_up), None)
 
     def __copy__(self) -> Self:
         """`model_copy` may give the copy another timeline, so the steps do not go with it."""

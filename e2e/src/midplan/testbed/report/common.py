@@ -10,6 +10,7 @@ from midplan.base.durations import format_duration
 from midplan.chaos.faults import FAULTS, WRITE_FAULTS
 from midplan.testbed.check.finding import Verdict
 from midplan.testbed.history import History
+from midplan.testbed.verdict.advice import could_hide
 from midplan.testbed.verdict.outcome import Outcome
 
 # This matches terminal escapes, characters that XML forbids or UTF-8 cannot encode, and the
@@ -86,12 +87,32 @@ def _gaps(row: Sequence[Outcome]) -> list[tuple[str, str]]:
     asked = {each.history.fault for each in row}
     known = WRITE_FAULTS if row[0].history.at_write else FAULTS
     left_out = ", ".join(fault for fault in known if fault not in asked)
-    skipped = (" ".join(each.why) for each in row if each.verdict == "skipped")
+    checks = "; ".join({check: None for each in row for check in each.history.not_checked})
+    skipped = grouped((each for each in row if each.verdict == "skipped"), _why_skipped)
     return [
-        *(("Not tested", why.removeprefix("Not tested: ")) for why in skipped),
+        *(("Not tested", _skip_line(why, cells)) for why, cells in skipped.items()),
         *([("Not asked for", left_out)] if left_out else []),
-        *(("Not checked", check) for each in row for check in each.history.not_checked),
+        *([("Not checked", checks)] if checks else []),
     ]
+
+
+def _why_skipped(outcome: Outcome) -> str:
+    """Returns the reason with the fault's name left out, so that other faults can share it."""
+    why = " ".join(outcome.why).removeprefix("Not tested: ")
+    return why.removesuffix(could_hide(outcome.history)).removeprefix(outcome.history.fault).strip()
+
+
+def _skip_line(why: str, cells: Sequence[Outcome]) -> str:
+    faults, run = list(grouped(cells, lambda each: each.history.fault)), cells[0].history
+    begins_with_fault = cells[0].why[0].startswith(f"Not tested: {run.fault} ")
+    if len(faults) > 1:
+        return f"{', '.join(faults)}: {'each ' if begins_with_fault else ''}{why}"
+    return f"{run.fault}{'' if begins_with_fault else ':'} {why} {could_hide(run)}".strip()
+
+
+def made_by(outcomes: Sequence[Outcome]) -> str:
+    versions = {each.history.midplan_version or "0.1.0" for each in outcomes}
+    return f"Run by midplan {', '.join(sorted(versions))}."
 
 
 def timers(run: History) -> list[tuple[str, str]]:
@@ -110,11 +131,14 @@ def grids(outcomes: Sequence[Outcome]) -> list[Grid]:
     """Arranges the runs as one matrix for each point, with faults down and policies across.
 
     Rows and columns keep the order of the outcomes. A repeated experiment gets a further row, so
-    that none is hidden.
+    that none is hidden. A fault that was skipped for every policy has no row, since `gaps` has it.
     """
     found: dict[str, Grid] = {}
     repeats: Counter[str] = Counter()
+    ran = {(each.history.fault, each.history.at) for each in outcomes if each.verdict != "skipped"}
     for index, run in enumerate(outcome.history for outcome in outcomes):
+        if (run.fault, run.at) not in ran:
+            continue
         repeats[run.title] += 1
         fault = run.fault if repeats[run.title] == 1 else f"{run.fault} ({repeats[run.title]})"
         grid = found.setdefault(run.at, Grid(run.at))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from midplan.testbed.report.common import gaps, grouped, notice, printable
+from midplan.testbed.report.common import gaps, grouped, made_by, notice, printable
 from midplan.testbed.verdict.outcome import Outcome
 
 
@@ -11,7 +11,7 @@ def to_junit(outcomes: Sequence[Outcome]) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="midplan")
     rows = grouped(outcomes, lambda each: each.history.policy)
-    notes = {policy: gaps(row) for policy, row in rows.items()}
+    notes = {policy: [*gaps(row), made_by(row)] for policy, row in rows.items()}
     for outcome in outcomes:
         suite.append(_case(outcome, notes[outcome.history.policy]))
     for element in (root, suite):
@@ -32,6 +32,8 @@ def _case(outcome: Outcome, notes: list[str]) -> Element:
     message = f"{outcome.verdict}: {' '.join(outcome.why)}"
     if outcome.verdict == "skipped":
         SubElement(case, "skipped", message=message)
+    elif outcome.known and not outcome.passed:
+        SubElement(case, "skipped", message=f"known failure: {outcome.known}. {message}")
     elif not outcome.passed:
         kind = "over-budget" if outcome.over_budget else outcome.verdict
         failure = SubElement(case, "failure", type=kind, message=message)

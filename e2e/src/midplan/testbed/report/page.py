@@ -8,9 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from midplan.chaos.points import POINTS
 from midplan.testbed.history import History
-from midplan.testbed.report import common, sweep
+from midplan.testbed.report import common, findings, sweep
 from midplan.testbed.report.lanes import lanes
-from midplan.testbed.sweep.causes import by_cause
 from midplan.testbed.verdict.key_entries import key_entries
 from midplan.testbed.verdict.outcome import Outcome
 
@@ -26,8 +25,9 @@ def to_html(outcomes: Sequence[Outcome]) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(common=common, axis_of=Axis, lanes=lanes, key_entries=key_entries)
-    environment.globals.update(sweep=sweep, by_cause=by_cause)
-    counts = Counter(outcome.verdict for outcome in outcomes)
+    places = {id(outcome): index for index, outcome in enumerate(outcomes)}
+    environment.globals.update(sweep=sweep, findings=findings, index_of=lambda e: places[id(e)])
+    counts = Counter(each.verdict for each in outcomes if each.verdict != "skipped")
     page = environment.get_template("page.html")
     return common.printable(page.render(outcomes=outcomes, counts=counts, points=POINTS))
 

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, TypeAdapter, ValidationError
 
-from midplan.base.documents import KeyPath, dotted
+from midplan.base.documents import KeyPath, dotted, parse, read_text
 from midplan.base.errors import UsageError
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import LONGEST_RUN, Entry, Kind, Lane, class_of
 from midplan.testbed.report.common import printable
 from midplan.testbed.verdict.advice import could_hide
+from midplan.testbed.verdict.baseline import Baseline, BaselineFile
 from midplan.testbed.verdict.judge import judge
 from midplan.testbed.verdict.outcome import Outcome
 
@@ -40,6 +42,7 @@ class _SavedEntry(BaseModel):
 
 class _Comparison(BaseModel):
     compared_with: list[StrictInt] = Field(default_factory=list, max_length=10)
+    known: str = ""
 
 
 def to_json(outcomes: Sequence[Outcome], *, alone: bool = False) -> str:
@@ -69,6 +72,14 @@ def load(path: Path) -> list[Outcome]:
         return [_outcome(cell, ("cells", i), unharmed) for i, cell in enumerate(cells)]
     except _BadFile as error:
         raise UsageError(printable(f"{str(path)[:300]}: {error}")) from None
+
+
+def load_baseline(path: Path) -> Baseline:
+    """Reads a saved run, or else a file of known failures."""
+    with suppress(_BadFile):
+        if isinstance(document := _read(path), dict) and document.keys() & {"timeline", "cells"}:
+            return Baseline.of(load(path))
+    return Baseline(parse(read_text(path), str(path)).validate(BaselineFile).known or ())
 
 
 def _read(path: Path) -> Any:
@@ -108,10 +119,11 @@ def _outcome(cell: Any, where: KeyPath, unharmed: list[History]) -> Outcome:
         hint = could_hide(history)
         lacks_hint = outcome.verdict == "skipped" and hint not in outcome.why
         return replace(outcome, why=(*outcome.why, hint)) if lacks_hint else outcome
-    places = _validate(_Comparison, cell, where).compared_with
+    comparison = _validate(_Comparison, cell, where)
+    places = comparison.compared_with
     if not all(0 <= place < len(unharmed) for place in places):
         raise _BadFile((*where, "compared_with"), "names a run that unharmed_runs lacks")
-    return judge(history, [unharmed[place] for place in places])
+    return replace(judge(history, [unharmed[place] for place in places]), known=comparison.known)
 
 
 def _history(cell: Any, where: KeyPath) -> History:

@@ -25,22 +25,6 @@ def table(outcomes: Sequence[Outcome]) -> RenderableType:
     return Group(*tables, Text(key, "dim"))
 
 
-def summary(outcomes: Sequence[Outcome]) -> RenderableType:
-    """Says what was not tested, and why cells failed. Cells that share a reason are grouped."""
-    skipped = [each for each in outcomes if each.verdict == "skipped"]
-    failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
-    reasons: dict[str, list[str]] = {}
-    for each in failed:
-        reason = "\n".join([f"{each.verdict}. {' '.join(each.why)}", *each.advice_lines])
-        reasons.setdefault(reason, []).append(each.history.title)
-    count = (
-        f"{len(outcomes)} cells: {len(outcomes) - len(failed) - len(skipped)} passed, "
-        f"{len(failed)} did not pass, {len(skipped)} skipped and so not tested."
-    )
-    told = (plain(f"{', '.join(titles)}: {reason}\n") for reason, titles in reasons.items())
-    return Group(*map(plain, common.gaps(outcomes)), *told, Text(count))
-
-
 def run_details(outcome: Outcome) -> RenderableType:
     """Describes one run: its key entries, its verdict, and the command that replays it."""
     run, zero = outcome.history, outcome.history.zero
@@ -66,6 +50,7 @@ def run_details(outcome: Outcome) -> RenderableType:
         plain(f"Timers: {timers}", "dim"),
         *(plain(f"Not checked: {check}") for check in run.not_checked),
         plain(f"Replay: {run.replay}"),
+        plain(common.made_by([outcome]), "dim"),
     )
 
 
@@ -86,6 +71,8 @@ def _cell(outcome: Outcome) -> Text:
         cell.append("\n" + " / ".join(map(common.seconds, times)), "not bold default")
     if own := common.notice(outcome):
         cell.append(f"\nown {own}", "not bold default")
+    if outcome.known and not outcome.passed:
+        cell.append("\nknown", "not bold yellow")
     if outcome.over_budget:
         cell.append("\n✗ over budget", "bold red")
     return cell

@@ -50,6 +50,8 @@ class Stage:
     """
     proxy: ApiProxy | None = None
     """The pods' API calls go through this, on a stage that `routed` made."""
+    hold: Callable[..., Awaitable[None]] | None = None
+    """This gets each trial's history, the unharmed ones and the operator, before any clean-up."""
     unharmed: dict[Hashable, UnharmedRuns] = field(
         default_factory=lambda: defaultdict(UnharmedRuns)
     )

@@ -9,6 +9,7 @@ from midplan.chaos.victim import Missed
 from midplan.cluster.interface import SpareNode
 from midplan.kube import Json
 from midplan.testbed.check import findings
+from midplan.testbed.check.finding import GOOD
 from midplan.testbed.check.reactions import reactions
 from midplan.testbed.check.wedge import answered_nudge
 from midplan.testbed.history import History
@@ -65,7 +66,10 @@ class TrialRun:
             await recording.aclose()
             await self._finish(states)
             seen = {"logs": self._logs, "resource": self._resource, "pods": self._pods}
-            return self._trial.history().model_copy(update=seen)
+            history = self._trial.history().model_copy(update=seen)
+            if hold := self._trial.stage.hold:
+                await hold(history, self._trial.unharmed, self._operator)
+            return history
 
     async def _take_steps(self, states: EndStates) -> None:
         """After the operator has given up, only the deletions are left to take."""
@@ -85,10 +89,17 @@ class TrialRun:
             elif not (self._waits.step.done and await self._settle(step, states)):
                 break
             self._signs.disarm()
-            if step is steps[-1]:
+            if step is steps[-1] or (trial.stage.hold and self._has_failed()):
                 break
         if trial.blank.harmed and not self._timeline.last("landed"):
             raise Missed(f"the step {self._signs.step.name} went wrong before the fault was due")
+
+    def _has_failed(self) -> bool:
+        """A failure that is to be held must not be deleted by the later steps."""
+        trial = self._trial
+        passing = (None, "inconclusive", *GOOD, *trial.blank.expected)
+        found = findings(trial.history(), trial.unharmed) if trial.blank.harmed else ()
+        return any(finding.verdict not in passing for finding in found)
 
     async def _take(self, step: Step) -> None:
         trial = self._trial

@@ -41,11 +41,18 @@ class Outcome:
     compared_with: tuple[History, ...] = ()
     judged_earlier: bool = False
     """True if an earlier midplan gave the verdict, from a history that cannot be judged again."""
+    known: str = ""
+    """The reason that a baseline gives for this cell."""
 
     @property
     def passed(self) -> bool:
         """Whether the run passed. Every command and every form of the report uses this rule."""
         return self.verdict in (self.history.expected or GOOD) and not self.over_budget
+
+    @property
+    def failed(self) -> bool:
+        """Whether the run shows a failure. One that proves nothing neither passes nor fails."""
+        return not self.passed and self.verdict not in ("inconclusive", "skipped")
 
     @property
     def over_budget(self) -> bool:
@@ -68,9 +75,8 @@ class Outcome:
         if self.verdict in (*GOOD, "skipped"):
             return {}
         last = latest(self.history.timeline, Finished) or Finished(text="")
-        fix = what_to_fix(self.verdict, self.history, last.stack)
         parts = {
-            "What to fix": "" if self.verdict == "inconclusive" else fix,
+            "What to fix": what_to_fix(self.verdict, self.history, self.compared_with),
             "Last status": last.status,
             "Last error of the operator": last.error,
             "Parked in": last.stack,
@@ -94,6 +100,7 @@ class Outcome:
         judged = {
             "verdict": self.verdict,
             "passed": self.passed,
+            "known": self.known,
             "why": list(self.why),
             "advice": self.advice,
             "detect_seconds": self.detect_seconds,
@@ -112,9 +119,10 @@ class Outcome:
 def exit_code(outcomes: Sequence[Outcome]) -> int:
     """Returns 0 if the cells passed, 1 if one failed, and 3 if the run proves nothing.
 
-    A skipped cell is not a failure, but at least one cell has to pass.
+    A skipped cell and a known failure fail nothing, but at least one cell has to be judged.
     """
-    failed = [each for each in outcomes if not each.passed and each.verdict != "skipped"]
-    if any(each.verdict != "inconclusive" for each in failed):
+    ran = [each for each in outcomes if each.verdict != "skipped"]
+    new = [each for each in ran if not (each.passed or each.known)]
+    if any(each.failed for each in new):
         return 1
-    return 0 if not failed and any(each.passed for each in outcomes) else 3
+    return 0 if ran and not new else 3
