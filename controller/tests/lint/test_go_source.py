@@ -84,9 +84,23 @@ def test_a_dropped_entry_does_not_shift_the_line_of_the_next():
         'const other = `{"name": "x"}`',
     ],
 )
-def test_a_file_with_no_config_does_not_pass(line):
-    with pytest.raises(UsageError, match=r"a\.go has no service config"):
-        lint(line)
+def test_what_only_looks_like_a_config_is_not_one(line):
+    report = lint(line)
+    assert (report.configs, report.findings) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("literal", "size"),
+    [("4_194_304", 4194304), ("0x40_0000", 4194304), ("0o17", 15), ("017", 15), ("0b11", 3)],
+)
+def test_a_number_is_printed_as_go_prints_it(literal, size):
+    report = lint(template('{"name": [{}], "maxRequestMessageBytes": %d}', literal))
+    assert not hazards(report)
+    assert report.corrected["methodConfig"][0]["maxRequestMessageBytes"] == size
+
+
+def test_a_config_too_long_to_check_is_said_to_be():
+    assert hazards(lint(f"var o = {USE}(`{SAFE}{' ' * 40_000}`)")) == [("unresolved", 2)]
 
 
 @pytest.mark.parametrize(

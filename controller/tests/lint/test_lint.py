@@ -185,3 +185,25 @@ def test_a_correction_lints_clean_and_spares_its_input(config, service, exhausti
     policy, _ = lint_policy(Policy(service_config=config), service)
     assert not hazards(lint_policy(policy, service)[1])
     assert json.dumps(config) == before
+
+
+def test_an_entry_with_no_name_is_given_one_and_keeps_its_settings():
+    corrected, findings = lint_config({"methodConfig": [{"timeout": "3s"}]})
+    assert corrected == {"methodConfig": [{"name": [{}], "timeout": "3s"}]}
+    assert hazards(findings) == [Kind.MATCHES_NOTHING]
+
+
+def test_an_entry_with_no_name_does_not_displace_the_entry_for_every_call():
+    named = {"name": [{}], "timeout": "9s"}
+    corrected, findings = lint_config({"methodConfig": [{"timeout": "3s"}, named]})
+    assert corrected == {"methodConfig": [named]}
+    assert hazards(findings) == [Kind.MATCHES_NOTHING]
+
+
+def test_an_entry_with_no_name_is_not_said_to_wait_or_retry():
+    corrected, findings = lint_config(
+        {"methodConfig": [{"waitForReady": True, "retryPolicy": RETRY}]}
+    )
+    assert hazards(findings) == [Kind.MATCHES_NOTHING]
+    assert sum(f.message.startswith("If this entry gets that name") for f in findings) == 2
+    assert not hazards(lint_config(corrected)[1])

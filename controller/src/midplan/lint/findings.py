@@ -32,7 +32,10 @@ class Kind(StrEnum):
     CAPPED_ATTEMPTS = "capped-attempts"
     WAITS_FOR_EVER = "waits-for-ever"
     UNSAFE_RETRY = "unsafe-retry"
+    NO_KEEPALIVE = "no-keepalive"
+    NO_BACKOFF = "no-backoff"
     UNRESOLVED = "unresolved"
+    UNSEEN = "unseen"
     NOTE = "note"
 
 
@@ -51,7 +54,7 @@ class Finding:
 
     @property
     def hazard(self) -> bool:
-        return self.kind is not Kind.NOTE
+        return self.kind not in (Kind.NOTE, Kind.UNSEEN)
 
     @property
     def refuses(self) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the service configs in a Go file, and lints each of them at the file's own lines."""
+"""Lints a Go file: its service configs, at the file's own lines, and its dials and calls."""
 
 import json
 import re
@@ -11,10 +11,15 @@ from tree_sitter import Node
 from midplan.base.documents import KeyPath, ParseError, parse
 from midplan.base.errors import UsageError
 from midplan.lint.findings import Client, Finding, Kind, Service
-from midplan.lint.go_strings import GoFile, Piece, arguments, called, line_of, source_of
+from midplan.lint.go_calls import check_waiting
+from midplan.lint.go_dials import check_dials, find_dials
+from midplan.lint.go_file import GoFile, arguments, called, line_of, source_of
+from midplan.lint.go_strings import Piece, Strings
+from midplan.lint.hazards import NEEDS_KEEPALIVE
 from midplan.lint.report import Report, lint_service_config, require_json
+from midplan.lint.service_config import entry_for
 
-_TAKE_A_CONFIG = ("WithDefaultServiceConfig", "ParseServiceConfig")
+_MAX_CONFIG = 32_768
 _OPENS_A_CONFIG = re.compile(
     r'\s*\{\s*"(methodConfig|loadBalancing(Config|Policy)|retryThrottling|healthCheckConfig)"\s*:',
     re.IGNORECASE,
@@ -32,50 +37,84 @@ def is_go(text: str, source: str) -> bool:
 def lint_go(
     text: str, source: str, service: Service, *, exhaustive: bool, client: Client
 ) -> Report:
+    """The report has no finding if the file has nothing that lint checks."""
     file = GoFile(text)
+    strings = Strings(file)
     try:
-        found = _find_configs(file)
-        findings = [*_syntax_errors(file), *_waiting_call_options(file)]
+        found = _find_configs(file, strings)
+        findings = [*_syntax_errors(file), *check_waiting(file, strings)]
     except OverflowError:
         raise UsageError(
             f"{source} builds strings that are too long to follow. Lint the config as a JSON file"
         ) from None
-    if not found and not any(finding.hazard for finding in findings):
-        raise UsageError(
-            f"{source} has no service config. Lint the file that calls "
-            "grpc.WithDefaultServiceConfig, or the one that defines its argument"
-        )
-    configs = [_lint(pieces, source, service, exhaustive, client) for pieces in found]
-    # A note that is about no line, such as the one on keepalive, is given once for the file.
-    findings += dict.fromkeys(finding for config in configs for finding in config.findings)
+    configs, bounded = [], set[Node]()
+    for pieces, calls in found.items():
+        config = _lint(list(pieces), source, service, exhaustive, client)
+        configs.append(config)
+        bounded.update(calls if _bounds_every_call(config) else ())
+    dials = find_dials(file)
+    findings += check_dials(file, dials, bounded)
+    for config in configs:
+        findings += [
+            replace(finding, line=finding.line or config.line)
+            for finding in config.findings
+            # Each dial has a finding of its own on keepalive.
+            if not (dials and finding == NEEDS_KEEPALIVE)
+        ]
     only = configs[0] if len(configs) == 1 else Report(source, "", [])
-    return Report(source, "Go file", findings, only.accepted_by, only.corrected, configs=configs)
+    return Report(
+        source,
+        "Go file",
+        findings,
+        only.accepted_by,
+        only.corrected,
+        configs=configs,
+        dials=[line_of(dial) for dial in dials],
+    )
 
 
-def _find_configs(file: GoFile) -> list[list[Piece]]:
-    """Each string that is passed to gRPC as a config, and each other one that reads like one."""
-    passed = [
-        arguments(node)[0]
-        for node in file.nodes
-        if _function(node) in _TAKE_A_CONFIG and arguments(node)
-    ]
-    found = [file.evaluate(node) or [Piece(" ", line_of(node))] for node in passed]
-    in_a_config = {*passed, *file.followed}
+def _bounds_every_call(config: Report) -> bool:
+    """A correction shows what the config does only if the config has no hazard."""
+    if config.hazards or not config.corrected or not entry_for(config.corrected, "", ""):
+        return False
+    return all("timeout" in entry for entry in config.corrected["methodConfig"])
+
+
+def _find_configs(file: GoFile, strings: Strings) -> dict[tuple[Piece, ...], list[Node]]:
+    """Each string that is passed to gRPC as a config or reads like one, with the calls it is in."""
+    found: dict[tuple[Piece, ...], list[Node]] = {}
+    in_a_config = set()
+    for call in file.nodes:
+        if _takes_a_config(file, call) and arguments(call):
+            passed = arguments(call)[0]
+            pieces = strings.evaluate(passed) or [Piece(" ", line_of(passed))]
+            found.setdefault(tuple(pieces), []).append(call)
+            in_a_config.add(passed)
+    in_a_config |= strings.followed
     others = {}
     for node in file.nodes:
         is_string = node.type in _STRINGS or called(node) == "fmt.Sprintf"
         if is_string and node not in in_a_config:
-            file.followed.clear()
-            pieces = file.evaluate(node)
+            strings.followed.clear()
+            pieces = strings.evaluate(node)
             if _OPENS_A_CONFIG.match("".join(piece.text for piece in pieces[:1000])):
                 others[node] = pieces
-                in_a_config |= file.followed
+                in_a_config |= strings.followed
             elif node.type == "binary_expression":
                 # Evaluating each shorter sum inside a long one would take quadratic time.
-                in_a_config |= {part for part in file.followed if _is_prefix(part, node)}
-    found += [pieces for node, pieces in others.items() if node not in in_a_config]
-    distinct = dict.fromkeys(tuple(pieces) for pieces in found)
-    return sorted(map(list, distinct), key=lambda pieces: pieces[0].line)
+                in_a_config |= {part for part in strings.followed if _is_prefix(part, node)}
+    for node, pieces in others.items():
+        if node not in in_a_config:
+            found.setdefault(tuple(pieces), [])
+    return dict(sorted(found.items(), key=lambda item: item[0][0].line))
+
+
+def _takes_a_config(file: GoFile, call: Node) -> bool:
+    name = called(call).rpartition(".")[2]
+    if name == "ParseServiceConfig":
+        # This is a method of a resolver's connection, and a likely name for other functions too.
+        return file.may_use_grpc and called(call) != name
+    return name == "WithDefaultServiceConfig"
 
 
 def _is_prefix(part: Node, whole: Node) -> bool:
@@ -88,6 +127,9 @@ def _lint(
     text, lines = _as_json(pieces)
     unknown = [piece for piece in pieces if not piece.known]
     report = Report(source, "service config", [], line=lines[0])
+    if len(text) > _MAX_CONFIG:
+        message = f"This config is over {_MAX_CONFIG:,} characters long. Lint it as a JSON file."
+        return replace(report, findings=[Finding(Kind.UNRESOLVED, (), message)])
     try:
         require_json(text, source)
         document = parse(text.replace("\t", " "), source)
@@ -165,47 +207,20 @@ def _unresolved(piece: Piece, subject: str) -> Finding:
     return Finding(Kind.UNRESOLVED, (), message, line=piece.line)
 
 
-def _waiting_call_options(file: GoFile) -> Iterator[Finding]:
-    """A call option overrides the service config, so it can bring the wait back."""
-    defaults = {
-        option
-        for node in file.nodes
-        if _function(node) == "WithDefaultCallOptions"
-        for option in arguments(node)
-    }
-    waits_if = {"WaitForReady": "true", "FailFast": "false"}
-    for node in file.nodes:
-        if _function(node) not in waits_if or len(arguments(node)) != 1:
-            continue
-        value = file.evaluate(arguments(node)[0])
-        waits = "".join(piece.text for piece in value) == waits_if[_function(node)]
-        if node in defaults and not all(piece.known for piece in value):
-            message = f"Lint cannot work out whether {source_of(node)[:80]} makes every call wait."
-            yield Finding(Kind.UNRESOLVED, (), message, line=line_of(node))
-        elif node in defaults and waits:
-            message = (
-                f"{source_of(node)[:80]} is a default call option, which overrides the service "
-                "config. When the worker dies, a call with no deadline can wait for ever. "
-                "Pass the option only to a health check that has a deadline."
-            )
-            yield Finding(Kind.WAITS_FOR_EVER, (), message, line=line_of(node))
-        elif waits:
-            message = f"A call with {source_of(node)[:80]} needs a deadline, which lint cannot see."
-            yield Finding(Kind.NOTE, (), message, line=line_of(node))
-
-
 def _syntax_errors(file: GoFile) -> Iterator[Finding]:
-    """An error elsewhere is no concern of lint's, and may only be Go that is new to the parser."""
+    """An error may only be Go that is new to the parser, so it counts only in code about gRPC."""
     for declaration in file.root.children:
-        relevant = re.search("(?i)serviceconfig|methodconfig|waitforready", source_of(declaration))
-        if declaration.has_error and relevant:
-            node = declaration
-            while child := next((child for child in node.children if child.has_error), None):
-                node = child
-            message = "Lint cannot parse this line as Go, so it may have missed a service config."
-            yield Finding(Kind.UNRESOLVED, (), message, line=line_of(node))
-
-
-def _function(node: Node) -> str:
-    """The name of the function that is called, whatever its package was imported as."""
-    return called(node).rpartition(".")[2]
+        if not declaration.has_error:
+            continue
+        text = source_of(declaration)
+        if re.search("(?i)serviceconfig|methodconfig|waitforready", text):
+            kind, missed = Kind.UNRESOLVED, "a service config or a call option"
+        elif re.search(r"(?i)grpc|\.(Dial|NewClient)", text) and file.may_use_grpc:
+            kind, missed = Kind.UNSEEN, "a dial"
+        else:
+            continue
+        node = declaration
+        while child := next((child for child in node.children if child.has_error), None):
+            node = child
+        message = f"Lint cannot parse this line as Go, so it may have missed {missed}."
+        yield Finding(kind, (), message, line=line_of(node))

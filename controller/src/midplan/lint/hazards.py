@@ -24,7 +24,14 @@ from midplan.lint.service_config import (
 )
 
 _DEADLINE = 3600.0
+_CALLER = "only a deadline set by the caller, which lint cannot see, ends the wait"
 _KEEPALIVE = Keepalive(time=10, timeout=20)
+NEEDS_KEEPALIVE = Finding(
+    Kind.NOTE,
+    (),
+    "Silent deaths (a frozen worker, a lost node) also need keepalive, which a service config "
+    "cannot set. Without it, such a call lasts until its deadline.",
+)
 
 
 def lint_config(
@@ -41,10 +48,10 @@ def lint_config(
     config, found, paths = repair_and_locate(raw, services, exhaustive)
     findings = list(name_clients([*found, *_fix_backoffs(config, paths)], client))
     for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
-        findings += _fix_waiting(entry, path, bounded="timeout" in entry)
+        findings += _fix_waiting(entry, path, bounded="timeout" in entry, limit=_CALLER)
     notes = [*go_notes(config), *_config_notes(config)]
     findings += _fix_retries(config, paths, services)
-    return config, findings + notes
+    return config, _as_written(findings) + notes
 
 
 def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]]:
@@ -62,7 +69,7 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
         unbounded = []
     for path, entry in zip(paths, config.get("methodConfig", ()), strict=True):
         found += _fix_waiting(entry, path, bounded=all(entries[m] is not entry for m in unbounded))
-    found += _fix_retries(config, paths, [service])
+    found = _as_written([*found, *_fix_retries(config, paths, [service])])
     findings = [replace(f, path=("serviceConfig", *f.path) if f.path else ()) for f in found]
     findings += [*misnamed, *_policy_findings(policy, unbounded)]
     if deadlines and not service.methods:
@@ -81,7 +88,20 @@ def lint_policy(policy: Policy, service: Service) -> tuple[Policy, list[Finding]
     return policy.model_copy(update=update), findings
 
 
-def _fix_waiting(entry: Config, path: KeyPath, *, bounded: bool) -> Iterator[Finding]:
+def _as_written(findings: list[Finding]) -> list[Finding]:
+    """An entry with no name does nothing yet, so what its correction would do is no hazard."""
+    nameless = {finding.path for finding in findings if finding.kind is Kind.MATCHES_NOTHING}
+    return [
+        replace(finding, kind=Kind.NOTE, message=f"If this entry gets that name: {finding.message}")
+        if finding.cause[:2] in nameless
+        else finding
+        for finding in findings
+    ]
+
+
+def _fix_waiting(
+    entry: Config, path: KeyPath, *, bounded: bool, limit: str = "no deadline ends the wait"
+) -> Iterator[Finding]:
     if not entry.get("waitForReady"):
         return
     if bounded:
@@ -99,7 +119,7 @@ def _fix_waiting(entry: Config, path: KeyPath, *, bounded: bool) -> Iterator[Fin
         Kind.WAITS_FOR_EVER,
         (),
         f"Calls to {_scope(entry)} can wait for ever. When the worker dies, waitForReady parks "
-        f"{call} until the worker returns, and no deadline ends the wait. Set it to false.",
+        f"{call} until the worker returns, and {limit}. Set it to false.",
         cause=(*path, "waitForReady"),
     )
 
@@ -196,15 +216,10 @@ def _config_notes(config: Config) -> Iterator[Finding]:
         yield Finding(
             Kind.NOTE,
             (),
-            f"Calls to {' and '.join(unbounded) or 'every method'} have no timeout. Unless the "
-            "caller sets a deadline, a stuck handler holds its call for ever.",
+            f"The config gives calls to {' and '.join(unbounded) or 'every method'} no timeout. "
+            "Unless the caller sets a deadline, a stuck handler holds its call for ever.",
         )
-    yield Finding(
-        Kind.NOTE,
-        (),
-        "Silent deaths (a frozen worker, a lost node) also need keepalive, which a service config "
-        "cannot set. Without it, such a call lasts until its deadline.",
-    )
+    yield NEEDS_KEEPALIVE
 
 
 def _policy_findings(policy: Policy, unbounded: Sequence[str]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from midplan.base.documents import OPENS_AS_JSON, Document, ParseError, parse
 from midplan.base.errors import UsageError
 from midplan.link import Policy
 from midplan.lint.clients import accepted_by, check_exponent, name_clients
-from midplan.lint.findings import Client, Finding, Service
+from midplan.lint.findings import Client, Finding, Kind, Service
 from midplan.lint.hazards import lint_config, lint_policy
 from midplan.lint.service_config import without_rejected
 
@@ -28,10 +28,17 @@ class Report:
     """The report on each service config in a Go file."""
     line: int | None = None
     """The line of a Go file at which this service config starts."""
+    dials: Sequence[int] = ()
+    """The line of each dial in a Go file."""
 
     @property
     def hazards(self) -> int:
         return sum(finding.hazard for finding in self.findings)
+
+    @property
+    def unseen(self) -> int:
+        """How many findings say that lint could not see or work out something."""
+        return sum(finding.kind in (Kind.UNSEEN, Kind.UNRESOLVED) for finding in self.findings)
 
 
 def lint_document(

@@ -54,6 +54,7 @@ def repair_and_locate(
     if "methodConfig" not in config:
         return config, findings, []
     entries, taken = dict[KeyPath, Config](), set[Name]()
+    findings += _name_the_nameless(config["methodConfig"])
     for index, entry in enumerate(config["methodConfig"]):
         if entry is not None:
             path = ("methodConfig", index)
@@ -62,6 +63,25 @@ def repair_and_locate(
             if entry["name"]:
                 entries[path] = entry
     return {**config, "methodConfig": list(entries.values())}, findings, list(entries)
+
+
+def _name_the_nameless(entries: list[Config | None]) -> Iterator[Finding]:
+    """Settings with no name were meant for every call, but only one entry can have that name."""
+    items = [item for entry in entries if entry for item in entry.get("name", ())]
+    taken = any(item is not None and _name(item) == ("", "") for item in items)
+    for index, entry in enumerate(entries):
+        if entry is None or entry.get("name"):
+            continue
+        settings = {key: value for key, value in entry.items() if key != "name"}
+        fix = "Name its service, or remove it."
+        if settings and not taken:
+            entries[index] = {"name": [{}], **settings}
+            taken = True
+            fix = 'Add "name": [{}] to match every call.'
+            if "retryPolicy" in entry:
+                fix += " grpc-go checks the values of its retryPolicy only once it has a name."
+        message = f"This entry has no name, so it matches nothing and has no effect. {fix}"
+        yield Finding(Kind.MATCHES_NOTHING, ("methodConfig", index), message)
 
 
 def _repair_attempts(entry: Config, path: KeyPath) -> Iterator[Finding]:
@@ -81,9 +101,6 @@ def _repair_names(
     entry: Config, path: KeyPath, services: Sequence[Service], exhaustive: bool, taken: set[Name]
 ) -> Iterator[Finding]:
     written, entry["name"] = entry.get("name"), []
-    if not written:
-        message = 'This entry has no name, so it matches nothing. "name": [{}] matches every call.'
-        yield Finding(Kind.MATCHES_NOTHING, path, message)
     for index, item in enumerate(written or ()):
         if item is None:
             continue
