@@ -67,6 +67,21 @@ def test_a_slow_run_lengthens_the_wait_and_only_a_long_lease_the_bound(tmp_path)
     assert written(seen, tmp_path).bound == 75
 
 
+def test_a_job_is_done_when_it_is_complete_and_has_given_up_when_it_has_failed(tmp_path):
+    conditions = [{"type": name, "status": "True"} for name in ("SuccessCriteriaMet", "Complete")]
+    keys = written(observed([(14, {"conditions": conditions})]), tmp_path)
+    assert (keys.done.wait, keys.failed.wait) == ("condition=Complete", "condition=Failed")
+
+
+def test_the_offer_of_concurrent_names_the_setup_that_would_defeat_it(tmp_path):
+    seen, path = observed([(1, READY)]), tmp_path / "target.yaml"
+    written(seen, tmp_path)
+    assert "take turns" not in path.read_text()
+    seen.wide_setup = [{"kind": "ClusterQueue", "metadata": {"name": "shared"}}]
+    written(seen, tmp_path)
+    assert "take turns while setup has ClusterQueue shared" in path.read_text()
+
+
 def test_a_silent_worker_elsewhere_and_a_result_that_may_differ(tmp_path):
     worker = seen_pod("w\n# odd", 9, namespace="ns-workers", app="w")
     keys = written(observed([(9, {"a.b": "42 pages"})], worker), tmp_path)

@@ -68,9 +68,14 @@ class Facts:
                     self.changed_at = now
 
     def success(self, after: float) -> Fact | None:
-        """Returns the latest fact in the resource's status that names success."""
+        """Returns the latest fact in the resource's status that names success.
+
+        Of conditions that came together it is the plainest: `Complete`, not `SuccessCriteriaMet`.
+        """
         good = (f for f in self._new() if f.is_own_status and f.names_success and f.since > after)
-        return max(good, key=lambda fact: fact.since, default=None)
+        return max(
+            good, key=lambda f: (f.since, f.path[0] == _CONDITION, -len(f.value)), default=None
+        )
 
     def failure(self) -> Fact | None:
         return next((f for f in self._new() if f.is_own_status and _FAILURE.search(f.value)), None)

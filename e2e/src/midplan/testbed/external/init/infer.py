@@ -55,6 +55,8 @@ class Observation:
     """False if the wait ran out first."""
     lease_seconds: float = 0.0
     metrics: Json | None = None
+    wide_setup: list[Json] = field(default_factory=list)
+    """The cluster-scoped objects in `setup`, for which experiments have to take turns."""
 
     def is_over(self, now: float) -> bool:
         """It is over once the status names success, or once the writes and the pods have stopped.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from midplan.base.errors import MidplanError
 from midplan.chaos.faults import NO_FAULT
+from midplan.cluster.discovery import cluster_scoped
 from midplan.kube import ApiError, Json, Key, Pod, Resource, Selection
 from midplan.kube.resources import CRDS, PODS
 from midplan.testbed.external.file import TargetFile
@@ -19,6 +20,7 @@ from midplan.testbed.external.sandbox import ExternalSandbox, open_sandbox
 from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.stage import Stage, WaitTimeout, together
 from midplan.testbed.stage.pods import describe
+from midplan.testbed.workload.objects import CRD
 from midplan.testbed.workload.signs import parse_sign
 
 _SERVICES = Resource("v1", "Service", "services")
@@ -56,6 +58,8 @@ async def _run(stage: Stage, file: TargetFile, given: Json, calls: Onlooker) -> 
             if only := await _only_namespace(sandbox, resource, calls, homes[-1]):
                 return only
         await Watcher(sandbox, resource, calls, seen).run(done)
+        setup = [each for each in file.setup if each["kind"] not in (CRD, "Namespace")]
+        seen.wide_setup = await cluster_scoped(sandbox.kube, setup, ())
         writers = [pod for pod in seen.installed if calls.writers[pod.uid]]
         busiest = sorted(writers, key=lambda pod: calls.writers[pod.uid])[-1:]
         seen.operator = replicas_of(busiest, seen.installed)

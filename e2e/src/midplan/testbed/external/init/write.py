@@ -11,7 +11,7 @@ from midplan.testbed.external.file import TargetFile
 from midplan.testbed.external.file.signs import selects
 from midplan.testbed.external.init.facts import failed_sign
 from midplan.testbed.external.init.infer import Observation, SeenPod, busy_line, replicas_of
-from midplan.testbed.workload.objects import NAMESPACE
+from midplan.testbed.workload.objects import NAMESPACE, title
 
 FILL_IN = "FILL IN"
 _ENOUGH_WORK = 4.0
@@ -71,6 +71,9 @@ def _operator(draft: TargetFile, seen: Observation) -> str:
         instead = ", in place of metrics" if seen.metrics else ""
         text += _part(f"If one stuck object holds up no other, this is much faster{instead}:")
         text += _part("concurrent: true")
+        if wide := ", ".join(map(title, seen.wide_setup)):
+            text += _part(f"Experiments still take turns while setup has {wide}.")
+            text += _part("Move what is cluster-scoped to a last step of install.")
     return text
 
 
