@@ -55,6 +55,17 @@ def test_a_mistake_exits_2_with_the_fix(arguments, variables, hint):
     assert "Traceback" not in done.stderr
 
 
+def test_a_report_prints_on_a_terminal_that_has_only_ascii():
+    saved = ROOT / "e2e/tests/unit/data/kopf-matrix.json"
+    done = python(*MIDPLAN, "report", saved, PYTHONIOENCODING="ascii")
+    assert (done.returncode, "? recovered" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_broken_cluster_does_not_exit_as_a_failed_verdict_does():
+    done = python(*MIDPLAN, "run", "--cluster", "kind", PATH="/nowhere")
+    assert (done.returncode, "cannot use kind" in done.stderr) == (3, True)
+
+
 @pytest.mark.parametrize("command", ["run", "up", "down"])
 def test_windows_is_refused_by_name(command):
     as_on_windows = (

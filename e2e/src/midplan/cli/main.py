@@ -1,5 +1,6 @@
 """The entry point of `midplan`. It lists the commands, and turns errors into exit statuses."""
 
+import io
 import logging
 import os
 import sys
@@ -58,6 +59,8 @@ def _before_any_command(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the signs of the verdicts.
+        sys.stdout.reconfigure(errors="replace")
     try:
         refuse_unknown(os.environ)
         with sigterm_as_interrupt():
