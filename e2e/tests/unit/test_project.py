@@ -55,15 +55,30 @@ def test_the_public_api_is_what_the_docs_list():
         assert all(hasattr(module, public) for public in module.__all__)
 
 
+def anchors(page: Path) -> set[str]:
+    """Names a page's headings as GitHub does. A comment in a block of code is not one."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.+)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_code_links_to_the_name_in_their_text(page):
-    for text, target in re.findall(r"\[([^\]]*)\]\((?!http|#)([^)]+)\)", page.read_text()):
+    for text, target in re.findall(r"\[([^\]]*)\]\((?!http)([^)]+)\)", page.read_text()):
         path, _, anchor = target.partition("#")
         assert (page.parent / path).exists(), target
         assert not re.fullmatch(r"L\d+.*", anchor), f"{target}: link to a file and a name instead"
+        if anchor:
+            assert anchor in anchors(page.parent / path if path else page), target
         if path.endswith(".py") and (name := re.fullmatch(r"`(\w+)`", text)):
             defines = rf"^\s*(async def|def|class) {name[1]}\b"
             assert re.search(defines, (page.parent / path).read_text(), re.M), (text, target)
+
+
+def test_each_alert_leads_to_a_section_of_the_runbook():
+    links = re.findall(r"runbook: (\S+)#(\S+)", (ROOT / "deploy/alerts.yaml").read_text())
+    assert links
+    assert [anchor for path, anchor in links if anchor not in anchors(ROOT / path)] == []
 
 
 def test_the_small_operator_is_under_80_lines():
