@@ -76,8 +76,8 @@ class Failure:
             "Its next calls": self._next_calls if run.at_write else "",
             "Never made": ", ".join(map(str, self._never_made[:3])) if run.at_write else "",
             "Result": " ".join([f"{outcome.verdict}.", *reasons[: 1 if run.at_write else None]]),
-            "Last status": "" if run.at_write else advice.get("Last status", "")[:_LONGEST_LINE],
-            "Last error": _gist(advice.get("Last error of the operator", "")),
+            "Last status": "" if run.at_write else _cut(advice.get("Last status", "")),
+            "Last error": _cut(_gist(advice.get("Last error of the operator", ""))),
             "Parked in": "\n".join(advice.get("Parked in", "").splitlines()[:_LINES_TOLD]),
             "What to fix": advice.get("What to fix", ""),
         }
@@ -119,8 +119,10 @@ def by_cause(outcomes: Sequence[Outcome]) -> dict[str, list[Failure]]:
 def _gist(error: str) -> str:
     """Python ends a traceback with the error, and other logs begin with it."""
     if "Traceback" not in error:
-        return error.strip().partition("\n")[0][:_LONGEST_LINE]
+        return error.strip().partition("\n")[0]
     lines = error.rpartition("Traceback")[2].splitlines()[1:]
-    return " ".join(" ".join(dropwhile(lambda line: line[:1] == " ", lines)).split())[
-        :_LONGEST_LINE
-    ]
+    return " ".join(line.strip() for line in dropwhile(lambda line: line[:1] == " ", lines))
+
+
+def _cut(line: str) -> str:
+    return f"{line[:_LONGEST_LINE]}..." if len(line) > _LONGEST_LINE else line
