@@ -132,14 +132,16 @@ async def test_a_relative_list_of_kubeconfigs_serves_install_prepare_and_check(
 ):
     config = admins(bench)
     users = {"apiVersion": "v1", "kind": "Config", "users": config.pop("users")}
-    # A command that used the current context would find no cluster.
-    config["contexts"].append({"name": "other", "context": {"cluster": "none"}})
+    # A command that used the current context would have no credentials.
+    config["contexts"].append({"name": "other", "context": {"cluster": CONTEXT}})
     write(tmp_path / "here/clusters", config | {"current-context": "other"})
     write(tmp_path / "here/users", users)
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setenv("KUBECONFIG", f"clusters{os.pathsep}./users")
     monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "cache"))
-    kubectl = str(bench.cluster.directory / "bin/kubectl")
+    # If it found no kubeconfig and had no --server, kubectl would dial localhost:8080.
+    server = f"--server={config['clusters'][0]['cluster']['server']}"
+    create = [str(bench.cluster.directory / "bin/kubectl"), server, "create", "configmap"]
     labels, containers = {"app": "operator"}, [bench.container("exec sleep 600")]
     template = {"metadata": {"labels": labels}, "spec": {"containers": containers}}
     spec = {"selector": {"matchLabels": labels}, "template": template}
@@ -147,13 +149,13 @@ async def test_a_relative_list_of_kubeconfigs_serves_install_prepare_and_check(
     write(tmp_path / "there/settings.json", named("v1", "ConfigMap", "installed"))
     keys = {
         "version": 2,
-        "prepare": [kubectl, "create", "configmap", "prepared", "--namespace=default"],
+        "prepare": [*create, "prepared", "--namespace=default"],
         "install": [{"manifests": "settings.json"}, {"manifests": "operator.json"}],
         "resource": {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "demo"}},
         "done": "create",
         "bound": "1s",
         "wait": "30s",
-        "check": [kubectl, "create", "configmap", "checked-$(NAMESPACE)", "--namespace=default"],
+        "check": [*create, "checked-$(NAMESPACE)", "--namespace=default"],
     }
     target = load_target(write(tmp_path / "there/target.yaml", keys))
     async with existing_cluster(CONTEXT) as cluster, AsyncExitStack() as cleanup:
