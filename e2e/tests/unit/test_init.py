@@ -1,15 +1,19 @@
 """What `midplan init` makes of a run, and the mistakes that it refuses before any cluster."""
 
+from types import SimpleNamespace
+
 import pytest
 from typer.testing import CliRunner
 
 from midplan.base.errors import UsageError
 from midplan.cli.main import app
-from midplan.kube import Pod
+from midplan.kube import Pod, Resource
 from midplan.testbed.external.file import read_target_file
 from midplan.testbed.external.init.draft import draft
 from midplan.testbed.external.init.infer import Observation, SeenPod
+from midplan.testbed.external.init.learn import _only_namespace
 from midplan.testbed.external.init.write import target_text
+from midplan.testbed.stage import WaitTimeout
 
 RESOURCE = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "demo"}}
 STATES = {"enum": ["Running", "Successful", "Errored"]}
@@ -80,6 +84,30 @@ def test_the_offer_of_concurrent_names_the_setup_that_would_defeat_it(tmp_path):
     seen.wide_setup = [{"kind": "ClusterQueue", "metadata": {"name": "shared"}}]
     written(seen, tmp_path)
     assert "take turns while setup has ClusterQueue shared" in path.read_text()
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    ("first_watch", "binding", "only"),
+    [
+        (54, "ClusterRoleBinding", "team"),
+        (999, "RoleBinding", "home"),
+        (999, "ClusterRoleBinding", ""),
+    ],
+)
+async def test_a_late_watch_or_else_its_rights_show_where_it_looks(first_watch, binding, only):
+    calls = SimpleNamespace(watches=set())
+
+    async def eventually(what, probe, within):
+        if within > first_watch:
+            calls.watches.add(("tasks", "team"))
+        if not probe():
+            raise WaitTimeout(what)
+
+    stage = SimpleNamespace(proxy=True, eventually=eventually)
+    installation = SimpleNamespace(objects=[{"kind": binding}])
+    sandbox = SimpleNamespace(stage=stage, installation=installation, namespace="ns")
+    assert await _only_namespace(sandbox, Resource("a/v1", "Task", "tasks"), calls, "home") == only
 
 
 def test_a_silent_worker_elsewhere_and_a_result_that_may_differ(tmp_path):

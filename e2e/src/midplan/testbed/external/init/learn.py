@@ -24,7 +24,8 @@ from midplan.testbed.workload.objects import CRD
 from midplan.testbed.workload.signs import parse_sign
 
 _SERVICES = Resource("v1", "Service", "services")
-_FIRST_WATCH, _OTHER_WATCHES = 30.0, 3.0
+# kopf retries a list that its Role forbids for 54 s, and only then makes its first watch.
+_FIRST_WATCH, _OTHER_WATCHES = 90.0, 3.0
 
 
 async def learn(
@@ -78,7 +79,7 @@ async def _run(stage: Stage, file: TargetFile, given: Json, calls: Onlooker) -> 
 async def _only_namespace(
     sandbox: ExternalSandbox, resource: Resource, calls: Onlooker, home: str
 ) -> str:
-    """The operator's watches show where it looks. With no proxy, its rights have to show that."""
+    """The operator's watches show where it looks. If none is seen, its rights have to do."""
 
     def watched() -> set[str]:
         return {namespace for plural, namespace in calls.watches if plural == resource.plural}
@@ -91,7 +92,8 @@ async def _only_namespace(
         with suppress(WaitTimeout):
             await stage.eventually("its first watch", watched, _FIRST_WATCH)
             await stage.eventually("a watch of our namespace", sees_ours, _OTHER_WATCHES)
-        return "" if sees_ours() else min(watched(), default="")
+    if watched():
+        return "" if sees_ours() else min(watched())
     kinds = {each["kind"] for each in installation.objects} if installation else set()
     return "" if "ClusterRoleBinding" in kinds else home
 
