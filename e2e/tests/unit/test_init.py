@@ -110,6 +110,19 @@ async def test_a_late_watch_or_else_its_rights_show_where_it_looks(first_watch, 
     assert await _only_namespace(sandbox, Resource("a/v1", "Task", "tasks"), calls, "home") == only
 
 
+@pytest.mark.parametrize(
+    ("state", "done"), [("running", "{.status.state}=running"), ("starting", "{.status.a.b}=ready")]
+)
+def test_the_state_of_the_whole_is_preferred_to_a_part_that_got_ready(tmp_path, state, done):
+    moments = [(1, {"state": "starting"}), (11, {"state": state, "a": {"b": "ready"}})]
+    assert written(observed(moments), tmp_path).done.wait == f"jsonpath={done}"
+
+
+def test_a_list_in_a_log_line_is_no_part_of_the_busy_sign(tmp_path):
+    worker = seen_pod("w", 9, [(1, "Skipped servers: pyright, texlab, jedi")], app="w")
+    assert written(observed([(9, READY)], worker), tmp_path).busy.log == "Skipped servers"
+
+
 def test_a_silent_worker_elsewhere_and_a_result_that_may_differ(tmp_path):
     worker = seen_pod("w\n# odd", 9, namespace="ns-workers", app="w")
     keys = written(observed([(9, {"a.b": "42 pages"})], worker), tmp_path)

@@ -13,6 +13,7 @@ _SUCCESS = re.compile(r"ready|available|complete|succe|done|finished", re.IGNORE
 _FAILURE = re.compile(r"fail|error", re.IGNORECASE)
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT")
 _CONDITION = "condition"
+_STATES = ("status", "state"), ("status", "phase")
 _SAME_MOMENT = 2.0
 
 Path = tuple[str, ...]
@@ -71,11 +72,15 @@ class Facts:
         """Returns the latest fact in the resource's status that names success.
 
         Of conditions that came together it is the plainest: `Complete`, not `SuccessCriteriaMet`.
+        A nested field is about one part, so the state that the whole then takes is preferred.
         """
         good = (f for f in self._new() if f.is_own_status and f.names_success and f.since > after)
-        return max(
-            good, key=lambda f: (f.since, f.path[0] == _CONDITION, -len(f.value)), default=None
-        )
+        best = max(good, key=_recency, default=None)
+        if not best or len(best.path) <= 2:
+            return best
+        states = (f for f in self._new() if f.is_own_status and f.path in _STATES and f.replaced)
+        later = (f for f in states if f.since >= best.since and not _FAILURE.search(f.value))
+        return next(later, best)
 
     def failure(self) -> Fact | None:
         return next((f for f in self._new() if f.is_own_status and _FAILURE.search(f.value)), None)
@@ -103,6 +108,10 @@ def failed_sign(done: Fact, schema: Json) -> str | None:
         schema = schema.get("properties", {}).get(step, {})
     values = map(str, schema.get("enum", ["Failed"]))
     return next((_jsonpath(done.path, value) for value in values if _FAILURE.search(value)), None)
+
+
+def _recency(fact: Fact) -> tuple[object, ...]:
+    return fact.since, fact.path[0] == _CONDITION, -len(fact.value)
 
 
 def _worth(fact: Fact) -> tuple[object, ...]:

@@ -12,7 +12,8 @@ from midplan.testbed.history.steps import KEEP_PODS_RUNNING
 QUIET_AFTER_SUCCESS, QUIET = 4.0, 15.0
 _VARIES = re.compile(r"hash|uid|[0-9a-f]{8}-[0-9a-f]{4}-|pod-name|pod-index")
 _ROLES = "component", "role", "control-plane", "app"
-_STEADY_WORDS = re.compile(r"[A-Za-z][A-Za-z ,'-]+[A-Za-z]")
+# A comma ends the words, since a list may come in another order next time.
+_STEADY_WORDS = re.compile(r"[A-Za-z][A-Za-z '-]+[A-Za-z]")
 
 
 @dataclass
