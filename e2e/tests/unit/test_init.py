@@ -119,7 +119,7 @@ def test_the_state_of_the_whole_is_preferred_to_a_part_that_got_ready(tmp_path, 
 
 
 def test_a_list_in_a_log_line_is_no_part_of_the_busy_sign(tmp_path):
-    worker = seen_pod("w", 9, [(1, "Skipped servers: pyright, texlab, jedi")], app="w")
+    worker = seen_pod("w-0", 9, [(1, "Skipped servers: pyright, texlab, jedi")], app="w")
     assert written(observed([(9, READY)], worker), tmp_path).busy.log == "Skipped servers"
 
 
