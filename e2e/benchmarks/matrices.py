@@ -58,7 +58,7 @@ def _report_seconds(outcomes: list[Outcome]) -> float:
         loaded = report.load(Path(folder, "saved.json"))
     report.to_html(loaded)
     report.to_junit(loaded)
-    Console(file=io.StringIO()).print(report.table(loaded), report.summary(loaded))
+    Console(file=io.StringIO()).print(report.overview(loaded))
     return time.process_time() - began
 
 
