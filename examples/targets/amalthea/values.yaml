@@ -1,0 +1,2 @@
+scope: {clusterWide: true}
+networkPolicies: {enabled: false}
