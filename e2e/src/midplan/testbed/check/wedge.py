@@ -40,7 +40,7 @@ def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) 
     elif absorbed and signs:
         signs.append("A nudge was absorbed.")
     sibling = latest(step.entries, Sibling)
-    if sibling and not sibling.answered and answers_sibling(unharmed):
+    if is_stuck_whole(step.entries, unharmed):
         signs.append("A sibling object was ignored, so the whole operator is stuck.")
     elif signs and sibling and sibling.answered:
         signs.append("A sibling object was taken up, so only this object's key is stuck.")
@@ -94,6 +94,12 @@ def answers_nudge(unharmed: Sequence[History]) -> bool | None:
 def answers_sibling(unharmed: Sequence[History]) -> bool | None:
     siblings = (latest(run.timeline, Sibling) for run in unharmed)
     return next((sibling.answered for sibling in siblings if sibling), None)
+
+
+def is_stuck_whole(entries: Sequence[Entry], unharmed: Sequence[History]) -> bool:
+    """Returns whether the operator ignored a sibling, though it takes one up unharmed."""
+    sibling = latest(entries, Sibling)
+    return bool(sibling and not sibling.answered and answers_sibling(unharmed))
 
 
 def wrote_since_fault(step: StepSeen) -> bool:

@@ -43,6 +43,10 @@ class Installation:
         self._kube = cluster.unrestricted if isinstance(cluster, ExistingCluster) else cluster.kube
         self._used = False
         self._users = 0
+        self._free = asyncio.Event()
+        self._free.set()
+        self.spoiled = False
+        """Set this if the whole operator is stuck. No experiment joins it until it is restarted."""
         self._restarting = asyncio.Lock()
         self._undo: AsyncExitStack | None = None
         self._readiness: Readiness | None = None
@@ -119,15 +123,20 @@ class Installation:
         inherits a wedge.
         """
         async with self._restarting:
+            if self.spoiled:  # The wait needs no deadline, because each user has its own.
+                await self._free.wait()
             if self._used and not self._users:
                 await restart()
-            self._used = True
+            self._used, self.spoiled = True, False
             await self.await_ready()
             self._users += 1
+            self._free.clear()
         try:
             yield
         finally:
             self._users -= 1
+            if not self._users:
+                self._free.set()
 
     async def await_ready(self) -> None:
         """Waits for the installed pods and webhooks, or raises WaitTimeout with the cause."""

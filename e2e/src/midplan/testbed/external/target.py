@@ -10,6 +10,7 @@ from midplan.chaos.faults import FAULTS, Fault, Need
 from midplan.cluster.existing import ExistingCluster
 from midplan.cluster.interface import Cluster
 from midplan.cluster.local.cluster import LocalCluster
+from midplan.testbed.check.wedge import is_stuck_whole
 from midplan.testbed.experiment.target import Target
 from midplan.testbed.external.file import TargetFile, read_target_file
 from midplan.testbed.external.file.keys import ALLOWANCES
@@ -92,3 +93,5 @@ class External(Target):
             yield operator
             if self._file.starts_operator and trial.timeline.last("overdue"):
                 sandbox.finalizer_timeout = 1
+            if sandbox.installation and is_stuck_whole(trial.timeline.entries, trial.unharmed):
+                sandbox.installation.spoiled = True

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from midplan.chaos.faults import WRITE_FAULTS, Harm
+from midplan.testbed.check.wedge import is_stuck_whole
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.history import History
 from midplan.testbed.history.entries import of_kind
@@ -27,7 +28,7 @@ class Sweep:
         """If it is `hurried`, the most telling cells go first, although the whole takes longer."""
         self._stage, self._cells, self._target = stage, cells, cells[0].target
         self._jobs = 1 if self._target.one_at_a_time else jobs
-        self._usual = usual_seconds(unharmed)
+        self._unharmed, self._usual = unharmed, usual_seconds(unharmed)
         self._turns = Turns(self._jobs, self._usual, self._target.timers.bound * stage.scale)
         # With the restarts first, their waits pass while the other cells run.
         self._waves = ["", *_FELT_BY_ALL] if hurried else [*_FELT_BY_ALL, ""]
@@ -71,9 +72,10 @@ class Sweep:
         wave = self._waves.index(cell.fault.name if in_a_wave else "")
         restarts = shared and cell.fault.harm is Harm.RESTART
         first = await self._trial(cell, Turn(wave, order, restarts))
-        # Another cell's fault may also have made the operator crash.
-        if in_a_wave or (shared and of_kind(first.timeline, "exited")):
-            last = Turn(len(self._waves) + wave, order, restarts, alone=True)
+        # Another cell's fault may also have made the operator crash, or stop altogether.
+        stopped = is_stuck_whole(first.timeline, self._unharmed)
+        if in_a_wave or (shared and (stopped or of_kind(first.timeline, "exited"))):
+            last = Turn(len(self._waves) + wave, order, restarts, alone=True, ages=not stopped)
             return await self._confirm_alone(cell, first, last)
         return await self._confirm(cell, first, Turn(wave, -1))
 
