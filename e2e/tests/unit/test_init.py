@@ -67,7 +67,8 @@ def test_it_picks_the_pod_that_worked_the_line_before_the_work_and_the_last_stat
 def test_a_slow_run_lengthens_the_wait_and_only_a_long_lease_the_bound(tmp_path):
     seen = observed([(56, READY)])
     assert [(keys.bound, keys.wait) for keys in [written(seen, tmp_path)]] == [(30, 168)]
-    seen.lease_seconds = 60
+    seen.lease_seconds, seen.start_seconds = 60, 100
+    assert written(seen, tmp_path).wait == 200
     assert written(seen, tmp_path).bound == 75
 
 

@@ -14,3 +14,5 @@ failed: condition=Failed
 workers: batch.kubernetes.io/job-name=demo
 busy: {log: working}
 concurrent: true
+# It gets ready only once the kubelet has mounted its certificate, which can take 100 s.
+wait: 4m

@@ -54,6 +54,8 @@ class Observation:
     """When the sign that the user gave began to hold."""
     ended: bool = False
     """False if the wait ran out first."""
+    start_seconds: float = 0.0
+    """How long the operator took to get ready."""
     lease_seconds: float = 0.0
     metrics: Json | None = None
     wide_setup: list[Json] = field(default_factory=list)

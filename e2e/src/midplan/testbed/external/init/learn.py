@@ -1,6 +1,7 @@
 """Starts the operator of a draft target file, and finds out what the rest of the file needs."""
 
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 from midplan.base.errors import MidplanError
@@ -52,7 +53,10 @@ async def _run(stage: Stage, file: TargetFile, given: Json, calls: Onlooker) -> 
         await operator.start()
         resource = await operator.resource_of(file.workload.steps[0], file.resource)
         seen = Observation(sandbox.namespace, await _schema(sandbox, resource))
-        seen.installed = operator.pods()
+        seen.installed, now = operator.pods(), datetime.now(UTC)
+        ages = (now - (pod.metadata.creation_timestamp or now) for pod in seen.installed)
+        if file.starts_operator:
+            seen.start_seconds = max((age.total_seconds() for age in ages), default=0)
         if seen.installed and not file.keys.namespace:
             homes = sorted({pod.key.namespace for pod in seen.installed})
             stage.say(f"It is installed in the namespace {', and in '.join(homes)}")

@@ -36,8 +36,8 @@ def target_text(given: Json, draft: TargetFile, seen: Observation, next_command:
     bound = max(_BOUND, math.ceil(seen.lease_seconds) + 15)
     note = "How long it may take to react. Raise it above the operator's own timeouts and back-off."
     text += _part(note, bound=f"{bound}s")
-    wait = max(_WAIT, 3 * math.ceil(done_at))
-    return text + _part("The limit on each step.", wait=f"{wait}s")
+    wait = max(_WAIT, 3 * math.ceil(done_at), 2 * math.ceil(seen.start_seconds))
+    return text + _part("The limit on its start, and on each step.", wait=f"{wait}s")
 
 
 def _about_done(given: Json, seen: Observation, done_at: float) -> str:
