@@ -22,6 +22,10 @@ ERRORS = {
         '{"level":"info","msg":"no error"}',
         '{"level":"error","msg":"' + "long " * 500 + '"}',
     ),
+    "JSON with its level last": (
+        '{"message": "fine", "severity": "info"}',
+        '{"message": "' + "long " * 500 + '", "severity": "error"}',
+    ),
     "klog": ("I0101 10:00:00.1 1 a.go:1] fine", "E0101 10:00:01.1 1 a.go:1] broken"),
     "a bare traceback": ("INFO fine", TRACEBACK),
 }

@@ -9,7 +9,6 @@ install:
   - {helm: amalthea-0.24.0.tgz, namespace: operator-system, values: [values.yaml]}
 resource: server.yaml
 done: jsonpath={.status.state}=running
-failed: jsonpath={.status.state}=failed
 workers: {selector: app.kubernetes.io/component=jupyterserver, container: jupyter-server}
-busy: {log: is running at}
-concurrent: true
+steps:
+  - delete: JupyterServer/notebook

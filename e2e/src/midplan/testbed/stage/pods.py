@@ -35,6 +35,7 @@ _ERROR = re.compile(
     r"\b(ERROR|CRITICAL|FATAL)\b|^[EF]\d{4} |^(panic: |Traceback \()"
     r"|\b(level|severity)\"?[:=] ?\"?(error|fatal|panic)"
 )
+_JSON_ERROR = re.compile(r'"(level|severity)": ?"(error|fatal|panic)"', re.IGNORECASE)
 
 
 class Exits:
@@ -188,7 +189,8 @@ def _records(log: str) -> list[list[str]]:
 
 
 def _is_error(line: str) -> bool:
-    return bool(_ERROR.search(line[:300]))
+    """A record in JSON may have its level last, after a whole traceback."""
+    return bool(_ERROR.search(line[:300]) or (line[:1] == "{" and _JSON_ERROR.search(line)))
 
 
 def parse_samples(text: str) -> list[Sample]:
