@@ -235,7 +235,8 @@ async def test_a_chart_may_list_its_namespaces_and_ask_for_the_apis_of_the_steps
             "first.test/v1/Thing", named("Thing", "a", "first.test/v1")
         ),
         "templates/map.yaml": needing("apps/v1/Deployment", named("ConfigMap", "a", "v1", "other")),
-        "templates/own.yaml": '{{ if .Capabilities.APIVersions.Has "own.test/v1" }}'
+        # Only an install makes this one. Helm may not yet see the API of the chart's own CRD.
+        "templates/own.yaml": '{{ if lookup "v1" "Namespace" "" "home" }}'
         + json.dumps(own)
         + "{{ end }}",
     }
