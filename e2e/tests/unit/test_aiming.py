@@ -8,6 +8,7 @@ from midplan.testbed.external.containers import DEFAULT_CONTAINER, doubt_about_m
 from midplan.testbed.external.file.keys import Metrics
 from midplan.testbed.external.leader import holds
 from midplan.testbed.external.metrics import sample_of
+from midplan.testbed.stage.pods import never_ran_before
 
 SERIES = """\
 controller_runtime_reconcile_errors_total{controller="backup"} 1
@@ -81,3 +82,10 @@ def test_with_no_key_only_the_gauge_is_read_and_other_pages_are_passed_over():
 def test_a_misspelt_controller_is_an_error():
     with pytest.raises(MidplanError, match=r"no controller bakup.*backup"):
         sample_of(SERIES, Metrics(port=1, controller="bakup"), "Backup")
+
+
+@pytest.mark.parametrize(("reason", "excused"), [("StartError", True), ("Error", False)])
+def test_a_container_that_the_runtime_failed_to_start_has_not_exited(reason, excused):
+    status = {"name": "op", "restartCount": 1, "lastState": {"terminated": {"reason": reason}}}
+    pod = {"metadata": {"name": "op"}, "status": {"containerStatuses": [status]}}
+    assert never_ran_before(Pod.model_validate(pod)) == excused

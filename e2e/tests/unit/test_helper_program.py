@@ -140,3 +140,10 @@ async def test_what_kubectl_and_its_plugin_print_is_not_taken_for_an_answer():
     with pytest.raises(MidplanError, match=r"failed at `heal`: it has ended\. lost"):
         await helper.ask("heal")
     await kubectl.wait()
+
+
+def test_a_container_is_gone_though_its_dead_process_shows_a_deleted_cgroup(machine):
+    machine.add(11, own := f"{FOLDER}/{MAIN}")
+    assert machine.node.state(MAIN) == "running"
+    (machine.proc / "11/cgroup").write_text(f"{own} (deleted)\n")
+    assert machine.node.state(MAIN) == "gone"

@@ -103,6 +103,7 @@ class ContainerStatus(Model):
     container_id: str = Field("", alias="containerID")
     restart_count: int = 0
     state: ContainerState = Field(default_factory=ContainerState)
+    last_state: ContainerState | None = None
 
 
 class PodStatus(Model):

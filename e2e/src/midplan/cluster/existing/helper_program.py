@@ -27,6 +27,7 @@ class Node:
     def __init__(self, proc: Path = Path("/proc")) -> None:
         self._proc = proc
         self._stopped: set[str] = set()
+        self._recognised: set[str] = set()
         self._cut_off: list[str] = []
 
     def state(self, container: str) -> str:
@@ -106,7 +107,10 @@ class Node:
                     found.append((int(fields[19]), int(folder.name), fields[0]))
                 elif container in cgroups and f"conmon-{container}" not in cgroups:
                     unproven = True
-        if unproven and not found:
+        if found:
+            self._recognised.add(container)
+        # A dead process that is not yet reaped may show its cgroup as `NAME (deleted)`.
+        if unproven and container not in self._recognised:
             raise OSError(
                 "its cgroup is not named as containerd, CRI-O or Docker would name it, so no "
                 "process is known to be in the container. Run without --helper-pods"

@@ -20,7 +20,14 @@ from midplan.testbed.external.startup import why_cannot_start
 from midplan.testbed.history.entries import MetricsSampled, latest
 from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.stage import WaitTimeout
-from midplan.testbed.stage.pods import Exits, describe, describe_crash_loops, is_running, restarts
+from midplan.testbed.stage.pods import (
+    Exits,
+    describe,
+    describe_crash_loops,
+    is_running,
+    never_ran_before,
+    restarts,
+)
 from midplan.testbed.trial.operator import Operator
 from midplan.testbed.workload import Step
 from midplan.testbed.workload.objects import moved
@@ -187,7 +194,7 @@ class ExternalOperator(Operator):
     async def _ready_pods(self) -> list[Pod] | None:
         pods = self.sandbox.operator_pods()
         if self.sandbox.file.starts_operator and not self.sandbox.installation:
-            await self._raise_if_exited(pods)
+            await self._raise_if_exited([pod for pod in pods if not never_ran_before(pod)])
             objects = [moved(each, self.sandbox.namespace) for each in self.sandbox.file.manifests]
             if why := await why_cannot_start(self.sandbox.stage, pods, objects):
                 raise Missed(why)

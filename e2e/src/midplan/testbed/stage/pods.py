@@ -60,6 +60,14 @@ def restarts(pod: Pod) -> int:
     return sum(status.restart_count for status in pod.status.container_statuses)
 
 
+def never_ran_before(pod: Pod) -> bool:
+    """Whether the runtime failed to start a container last time. That is no exit of its program."""
+    ends = (
+        each.last_state and each.last_state.terminated for each in pod.status.container_statuses
+    )
+    return any(end and end.reason == "StartError" for end in ends)
+
+
 def is_running(pod: Pod) -> bool:
     return any(status.state.running for status in pod.status.container_statuses)
 
