@@ -64,6 +64,13 @@ def test_it_picks_the_pod_that_worked_the_line_before_the_work_and_the_last_stat
     assert (chosen.workers.selector, chosen.done.wait) == ("component=scheduler", "condition=Ready")
 
 
+def test_a_pod_has_succeeded_once_its_container_has_exited_0():
+    raw = a_pod("runner").wire()
+    raw["status"]["containerStatuses"][0]["state"] = {"terminated": {"exitCode": 0}}
+    runner, scheduler = SeenPod(Pod.model_validate(raw), 1, 19), seen_pod("scheduler", 21)
+    assert observed([]).worker([scheduler, runner], 21) is runner
+
+
 def test_a_slow_run_lengthens_the_wait_and_only_a_long_lease_the_bound(tmp_path):
     seen = observed([(56, READY)])
     assert [(keys.bound, keys.wait) for keys in [written(seen, tmp_path)]] == [(30, 168)]

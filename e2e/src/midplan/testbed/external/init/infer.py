@@ -8,6 +8,7 @@ from itertools import pairwise
 from midplan.kube import Json, Pod
 from midplan.testbed.external.init.facts import Fact, Facts
 from midplan.testbed.history.steps import KEEP_PODS_RUNNING
+from midplan.testbed.stage.pods import short_state
 
 QUIET_AFTER_SUCCESS, QUIET = 4.0, 15.0
 _VARIES = re.compile(r"hash|uid|[0-9a-f]{8}-[0-9a-f]{4}-|pod-name|pod-index")
@@ -91,7 +92,9 @@ class Observation:
         """
 
         def rank(each: SeenPod) -> tuple[object, ...]:
-            finished = each.pod.status.phase == "Succeeded" and not each.pod.deleting
+            # A container's end shows before its pod's phase does, and a sidecar may never end.
+            exited = short_state(each.pod) == "exited 0" or each.pod.status.phase == "Succeeded"
+            finished = exited and not each.pod.deleting
             distance = abs((each.ended or float("inf")) - done_at)
             return not finished, distance, not each.logged, each.earlier
 
