@@ -8,7 +8,7 @@ from midplan.testbed.external.containers import DEFAULT_CONTAINER, doubt_about_m
 from midplan.testbed.external.file.keys import Metrics
 from midplan.testbed.external.leader import holds
 from midplan.testbed.external.metrics import sample_of
-from midplan.testbed.stage.pods import never_ran_before
+from midplan.testbed.stage.pods import failed_to_start
 
 SERIES = """\
 controller_runtime_reconcile_errors_total{controller="backup"} 1
@@ -88,4 +88,4 @@ def test_a_misspelt_controller_is_an_error():
 def test_a_container_that_the_runtime_failed_to_start_has_not_exited(reason, excused):
     status = {"name": "op", "restartCount": 1, "lastState": {"terminated": {"reason": reason}}}
     pod = {"metadata": {"name": "op"}, "status": {"containerStatuses": [status]}}
-    assert never_ran_before(Pod.model_validate(pod)) == excused
+    assert failed_to_start(Pod.model_validate(pod)) == excused

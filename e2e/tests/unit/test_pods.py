@@ -14,6 +14,7 @@ STATES = {
     "up": {"running": {}},
     "creating": {"waiting": {"reason": "ContainerCreating"}},
     "down": {"terminated": {"exitCode": 1}},
+    "unstarted": {"terminated": {"exitCode": 128, "reason": "StartError"}},
     "backoff": {"waiting": {"reason": "CrashLoopBackOff"}},
 }
 
@@ -39,6 +40,8 @@ def controller(word):
         ("up/0 down/0 gone", 1),
         ("up/0 gone", 1),
         ("up/0 down/0 up/1 backoff/1", 2),
+        ("up/0 down/0 unstarted/1 backoff/1 up/2", 1),
+        ("up/0 unstarted/1 up/2 down/2", 2),
     ],
 )
 async def test_each_exit_is_noted_once(story, count):

@@ -24,8 +24,8 @@ from midplan.testbed.stage.pods import (
     Exits,
     describe,
     describe_crash_loops,
+    failed_to_start,
     is_running,
-    never_ran_before,
     restarts,
 )
 from midplan.testbed.trial.operator import Operator
@@ -194,7 +194,7 @@ class ExternalOperator(Operator):
     async def _ready_pods(self) -> list[Pod] | None:
         pods = self.sandbox.operator_pods()
         if self.sandbox.file.starts_operator and not self.sandbox.installation:
-            await self._raise_if_exited([pod for pod in pods if not never_ran_before(pod)])
+            await self._raise_if_exited(pods)
             objects = [moved(each, self.sandbox.namespace) for each in self.sandbox.file.manifests]
             if why := await why_cannot_start(self.sandbox.stage, pods, objects):
                 raise Missed(why)
@@ -214,7 +214,8 @@ class ExternalOperator(Operator):
     async def _raise_if_exited(self, pods: list[Pod]) -> None:
         before = {pod.uid: restarts(pod) for pod in self._at_start.values()}
         for pod in pods:
-            if restarts(pod) > before.get(pod.uid, 0) or pod.status.phase == "Failed":
+            restarted = restarts(pod) > before.get(pod.uid, 0) and not failed_to_start(pod)
+            if restarted or pod.status.phase == "Failed":
                 seen = await describe(self.sandbox.cluster, [pod])
                 raise Missed(f"the operator exited before there was work to disturb: {seen}")
 

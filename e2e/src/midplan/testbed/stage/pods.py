@@ -50,7 +50,8 @@ class Exits:
             return
         known = self._known.setdefault(old.uid, _exits(old))
         now = _exits(change.new) if change.new else restarts(old) + 1
-        for _ in range(known, now):
+        excused = bool(change.new and not change.new.deleting and failed_to_start(change.new))
+        for _ in range(known + excused, now):
             how = state(change.new) if change.new else "gone"
             self._timeline.note("queue", "exited", f"the controller {old.metadata.name} is {how}")
         self._known[old.uid] = max(known, now)
@@ -60,10 +61,11 @@ def restarts(pod: Pod) -> int:
     return sum(status.restart_count for status in pod.status.container_statuses)
 
 
-def never_ran_before(pod: Pod) -> bool:
-    """Whether the runtime failed to start a container last time. That is no exit of its program."""
+def failed_to_start(pod: Pod) -> bool:
+    """Whether a container last ended because its runtime could not start it, which is no exit."""
     ends = (
-        each.last_state and each.last_state.terminated for each in pod.status.container_statuses
+        each.state.terminated or (each.last_state and each.last_state.terminated)
+        for each in pod.status.container_statuses
     )
     return any(end and end.reason == "StartError" for end in ends)
 
