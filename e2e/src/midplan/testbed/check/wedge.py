@@ -17,9 +17,6 @@ from midplan.testbed.history.entries import (
     select,
 )
 
-_ROUTINE = ("leases", "events")
-"""These are written apart from any reconcile."""
-
 
 def signs_of_a_wedge(step: StepSeen, unharmed: Sequence[History], bound: float) -> list[str]:
     """Returns a sentence for each sign that a reconcile is blocked."""
@@ -58,7 +55,10 @@ def sign_of_life(step: StepSeen, unharmed: Sequence[History]) -> str:
         return "By the operator's own metrics, no reconcile is parked."
     if wrote_since_fault(step):
         return "The operator wrote to the resource after the fault."
-    return "Nothing shows whether its reconcile is parked. Give the file a nudge or metrics."
+    return (
+        "Nothing shows whether its reconcile is parked. Give the file a nudge, or metrics in place "
+        "of any concurrent."
+    )
 
 
 def retried_call(step: StepSeen, unharmed: Sequence[History]) -> ApiCalled | None:
@@ -70,7 +70,7 @@ def retried_call(step: StepSeen, unharmed: Sequence[History]) -> ApiCalled | Non
     calls = select(step.since("injected") or step.entries, ApiCalled)
     usual = {c.text for run in unharmed for c in select(run.timeline, ApiCalled) if not c.is_write}
     refused = [c for c in calls if c.failed and not c.injected and c.text not in usual]
-    refused = [call for call in refused if call.resource not in _ROUTINE]
+    refused = [call for call in refused if not call.routine]
     times = [call.t for call in refused if call.text == refused[-1].text]
     end = (step.first("nudged") or step.entries[-1]).t
     if len(times) > 1 and end - times[-1] <= 2 * (times[-1] - times[0]) + 1:

@@ -196,6 +196,11 @@ class ApiCalled(Entry, frozen=True):
         return self.verb in WRITE_VERBS
 
     @property
+    def routine(self) -> bool:
+        """Leases and Events are called apart from any reconcile, and by a standby too."""
+        return self.resource in ("leases", "events")
+
+    @property
     def failed(self) -> bool:
         return not 0 < self.status < 400
 

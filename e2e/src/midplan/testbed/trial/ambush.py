@@ -69,8 +69,7 @@ class Ambush:
 
         def later_calls() -> list[ApiCalled]:
             calls = select(self._waits.step.since("injected"), ApiCalled)
-            own = (call for call in calls if call.resource != "leases")  # A standby reads those.
-            return [call for call in own if not (call.injected or call.left_out)]
+            return [call for call in calls if not (call.routine or call.injected or call.left_out)]
 
         generated = write.verb == "create" and "*" in Names(trial.unharmed).steady(write.name)
         unheard = any(call.applied for call in select(self._waits.step.entries, ApiCalled))

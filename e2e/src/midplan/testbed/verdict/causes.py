@@ -87,9 +87,8 @@ class Failure:
     def _next_calls(self) -> str:
         since = dropwhile(lambda entry: entry.kind != "injected", self.outcome.history.timeline)
         waited = select(takewhile(lambda entry: entry.kind != "overdue", since), ApiCalled)
-        # A Lease's renewals and a framework's notes would crowd out the operator's own calls.
-        own = (c for c in waited if c.resource != "leases")
-        own = (c for c in own if c.failed or c.changes != [ANNOTATIONS])
+        # Routine calls and a framework's notes would crowd out the operator's own calls.
+        own = (c for c in waited if not c.routine and (c.failed or c.changes != [ANNOTATIONS]))
         calls = Counter(call.text for call in own if not call.left_out or call.failed)
         told = [text if n == 1 else f"{text} ({n} times)" for text, n in calls.items()]
         return "\n".join(told[:_LINES_TOLD] + ["..."] * (len(told) > _LINES_TOLD))
