@@ -1,5 +1,6 @@
 """Waits until what an install has made is ready: its pods, its webhooks and its APIs."""
 
+import time
 from collections.abc import Collection
 
 from midplan.kube import Client, Json, Key, Pod, Resource, Selection
@@ -10,6 +11,8 @@ from midplan.testbed.external.webhooks import API_SERVICES, Webhook, find_regist
 from midplan.testbed.stage import Stage, WaitTimeout
 from midplan.testbed.stage.pods import describe
 from midplan.testbed.workload.objects import WORKLOADS, is_rolled_out, runs_pods, title
+
+_SAY_EVERY = 30.0
 
 
 def makes_pod(manifest: Json, pod: Pod) -> bool:
@@ -28,10 +31,13 @@ class Readiness:
 
     async def wait(self, objects: Collection[Json]) -> None:
         """Raises WaitTimeout with the cause: at once if waiting cannot help, or else in the end."""
-        lack, optional = "", False
+        lack, optional, said_at = "", False, time.monotonic()
 
         async def ready() -> bool:
-            nonlocal lack, optional
+            nonlocal lack, optional, said_at
+            if time.monotonic() > said_at + _SAY_EVERY:
+                said_at = time.monotonic()
+                self._stage.say(f"Still waiting, as {lack}")
             if required := await self._lacking_pods(objects) or await self._lacking_api(objects):
                 lack, optional = required, False
                 return False
