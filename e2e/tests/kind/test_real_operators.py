@@ -43,18 +43,25 @@ async def init_and_run(midplan, folder, fault, verdict, *words):
     return yaml.safe_load((folder / "target.yaml").read_text())
 
 
-async def test_init_writes_a_file_that_runs_for_the_kopf_example(midplan, tmp_path):
-    words = [
-        KOPF / "report.yaml",
-        "--install",
-        KOPF / "crd.yaml",
-        "--install",
-        KOPF / "operator.yaml",
-    ]
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {
+            "done": "report/demo --for=jsonpath={.status.render}",
+            "workers": "app in (report-worker)",
+        },
+    ],
+    ids=["learned", "given"],
+)
+async def test_init_writes_a_file_that_runs_for_the_kopf_example(midplan, tmp_path, given):
+    words = [KOPF / "report.yaml", *(f"--{key}={value}" for key, value in given.items())]
+    words += [f"--install={KOPF / name}" for name in ("crd.yaml", "operator.yaml")]
     words += [f"--image={name}={KOPF}#{name}" for name in ("report-operator", "report-worker")]
     keys = await init_and_run(midplan, tmp_path, "vanish", "recovered", *words)
-    assert (keys["workers"], keys["busy"]) == ("app=report-worker", {"log": "rendering"})
-    assert (keys["done"], keys["namespace"]) == ("jsonpath={.status.render}", "default")
+    wanted = {"workers": "app=report-worker", "done": "jsonpath={.status.render}"} | given
+    wanted |= {"busy": {"log": "rendering"}, "namespace": "default"}
+    assert {key: keys[key] for key in wanted} == wanted
 
 
 async def test_init_writes_a_file_that_runs_for_dask(midplan, tmp_path):

@@ -15,7 +15,6 @@ from midplan.testbed.history.timeline import Timeline
 from midplan.testbed.stage import watching
 from midplan.testbed.trial.operator import Operator
 from midplan.testbed.workload import Step
-from midplan.testbed.workload.objects import NAMESPACE
 from midplan.testbed.workload.signs import Objects, Sign
 
 
@@ -132,16 +131,13 @@ class Signs:
     def _watch(
         self, step: Step, objects: Objects, resource: Resource | None = None
     ) -> Informer[Json]:
-        namespace, labels, name = (
-            text.replace(NAMESPACE, self._sandbox.namespace)
-            for text in (objects.namespace or NAMESPACE, objects.labels, objects.name)
-        )
+        namespaced = True
         if not resource:
             every = self._served
             if not (served := next((each for each in every if each.has_name(objects.kind)), None)):
                 hint = suggest(objects.kind, sorted({each.resource.kind.lower() for each in every}))
                 raise self._operator.mistake(step.key, f"the cluster has no {objects.kind}. {hint}")
-            resource, namespace = served.resource, namespace if served.namespaced else ""
-        selection = Selection(namespace, labels, f"metadata.name={name}" if name else "")
+            resource, namespaced = served.resource, served.namespaced
+        selection = objects.selection(self._sandbox.namespace, namespaced=namespaced)
         new: Informer[Json] = Informer(self._sandbox.kube, resource, dict, selection)
         return self._informers.setdefault((resource, selection), new)

@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from midplan.kube import Json
+from midplan.kube import Json, Selection
 from midplan.testbed.workload.jsonpath import JsonPath, as_text
+from midplan.testbed.workload.objects import NAMESPACE
 
 _BRACES = re.compile(r"\{[^{}]*\}")
 _FLAGS = {"-n": "namespace", "--namespace": "namespace", "-l": "labels", "--selector": "labels"}
@@ -22,6 +23,15 @@ class Objects:
     name: str = ""
     labels: str = ""
     namespace: str = ""
+
+    def selection(self, home: str, *, namespaced: bool = True) -> Selection:
+        """`home` is the trial's namespace."""
+        namespace, labels, name = (
+            text.replace(NAMESPACE, home)
+            for text in (self.namespace or NAMESPACE, self.labels, self.name)
+        )
+        fields = f"metadata.name={name}" if name else ""
+        return Selection(namespace if namespaced else "", labels, fields)
 
 
 @dataclass(frozen=True)

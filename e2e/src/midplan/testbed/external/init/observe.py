@@ -17,7 +17,7 @@ from midplan.testbed.external.sandbox import ExternalSandbox
 from midplan.testbed.stage import watching
 from midplan.testbed.stage.pods import read_log, short_state
 from midplan.testbed.workload.objects import NAMESPACE
-from midplan.testbed.workload.signs import Sign
+from midplan.testbed.workload.signs import Objects, Sign
 
 _PERIOD = 0.3
 _GENERATED = re.compile(r"-(?=[a-z]*\d)[a-z0-9]{5,}\b|-[bcdfghj-np-tv-xz]{5,}\b")
@@ -40,6 +40,7 @@ class Watcher:
         everywhere = Selection(sandbox.namespace if stage.cluster.name == "existing" else "")
         pods = Informer(self._kube, PODS, self._decode, everywhere)
         await sandbox.set_up()
+        place = await self._locate(done.objects if done else Objects())
         async with watching(stage, [pods]):
             earlier = {pod.uid for pod in pods.values()}
             await self._note_what_is_given(pods.values())
@@ -61,7 +62,7 @@ class Watcher:
                 await self._look_at_pods(now, pods)
                 seen.facts.record(now, await self._objects())
                 seen.wrote_at = (self._calls.wrote_at - began) / stage.scale
-                seen.ended = await self._has_held(done, now) if done else seen.is_over(now)
+                seen.ended = await self._has_held(done, place, now) if done else seen.is_over(now)
 
     def _decode(self, raw: Json) -> Pod:
         pod = Pod.model_validate(raw)
@@ -123,22 +124,18 @@ class Watcher:
         steady = ",".join(f"{k}={v}" for k, v in labels if not _GENERATED.search(f"-{v}"))
         return f"{plural} -l {steady}" if steady else "?"
 
-    async def _has_held(self, done: Sign, now: float) -> bool:
-        seen, objects = self._seen, done.objects
-        namespace, labels, name = (
-            text.replace(NAMESPACE, seen.namespace)
-            for text in (objects.namespace or NAMESPACE, objects.labels, objects.name)
-        )
-        resource = self._resource
+    async def _locate(self, objects: Objects) -> tuple[Resource, Selection]:
+        home = self._seen.namespace
         if not objects.kind:
-            name = self._key.name
-        elif served := [e for e in await all_served(self._kube) if e.has_name(objects.kind)]:
-            resource, namespace = served[0].resource, namespace if served[0].namespaced else ""
-        else:
-            raise self._file.document.error(("done",), f"the cluster has no {objects.kind}")
-        selection = Selection(namespace, labels, f"metadata.name={name}" if name else "")
-        holds = False
+            return self._resource, Objects(name=self._key.name).selection(home)
+        for served in await all_served(self._kube):
+            if served.has_name(objects.kind):
+                return served.resource, objects.selection(home, namespaced=served.namespaced)
+        raise self._file.document.error(("done",), f"the cluster has no {objects.kind}")
+
+    async def _has_held(self, done: Sign, place: tuple[Resource, Selection], now: float) -> bool:
+        seen, holds = self._seen, False
         with suppress(ValueError):  # A trial reports a sign that cannot be tried, with its line.
-            holds = done.holds((await self._kube.list(resource, selection)).items)
+            holds = done.holds((await self._kube.list(*place)).items)
         seen.done_at = (seen.done_at or now) if holds else None
         return now - (seen.done_at or now) > QUIET_AFTER_SUCCESS
