@@ -112,6 +112,7 @@ def midplan(tmp_path):
         return SimpleNamespace(
             code=result.exit_code,
             console=" ".join(result.stdout.split()),
+            errors=result.stderr,
             cells=saved.get("cells", [saved]),
             html=(tmp_path / "out.html").read_text(),
             xml=xml,
@@ -328,6 +329,24 @@ def test_only_a_new_failure_fails_a_run_with_a_baseline(script, midplan, tmp_pat
     fixed = midplan(words)
     assert fixed.code == 0
     assert all("Now passing: kill at plan" in text for text in (fixed.console, fixed.html))
+
+
+@pytest.mark.parametrize(
+    ("keys", "code", "said"),
+    [
+        ("at: PLAN, target: Mine", 0, ""),
+        ("at: plna", 1, "kill at plna, which is no cell of this run. Did you mean plan?"),
+        ("target: mien", 1, "kill for mien, which is no cell of this run. Did you mean mine?"),
+    ],
+)
+def test_a_baselines_name_may_be_in_any_case_and_a_wrong_one_is_told(
+    script, midplan, tmp_path, keys, code, said
+):
+    script(kill="hangs")
+    entries = f"{{fault: kill, reason: x, {keys}}}, {{fault: api-error, at: a sweep's, reason: x}}"
+    (tmp_path / "known.yaml").write_text(f"known: [{entries}]")
+    done = midplan(f"{KILL_AND_EVICT} --baseline known.yaml")
+    assert (done.code, done.errors.partition("The baseline lists ")[2].strip()) == (code, said)
 
 
 def test_a_rerun_has_only_the_cells_that_failed(script, midplan, tmp_path):

@@ -221,13 +221,13 @@ def report(
     markdown: options.MarkdownFile = None,
 ) -> None:
     """Judge a saved run again, and render it. It needs no cluster."""
-    from midplan.cli.reports import publish, publish_one
+    from midplan.cli.reports import marked, publish, publish_one
     from midplan.testbed.report import load, load_baseline
     from midplan.testbed.verdict.baseline import Baseline
 
     files = options.Files(json_file, html, junit, markdown)
     options.check_writable(write_baseline)
-    outcomes = load_baseline(baseline).mark(load(file)) if baseline else load(file)
+    outcomes = marked(load(file), load_baseline(baseline)) if baseline else load(file)
     if write_baseline and write_baseline.exists():
         raise UsageError(f"{write_baseline} is there already, with its reasons. Name another file")
     if write_baseline:

@@ -5,16 +5,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
+from typer import echo
 
 from midplan.cli.options import Files, save
 from midplan.testbed.report import overview, run_details, to_html, to_json, to_junit, to_markdown
+from midplan.testbed.report.common import printable
 from midplan.testbed.verdict.baseline import Baseline
 from midplan.testbed.verdict.outcome import Outcome, exit_code
 
 
+def marked(outcomes: Sequence[Outcome], baseline: Baseline) -> list[Outcome]:
+    outcomes = baseline.mark(outcomes)
+    for line in baseline.near_misses(outcomes):
+        echo(printable(line), err=True)
+    return outcomes
+
+
 def publish(outcomes: Sequence[Outcome], files: Files, baseline: Baseline | None = None) -> int:
     """Prints a sweep or a matrix, and returns its exit status."""
-    outcomes = baseline.mark(outcomes) if baseline else outcomes
+    outcomes = marked(outcomes, baseline) if baseline else outcomes
     try:
         Console().print(overview(outcomes), crop=False)
     finally:  # The files are saved even if the terminal has gone.

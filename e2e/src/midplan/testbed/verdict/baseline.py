@@ -1,6 +1,6 @@
 """A baseline lists the cells that are known to fail, so that only a new failure fails a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
@@ -8,7 +8,7 @@ import yaml
 from pydantic import AfterValidator, Field
 
 from midplan.base.documents import FileModel
-from midplan.base.errors import UsageError, choose
+from midplan.base.errors import UsageError, choose, suggest
 from midplan.chaos.faults import CHOICES, WRITE_FAULTS
 from midplan.testbed.check.finding import GOOD, VERDICTS
 from midplan.testbed.verdict.causes import Failure
@@ -35,7 +35,10 @@ class Known(FileModel, str_strip_whitespace=True, str_min_length=1, coerce_numbe
     reason: str
 
     def names(self, target: str, fault: str, at: str) -> bool:
-        return self.fault == fault and self.at in (None, at) and self.target in (None, target)
+        return self.fault == fault and _fits(self.at, at) and _fits(self.target, target)
+
+    def covers(self, outcome: Outcome) -> bool:
+        return self.names(outcome.history.policy, outcome.history.fault, outcome.history.at)
 
     def excuses(self, outcome: Outcome) -> bool:
         """A known failure may be a race, which is inconclusive. Its fault must have landed."""
@@ -82,18 +85,38 @@ class Baseline:
             cells = {
                 index: each
                 for index, each in enumerate(outcomes)
-                if entry.names(each.history.policy, each.history.fault, each.history.at)
-                if each.verdict != "skipped"
+                if entry.covers(each) and each.verdict != "skipped"
             }
             fixed = all(each.passed and each.verdict in GOOD for each in cells.values())
             marked = (index for index, each in cells.items() if fixed or entry.excuses(each))
             reasons |= dict.fromkeys(marked, entry.reason)
         return [replace(each, known=reasons.get(i, "")) for i, each in enumerate(outcomes)]
 
+    def near_misses(self, marked: Sequence[Outcome]) -> Iterator[str]:
+        """Names each entry that has no cell here, although its fault has a new failure.
+
+        That is no error, since one file may serve a matrix, a sweep and a part of either.
+        """
+        for entry in self.known:
+            new = [o.history for o in marked if o.failed and not o.known]
+            new = [run for run in new if run.fault == entry.fault]
+            if not new or any(map(entry.covers, marked)):
+                continue
+            if points := [run.at for run in new if _fits(entry.target, run.policy)]:
+                wrong, hint = f"at {entry.at}", suggest(entry.at or "", points)
+            else:
+                rows = (run.policy for run in new)
+                wrong, hint = f"for {entry.target}", suggest(entry.target or "", rows)
+            yield f"The baseline lists {entry.fault} {wrong}, which is no cell of this run. {hint}"
+
     def to_yaml(self) -> str:
         known = [each.model_dump(exclude_none=True) for each in self.known]
         text = yaml.safe_dump({"version": 1, "known": known}, sort_keys=False, allow_unicode=True)
         return f"# Known failures, for midplan's --baseline. Say why each one may stay.\n{text}"
+
+
+def _fits(wanted: str | None, name: str) -> bool:
+    return wanted is None or wanted.casefold() == name.casefold()
 
 
 def _reason(outcome: Outcome) -> str:
