@@ -49,7 +49,7 @@ async def init_and_run(midplan, folder, fault, verdict, *words):
         {},
         {
             "done": "report/demo --for=jsonpath={.status.render}",
-            "workers": "app in (report-worker)",
+            "workers": "app=report-worker,app",
         },
     ],
     ids=["learned", "given"],
