@@ -35,7 +35,7 @@ def sweep_file(folder, name, back_off=0.1, **more):
     }
     program = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "zoo"}, "data": data}
     (folder / f"{name}-program.json").write_text(json.dumps(program))
-    task = {"apiVersion": "sweep.zoo.midplan.dev/v1", "kind": "Task", "metadata": {"name": "demo"}}
+    task = {"apiVersion": "sweep.midplan.dev/v1", "kind": "Task", "metadata": {"name": "demo"}}
     keys = {
         "version": 2,
         "images": ["python:3.13-slim"],

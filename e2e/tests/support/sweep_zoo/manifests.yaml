@@ -1,9 +1,9 @@
 # sweeps.py adds the ConfigMap `zoo`, which holds the program and its habits.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: tasks.sweep.zoo.midplan.dev}
+metadata: {name: tasks.sweep.midplan.dev}
 spec:
-  group: sweep.zoo.midplan.dev
+  group: sweep.midplan.dev
   scope: Namespaced
   names: {kind: Task, plural: tasks}
   versions:
@@ -22,7 +22,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: operator}
 rules:
-  - apiGroups: ["", sweep.zoo.midplan.dev]
+  - apiGroups: ["", sweep.midplan.dev]
     resources: [configmaps, tasks, tasks/status]
     verbs: [list, watch, create, update, delete]
 ---

@@ -18,7 +18,7 @@ from urllib.request import Request, urlopen
 
 BUGS = sys.argv[1].split(",")
 NAMESPACE, ACCOUNT = os.environ["NAMESPACE"], Path(os.environ["ACCOUNT"])
-TASKS = f"/apis/sweep.zoo.midplan.dev/v1/namespaces/{NAMESPACE}/tasks"
+TASKS = f"/apis/sweep.midplan.dev/v1/namespaces/{NAMESPACE}/tasks"
 MAPS = f"/api/v1/namespaces/{NAMESPACE}/configmaps"
 TLS = ssl.create_default_context(cafile=ACCOUNT / "ca.crt")
 SERVER = f"https://{os.environ.get('KUBERNETES_SERVICE_HOST')}"
@@ -96,7 +96,7 @@ def reconcile(task):
         with ignoring(409):
             api("POST", MAPS, claim)
     if not metadata.get("finalizers"):
-        metadata["finalizers"] = ["sweep.zoo.midplan.dev/claim"]
+        metadata["finalizers"] = ["sweep.midplan.dev/claim"]
         update(task)
     with ignoring(409):
         api("POST", MAPS, claim)
