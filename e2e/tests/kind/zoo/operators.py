@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from urllib.request import urlopen
 
 import grpc
 from runtime import Controller, api
@@ -123,6 +124,15 @@ def call(address, task):
         )
 
 
+def call_and_store(address, task):
+    """The gate holds the storing and not the worker, so the answer always beats the fault."""
+    with urlopen(task["spec"]["gate"]) as held:
+        reply = call(address, {"spec": {"deadline": task["spec"]["deadline"]}})
+        held.read()
+    time.sleep(HABITS.stores_for)
+    return reply
+
+
 def at_the_service(task):
     reply = call(f"worker.zoo-{NAME}-workers.svc", task)
     if HABITS.finalizer:
@@ -160,12 +170,11 @@ def in_a_pod(pods, task):
             break
         time.sleep(0.5)
     try:
-        reply = call(address, task)
+        reply = (call_and_store if HABITS.stores_for else call)(address, task)
     except grpc.RpcError:
         if HABITS.deletes_failed_workers:
             api("DELETE", f"{path}?gracePeriodSeconds=1")
         raise
-    time.sleep(HABITS.stores_for)
     api("DELETE", path)
     return reply
 

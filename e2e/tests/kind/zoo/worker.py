@@ -1,6 +1,7 @@
 """The zoo's worker: `serve` answers a slow gRPC call, and `batch SPEC` works and exits.
 
 A Task's spec names the gate that holds the work, and the seconds that it takes after that.
+Work with no gate is answered at once, and only then does the worker log that it is working.
 SIGUSR1 makes the present work, or else the next, never end. ON_SIGTERM says whether the worker then
 `dies`, `drains` its call, or `quits` with exit code 0 as if it had.
 """
@@ -21,6 +22,9 @@ ON_SIGTERM = os.environ.get("ON_SIGTERM", "dies")
 
 def work(request, context=None):
     spec = json.loads(request)
+    if "gate" not in spec:
+        context.add_callback(lambda: print("working"))
+        return b"done"
     with urlopen(f"{spec['gate']}&pod={socket.gethostname()}") as held:
         print("working")
         held.read()
