@@ -113,6 +113,25 @@ async def test_the_default_deadline_covers_each_method_that_has_none(worker):
         assert await collect(stub.Chat(words(b"0.5"))) == [b"done"]
 
 
+async def test_a_deadline_is_named_only_if_it_is_the_one_that_passed(worker):
+    config = {"methodConfig": [{"name": [{}], "timeout": "0.3s"}]}
+    async with dial(worker.endpoint) as link:
+        stub = link.stub(Stub)
+        for answered in stub.Plan(b"DEADLINE_EXCEEDED"), collect(stub.Watch(b"DEADLINE_EXCEEDED")):
+            assert (await loss(answered)).cause == "on request"
+    async with dial(worker.endpoint, Policy.preset("hardened", service_config=config)) as link:
+        lost = await loss(link.stub(Stub).Plan(b"hang"))
+        assert (lost.code, "1h" in lost.cause) == ("DEADLINE_EXCEEDED", False)
+
+
+async def test_a_misspelled_deadline_is_warned_of_and_another_service_s_is_not(unstarted):
+    policy = Policy(deadlines={"Wach": 1, "plan": 1, "Check": 1})
+    async with dial(unstarted.endpoint, policy) as link:
+        with pytest.warns(UserWarning, match="Wach is unused.* Did you mean Watch") as caught:
+            link.stub(Stub)
+    assert [each.filename for each in caught] == [__file__]
+
+
 async def test_a_stream_may_last_longer_than_its_limit_on_silence(worker):
     async with dial(worker.endpoint, Policy(stream_idle_timeout=6)) as link:
         await link.ready(PATIENCE)

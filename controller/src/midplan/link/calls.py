@@ -26,6 +26,9 @@ T_co = TypeVar("T_co", covariant=True)
 Gone = Callable[[], Awaitable[str]]
 """Waits until the worker's pod is gone, and returns the reason. Each call invokes it anew."""
 
+_CLOCK_SLACK = 1.0
+"""gRPC starts a call's clock before we do, so its deadline may pass this much before ours."""
+
 
 class Pending(Protocol[T_co]):
     """A gRPC call, or a task."""
@@ -55,14 +58,17 @@ class Guard:
         """Awaits in the caller's own task, so that a stack dump shows where the call is parked."""
         task = asyncio.current_task()
         assert task is not None
-        cancellations = task.cancelling()
+        cancellations, clock = task.cancelling(), asyncio.get_running_loop().time
+        began = clock()
         try:
             async with asyncio.timeout(timeout):
                 return await answer
         except TimeoutError as error:
             raise self._deadline_exceeded(timeout) from error
         except grpc.aio.AioRpcError as error:
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            # Any earlier, it is the service config's timeout or the worker's own answer.
+            is_due = timeout is not None and clock() - began > timeout - _CLOCK_SLACK
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and is_due:
                 raise self._deadline_exceeded(timeout) from error
             if error.code() in LOST:
                 raise WorkerLost(self._method, error.code().name, cause_of(error)) from error
@@ -95,20 +101,29 @@ class GuardedChannel:
         self._channel = channel
         self._policy = policy
         self._gone = gone
+        self.methods: list[str] = []
+        """The names of the methods that the stub has asked for."""
 
     def unary_unary(self, path: str, **options: Any) -> Callable[..., Awaitable[Any]]:
-        return partial(self._call, Method(self._channel.unary_unary, path, options))
+        return partial(self._call, self._method(self._channel.unary_unary, path, options))
 
     def stream_unary(self, path: str, **options: Any) -> Callable[..., Awaitable[Any]]:
-        return partial(self._call, Method(self._channel.stream_unary, path, options, streams=True))
+        return partial(
+            self._call, self._method(self._channel.stream_unary, path, options, streams=True)
+        )
 
     def unary_stream(self, path: str, **options: Any) -> Callable[..., AsyncIterator[Any]]:
-        return partial(self._stream, Method(self._channel.unary_stream, path, options))
+        return partial(self._stream, self._method(self._channel.unary_stream, path, options))
 
     def stream_stream(self, path: str, **options: Any) -> Callable[..., AsyncIterator[Any]]:
         return partial(
-            self._stream, Method(self._channel.stream_stream, path, options, streams=True)
+            self._stream, self._method(self._channel.stream_stream, path, options, streams=True)
         )
+
+    def _method(self, *arguments: Any, streams: bool = False) -> Method:
+        method = Method(*arguments, streams=streams)
+        self.methods.append(method.name)
+        return method
 
     async def _call(
         self, method: Method, request: Any, *, timeout: float | None = None, **options: Any

@@ -58,7 +58,12 @@ class Link:
     def stub(self, stub_class: Callable[[grpc.aio.Channel], T], *, gone: Gone | None = None) -> T:
         """A generated stub whose calls raise WorkerLost, or else the worker's own AioRpcError."""
         guarded = GuardedChannel(self.channel, self.policy, self._pod_watch(gone))
-        return stub_class(cast(grpc.aio.Channel, guarded))
+        stub = stub_class(cast(grpc.aio.Channel, guarded))
+        # This is not an error, because the name may be a method of the worker's other service.
+        for name, meant in self.policy.misspelled_deadlines(guarded.methods).items():
+            message = f"the deadline for {name} is unused, because this stub has no such method"
+            warnings.warn(f"{message}. Did you mean {meant}?", stacklevel=2)
+        return stub
 
     async def call(
         self,
@@ -153,7 +158,8 @@ async def dial(endpoint: Endpoint, policy: Policy | None = None) -> AsyncIterato
     async with channel:
         # gRPC raises nothing for a bad config. It fails each call, which looks like failing fast.
         if channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-            raise ValueError(f"gRPC rejects the service config of policy {policy.name}. Lint it")
+            fix = "Save it as JSON, and run `midplan lint` on the file"
+            raise ValueError(f"gRPC rejects the service config of policy {policy.name}. {fix}")
         yield Link(channel, endpoint, policy)
 
 

@@ -15,8 +15,9 @@ LOST = frozenset(
     }
 )
 
-# gRPC reports all of these as UNAVAILABLE, so only its text tells them apart. The first match wins.
+# gRPC reports most of these as UNAVAILABLE, so their text tells them apart. The first match wins.
 _CAUSES = (
+    (r"^deadline exceeded$", "no answer by the deadline"),
     (r"hostname verification", "TLS: the worker's certificate is for another name"),
     (r"certificate has expired", "TLS: a certificate has expired"),
     (r"certificate_verify_failed", "TLS: the worker's certificate is not from our authority"),

@@ -56,6 +56,13 @@ class Policy(BaseModel):
         folded = {name.casefold(): seconds for name, seconds in self.deadlines.items()}
         return folded.get(method.casefold(), self.default_deadline)
 
+    def misspelled_deadlines(self, methods: list[str]) -> dict[str, str]:
+        """Maps each name in `deadlines` that is nearly, but not quite, a method to that method."""
+        known = {method.casefold(): method for method in methods}
+        unknown = (name for name in self.deadlines if name.casefold() not in known)
+        close = {name: get_close_matches(name.casefold(), known, 1, 0.75) for name in unknown}
+        return {name: known[found[0]] for name, found in close.items() if found}
+
     def to_yaml(self) -> str:
         import yaml  # Nothing else in this folder needs PyYAML.
 
