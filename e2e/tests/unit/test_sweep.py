@@ -229,7 +229,7 @@ def test_cells_with_one_cause_are_one_finding():
     }
     story = next(iter(found.values()))[0].story
     assert (
-        story["Its next calls"]
+        story["From that call"]
         == "patch jobs/a/status (phase=Done): 500\nget clusters/a: 404 (2 times)"
     )
     assert story["Never made"] == "patch jobs/a/status (phase=Done)"

@@ -84,12 +84,13 @@ async def _sweep(
     sweep = Sweep(stage, cells, unharmed, choices.jobs, hurried=bool(choices.deadline))
     by_point = grouped(cells, lambda cell: cell.point.name)
     size = f"{count(len(cells), 'cell')} at {count(len(by_point), 'write')}"
-    size += f", in about {minutes(sweep.likely_seconds)}."
+    size += f", in about {minutes(sweep.likely_seconds)} if all pass. A cell that fails may wait "
+    size += f"{format_duration(cells[0].bound(stage))}, and then as long again in its replay."
     if choices.dry_run:
         for name in (point.name for point in plan.points if point.name in by_point):
             echo(f"{name}\n    {', '.join(cell.fault.name for cell in by_point[name])}")
         echo("\n".join(["", *(f"Left out {text}" for text in plan.omissions), ""]))
-        echo(f"{size} Failures add twice their wait of {format_duration(cells[0].bound(stage))}.")
+        echo(size)
         return 0
     stderr.print(size)
     bar = Bar(cells, sweep)

@@ -30,7 +30,7 @@ def check(history: History, unharmed: Sequence[History]) -> Iterator[Finding]:
 
 
 def _unfinished(history: History, step: StepSeen, unharmed: Sequence[History]) -> Finding:
-    never = f"The step {step.name} never ended, which is when {step.began.sign}."
+    never = f"The step {step.name} never ended. It ends on this sign: {step.began.sign}."
     if not history.harmed and step.began.action != "delete":
         pods = last.pods if (last := latest(history.timeline, Finished)) else ""
         return Finding("inconclusive", f"It did not finish unharmed. {never}\n{pods}".strip())

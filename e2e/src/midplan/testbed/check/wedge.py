@@ -56,8 +56,8 @@ def sign_of_life(step: StepSeen, unharmed: Sequence[History]) -> str:
     if wrote_since_fault(step):
         return "The operator wrote to the resource after the fault."
     return (
-        "Nothing shows whether its reconcile is parked. Give the file a nudge, or metrics in place "
-        "of any concurrent."
+        "Nothing shows whether its reconcile is parked. To find out, give the target file a "
+        "`nudge` that the operator answers, or set `metrics` and leave out `concurrent`."
     )
 
 

@@ -103,6 +103,7 @@ class Installation:
                 )
                 undo.push_async_callback(unregister_all)
             self._undo, self._used = undo.pop_all(), False
+        self._stage.say("The operator is ready, and the runs begin")
 
     async def uninstall(self) -> None:
         if not (undo := self._undo):

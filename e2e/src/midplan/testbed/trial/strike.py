@@ -107,7 +107,7 @@ class Strike:
         pod = worker or await operator.controller()
         if self._fault.harm is Harm.RESTART:
             operator.refuse_a_blind_kill(await operator.controller())
-        text = f"{pod.key.name} is at {trial.point.name}"
+        text = f"{pod.key.name} is the victim, at {trial.point.name}"
         self._timeline.add(Aimed(text=text, uid=run_of(worker) if worker else ""))
         if worker:
             self._sandbox.allow_deletion(worker)
@@ -160,7 +160,7 @@ class Strike:
                     lambda: self._actions.signs.holds(sign) or waits.step.done, within=within
                 )
                 if waits.step.done or not self._actions.signs.holds(sign):
-                    raise Missed(f"the operator was not seen busy, which is when {sign.text}")
+                    raise Missed(f"the operator was not seen busy, by this sign: {sign.text}")
             return None
         try:
             return await trial.stage.eventually(

@@ -73,7 +73,7 @@ class Failure:
         reasons = [each for each in outcome.why if not each.startswith("The fault landed")]
         lines = {
             "Fault": f"{run.fault}: {landed.text}." if landed else "",
-            "Its next calls": self._next_calls if run.at_write else "",
+            "From that call": self._next_calls if run.at_write else "",
             "Never made": ", ".join(map(str, self._never_made[:3])) if run.at_write else "",
             "Result": " ".join([f"{outcome.verdict}.", *reasons[: 1 if run.at_write else None]]),
             "Last status": "" if run.at_write else _cut(advice.get("Last status", "")),
