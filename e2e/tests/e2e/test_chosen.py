@@ -20,6 +20,6 @@ async def test_the_chosen_experiment_ends_as_documented_or_else_well(midplan_exp
     subject.notice_budget = settings.notice_budget or subject.notice_budget
     chosen = subject, settings.fault, settings.at, settings.seed
     outcome = await midplan_experiment(*chosen)
-    Console().print(run_details(outcome))
+    Console().print(run_details(outcome), crop=False)
     expected = outcome.history.model_copy(update={"expected": documented(Experiment(*chosen))})
     assert replace(outcome, history=expected).passed, outcome

@@ -56,7 +56,7 @@ def missed(text="no such node", unsupported=True):
 
 def shown(renderable, width=80):
     console = Console(file=io.StringIO(), width=width, color_system=None)
-    console.print(renderable)
+    console.print(renderable, crop=False)
     return console.file.getvalue()
 
 
@@ -290,6 +290,19 @@ def test_faults_that_can_never_apply_are_one_line_and_no_rows():
     text = shown(overview([SURVIVED, *cells[2:], edited(cells[0], at="init")]), 300)
     assert "slow-start, blip: each works only through our runner" in text
     assert (text.count("slow-start"), text.count("fault at")) == (2, 1)
+
+
+def test_a_long_replay_command_stays_on_one_line():
+    replay = "midplan run" + " --fault kill" * 10
+    assert f"Replay: {replay}\n" in shown(run_details(edited(WEDGED, replay=replay)))
+
+
+def test_an_expected_verdict_is_told_of_where_it_decides_the_exit_status():
+    wedged, recovered = (edited(each, expected=("wedged",)) for each in (WEDGED, RECOVERED))
+    assert "Expected: wedged." in shown(run_details(recovered))
+    assert "Expected" not in shown(run_details(wedged))
+    assert "1 went wrong just as expected" in shown(overview([wedged, SURVIVED]), 200)
+    assert "as expected" not in shown(overview([RECOVERED, SURVIVED]), 200)
 
 
 def test_the_story_of_a_wedge():

@@ -232,6 +232,7 @@ def report(
         raise UsageError(f"{write_baseline} is there already, with its reasons. Name another file")
     if write_baseline:
         options.save(write_baseline, Baseline.of(outcomes).to_yaml())
+        echo(f"Wrote {write_baseline}. Give each of its entries a reason.", err=True)
     if len(outcomes) == 1 and not outcomes[0].known:
         publish_one(outcomes[0], files, alone=False)
     else:

@@ -45,7 +45,7 @@ class Holder:
         if not (outcome.failed and history.harmed) or outcome.known:
             return
         self.pause()
-        Console().print(run_details(outcome))
+        Console().print(run_details(outcome), crop=False)
         echo(
             "\nHeld, after one trial. The operator and its objects are as the failure left them:\n"
         )

@@ -34,7 +34,7 @@ def publish(outcomes: Sequence[Outcome], files: Files, baseline: Baseline | None
 def publish_one(outcome: Outcome, files: Files, *, alone: bool = True) -> None:
     """Prints one run in detail. With `alone`, its keys are the JSON file's own."""
     try:
-        Console().print(run_details(outcome))
+        Console().print(run_details(outcome), crop=False)
     finally:
         _save([outcome], files, alone=alone)
 

@@ -139,7 +139,7 @@ class WatchLag(WriteFault):
             trap.answer(await _apply(trap))
             await asyncio.sleep(seconds)
         if not lag.chunks:
-            raise Unsupported(f"no watch of the operator had anything to show after {trap.write}")
+            raise Unsupported(f"no watch of the operator had an event after {trap.write} this time")
         yield f"{trap.write} was applied, and the operator's watches were held for {seconds:g}s"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from midplan.testbed.check.finding import GOOD
 from midplan.testbed.report import common, sweep
 from midplan.testbed.verdict.causes import by_cause
 from midplan.testbed.verdict.outcome import Outcome
@@ -57,13 +58,14 @@ def tally(outcomes: Sequence[Outcome]) -> str:
     new = [each for each in outcomes if not (each.known or each.passed)]
     known = sum(bool(each.known) and not each.passed for each in outcomes)
     skipped, unsure = (sum(e.verdict == v for e in new) for v in ("skipped", "inconclusive"))
+    foreseen = sum(each.passed and each.verdict not in GOOD for each in outcomes)
     found = common.count(len(by_cause(new)), "new finding" if known else "finding")
     return (
         f"{found} in {common.count(len(outcomes), 'cell')}: "
         f"{sum(each.passed for each in outcomes)} passed, {sum(each.failed for each in new)} "
         f"failed, {f'{known} known, ' if known else ''}{unsure} inconclusive, {skipped} skipped "
         "and so not tested."
-    )
+    ) + (f" Of those that passed, {foreseen} went wrong just as expected." if foreseen else "")
 
 
 def cell_names(outcomes: Sequence[Outcome], *, with_rows: bool = False) -> str:

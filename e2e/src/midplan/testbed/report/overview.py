@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from midplan.testbed.report import common, findings, sweep
-from midplan.testbed.report.terminal import plain, table
+from midplan.testbed.report.terminal import command, plain, table
 from midplan.testbed.verdict.outcome import Outcome
 
 
@@ -27,6 +27,4 @@ def _told(finding: findings.Finding) -> Iterator[RenderableType]:
     for heading, text in finding.story.items():
         lines.add_row(heading, plain(text))
     lines.add_row("Cells", plain(findings.cell_names(finding.outcomes)))
-    command = plain(f"$ {finding.replay}\n")
-    command.no_wrap, command.overflow = True, "ignore"  # A wrapped command cannot be copied.
-    yield from (plain(finding.title, "bold red"), lines, command)
+    yield from (plain(finding.title, "bold red"), lines, command(f"$ {finding.replay}\n"))

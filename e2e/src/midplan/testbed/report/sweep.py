@@ -55,7 +55,8 @@ def table(outcomes: Sequence[Outcome]) -> RenderableType:
     for at, row in rows.items():
         table.add_row(plain(at), *(_cell(outcomes[row[f]]) if f in row else "" for f in faults))
     key = (
-        "✓ passed, with its time if that was slow. A blank does not apply, or was not asked for.\n"
+        "✓ passed, with its time if that was slow. - was skipped.\n"
+        "A blank does not apply, or was not asked for.\n"
     )
     return Group(table, Text(key, "dim"))
 

@@ -38,20 +38,29 @@ def run_details(outcome: Outcome) -> RenderableType:
         style = "bold" if entry.kind in ("injected", "failed", "overdue", "ready") else ""
         steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, plain(entry.text, style))
     own = common.notice(outcome)
+    unexpected = run.expected and outcome.verdict not in run.expected
     timers = ", ".join(f"{name} {value}" for name, value in common.timers(run))
     return Group(
         plain(run.title, "bold"),
         steps,
         Text(),
         verdict_text(outcome).append(_times(outcome), "not bold default"),
+        *([plain(f"Expected: {' or '.join(run.expected)}.", "bold")] if unexpected else []),
         *(plain(sentence) for sentence in [*outcome.why, *outcome.advice_lines]),
         Text(),
         *([plain(f"Time to notice under its own timers: {own}")] if own else []),
         plain(f"Timers: {timers}", "dim"),
         *(plain(f"Not checked: {check}") for check in run.not_checked),
-        plain(f"Replay: {run.replay}"),
+        command(f"Replay: {run.replay}"),
         plain(common.made_by([outcome]), "dim"),
     )
+
+
+def command(text: str) -> Text:
+    """A wrapped command cannot be copied. Print this with `crop=False`."""
+    line = plain(text)
+    line.no_wrap, line.overflow = True, "ignore"
+    return line
 
 
 def _table(grid: common.Grid, outcomes: Sequence[Outcome]) -> Table:
