@@ -29,6 +29,7 @@ from midplan.cluster.interface import Unsupported
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import run_all, run_unharmed, worth_running
 from midplan.testbed.history.entries import Entry
+from midplan.testbed.report.common import count
 from midplan.testbed.scenarios import SCENARIOS, ScenarioResult, load_scenario
 from midplan.testbed.settings import TestbedSettings
 from midplan.testbed.stage import Stage
@@ -197,7 +198,8 @@ class Bar:
         self._left -= 1
         line = f"{_label(experiment)}: {outcome.verdict}"
         if self._sweep and self._left:
-            line = f"about {minutes(self._seconds_left(self._sweep))} left. {line}"
+            due = f", and {count(n, 'replay')}" if (n := self._sweep.replays_due) else ""
+            line = f"about {minutes(self._seconds_left(self._sweep))} left{due}. {line}"
         self.progress.update(self._task, advance=1, description=line)
         if not stderr.is_terminal:
             stderr.print(f"[{self._total - self._left}/{self._total}] {line}", soft_wrap=True)
@@ -206,7 +208,7 @@ class Bar:
         """The estimate gives way to the measured pace as cells finish."""
         share_left = self._left / self._total
         whole = time.monotonic() - self._began + share_left * sweep.likely_seconds
-        return max(share_left * whole, sweep.least_seconds)
+        return share_left * whole
 
 
 def minutes(seconds: float) -> str:

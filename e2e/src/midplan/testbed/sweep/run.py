@@ -41,10 +41,9 @@ class Sweep:
         return 2 * self._usual * (len(self._cells) / self._jobs + 1)
 
     @property
-    def least_seconds(self) -> float:
-        """The time that the replays which are already due will take."""
-        due = (cell for cell in self._not_replayed if cell not in self._outcomes)
-        return max((cell.bound(self._stage) for cell in due), default=0)
+    def replays_due(self) -> int:
+        """No estimate covers these, since one may pass at once or wait out its whole bound."""
+        return len(self._not_replayed.keys() - self._outcomes.keys())
 
     async def run(self, on_outcome: Callable[[Experiment, Outcome], None]) -> None:
         async def run(order: int, cell: Experiment) -> None:
