@@ -120,8 +120,10 @@ class GuardedChannel:
             self._stream, self._method(self._channel.stream_stream, path, options, streams=True)
         )
 
-    def _method(self, *arguments: Any, streams: bool = False) -> Method:
-        method = Method(*arguments, streams=streams)
+    def _method(
+        self, make: Callable[..., Any], path: str, options: dict[str, Any], *, streams: bool = False
+    ) -> Method:
+        method = Method(make, path, options, streams=streams)
         self.methods.append(method.name)
         return method
 
