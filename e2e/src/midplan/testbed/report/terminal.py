@@ -38,7 +38,7 @@ def run_details(outcome: Outcome) -> RenderableType:
         style = "bold" if entry.kind in ("injected", "failed", "overdue", "ready") else ""
         steps.add_row(f"{entry.t - zero:+.2f}s", entry.lane, plain(entry.text, style))
     own = common.notice(outcome)
-    unexpected = run.expected and outcome.verdict not in run.expected
+    unexpected = run.expected and not outcome.as_expected
     timers = ", ".join(f"{name} {value}" for name, value in common.timers(run))
     return Group(
         plain(run.title, "bold"),

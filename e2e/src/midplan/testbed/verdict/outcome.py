@@ -47,7 +47,11 @@ class Outcome:
     @property
     def passed(self) -> bool:
         """Whether the run passed. Every command and every form of the report uses this rule."""
-        return self.verdict in (self.history.expected or GOOD) and not self.over_budget
+        return self.as_expected and not self.over_budget
+
+    @property
+    def as_expected(self) -> bool:
+        return self.verdict in (self.history.expected or GOOD)
 
     @property
     def failed(self) -> bool:
