@@ -1,6 +1,7 @@
-"""Scripts that stand in for `docker` and `kind`."""
+"""Scripts that stand in for `docker` and `kind`, and runs that need no cluster."""
 
 import pytest
+from made_up_runs import midplan, script, stage  # noqa: F401
 
 from midplan.cluster.kind import locks
 from midplan.cluster.tools import Tools

@@ -1,17 +1,11 @@
 """Experiments, matrices and their commands, with a made-up subject in place of a cluster."""
 
-import asyncio
-import json
 import re
 import signal
-from contextlib import asynccontextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
-from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import pytest
-from histories import DELETION, at, timeline
 from typer.testing import CliRunner
 
 from midplan.base.errors import UsageError
@@ -22,104 +16,7 @@ from midplan.controller.policies import PRESETS
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.experiment.matrix import cells, documented, run_all
 from midplan.testbed.reference import Reference
-from midplan.testbed.stage import Stage, WaitTimeout
-
-END = f"ready settled {DELETION}"
-STORIES = {
-    None: f"running:a hit:a 0.1 failed running:b {END}",
-    "hangs": "running:a hit:a 12 overdue nudged longest:99",
-    "crashes": f"running:a hit:a failed exited running:b {END}",
-    "crash-loops": "running:a hit:a failed exited overdue",
-    "dawdles": f"running:a hit:a 12 overdue nudged failed running:b {END}",
-}
-
-
-class MadeUpCluster:
-    name, stand_ins, spare_nodes = "made-up", "all", 1
-
-    def spare_node(self):
-        return nullcontext()
-
-
-async def scripted(trial, act):
-    """Stands in for a trial. `act` is an error, or the name of a story."""
-    if isinstance(act, Exception):
-        raise act
-    if act == "ctrl-c":
-        signal.raise_signal(signal.SIGINT)
-        await asyncio.Event().wait()
-    await asyncio.sleep(0)
-    story = STORIES[act]
-    if not trial.blank.harmed:
-        story = story.replace("hit:a", "") if act else f"running:a {END}"
-    status, error = '{"phase": "Planning"}', "Traceback\nValueError: the very end"
-    pods = "op is Running. Its log ends:\nforbidden"
-    last = at(99, "finished", status=status, error=error, pods=pods)
-    seen = {"resource": {"status": {"phase": "Planning"}}, "pods": ({"kind": "Pod"},)}
-    entries = (*timeline(f"step:create {story}"), last)
-    return trial.blank.model_copy(update={"timeline": entries, **seen})
-
-
-async def no_logs():
-    return {}
-
-
-@pytest.fixture
-def stage():
-    return Stage(MadeUpCluster())
-
-
-@pytest.fixture
-def script(monkeypatch, tmp_path, stage):
-    """Says what every Reference does under a fault, and gives the faults that were deployed."""
-    deployed = []
-
-    @asynccontextmanager
-    async def stage_for(settings, context, our_images):
-        yield stage
-
-    def script(**acts):
-        def deploy(self, trial):
-            deployed.append(trial.fault.name)
-            return nullcontext(SimpleNamespace(sandbox=SimpleNamespace(logs=no_logs)))
-
-        def trial_run(trial, operator):
-            act = acts.get(trial.fault.name)
-            act = act.pop(0) if isinstance(act, list) else act
-            return SimpleNamespace(run=lambda node: scripted(trial, act))
-
-        lacks = {"hang": "cannot be aimed"} if acts.get("hang") == "skip" else {}
-        monkeypatch.setattr(Reference, "deploy", deploy)
-        monkeypatch.setattr(Reference, "lacks", lambda self, cluster: lacks)
-        monkeypatch.setattr("midplan.testbed.experiment.run.TrialRun", trial_run)
-        return deployed
-
-    monkeypatch.setattr("midplan.cli.live.stage_for", stage_for)
-    monkeypatch.setattr("midplan.base.logs.configure_logs", lambda level: None)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.yaml").write_text("keepalive: {time: 10s, timeout: 20s}")
-    (tmp_path / "slow.yaml").write_text("keepalive: {time: 2h, timeout: 20s}")
-    return script
-
-
-@pytest.fixture
-def midplan(tmp_path):
-    def midplan(words):
-        files = "--json out.json --html out.html --junit out.xml"
-        result = CliRunner().invoke(app, f"{words} {files}".split(), catch_exceptions=False)
-        saved = json.loads((tmp_path / "out.json").read_text())
-        xml = (tmp_path / "out.xml").read_text()
-        return SimpleNamespace(
-            code=result.exit_code,
-            console=" ".join(result.stdout.split()),
-            errors=result.stderr,
-            cells=saved.get("cells", [saved]),
-            html=(tmp_path / "out.html").read_text(),
-            xml=xml,
-            failures=int(ElementTree.fromstring(xml).get("failures")),
-        )
-
-    return midplan
+from midplan.testbed.stage import WaitTimeout
 
 
 async def verdicts(stage, *faults):
@@ -302,90 +199,12 @@ def test_the_presets_have_52_cells_and_14_documented_wedges():
     assert [documented(cell) for cell in found].count(("wedged",)) == 14
 
 
-KILL_AND_EVICT = "matrix --policy mine.yaml --fault kill --fault evict"
-KNOWN = "known:\n  - {fault: kill, verdict: wedged, reason: It needs a new client}\n"
-
-
-@pytest.mark.parametrize("baseline", ["before.json", "known.yaml", "written.yaml"])
-def test_only_a_new_failure_fails_a_run_with_a_baseline(script, midplan, tmp_path, baseline):
-    script(kill="hangs")
-    assert midplan(KILL_AND_EVICT).code == 1
-    (tmp_path / "out.json").rename(tmp_path / "before.json")
-    (tmp_path / "known.yaml").write_text(KNOWN)
-    midplan("report before.json --write-baseline written.yaml")
-    words = f"{KILL_AND_EVICT} --baseline {baseline}"
-
-    green = midplan(words)
-    assert (green.code, green.failures, green.cells[0]["passed"]) == (0, 0, False)
-    assert "Known: kill at plan" in green.console
-    assert midplan("report out.json").failures == 0
-    for acts in {"kill": "hangs", "evict": "hangs"}, {"kill": "crashes"}:
-        script(**acts)
-        red = midplan(words)
-        assert (red.code, red.failures, red.console.count("Finding")) == (1, 1, 1)
-    script(kill=Missed("it left"))
-    assert midplan(words).code == 3
-    script()
-    fixed = midplan(words)
-    assert fixed.code == 0
-    assert all("Now passing: kill at plan" in text for text in (fixed.console, fixed.html))
-
-
-@pytest.mark.parametrize(
-    ("keys", "code", "said"),
-    [
-        ("at: PLAN, target: Mine", 0, ""),
-        ("at: plna", 1, "kill at plna, which is no cell of this run. Did you mean plan?"),
-        ("target: mien", 1, "kill for mien, which is no cell of this run. Did you mean mine?"),
-    ],
-)
-def test_a_baselines_name_may_be_in_any_case_and_a_wrong_one_is_told(
-    script, midplan, tmp_path, keys, code, said
-):
-    script(kill="hangs")
-    entries = f"{{fault: kill, reason: x, {keys}}}, {{fault: api-error, at: a sweep's, reason: x}}"
-    (tmp_path / "known.yaml").write_text(f"known: [{entries}]")
-    done = midplan(f"{KILL_AND_EVICT} --baseline known.yaml")
-    assert (done.code, done.errors.partition("The baseline lists ")[2].strip()) == (code, said)
-
-
-def test_a_rerun_has_only_the_cells_that_failed(script, midplan, tmp_path):
-    deployed = script(evict="hangs")
-    midplan(KILL_AND_EVICT)
-    (tmp_path / "out.json").rename(tmp_path / "before.json")
-    script()
-    deployed.clear()
-    assert midplan("matrix --policy mine.yaml --rerun before.json").code == 0
-    assert deployed == ["evict"]
-    assert "nothing to run again" in midplan("matrix --policy mine.yaml --rerun out.json").console
-    with pytest.raises(UsageError, match=r"none of the cells that failed in before\.json: evict"):
-        midplan("matrix --policy mine.yaml --fault kill --rerun before.json")
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ("known: [{fault: kil, reason: x}]", r"line 1: known\[0\].fault: .*Did you mean kill"),
-        ("known: [{fault: kill}]", r"known\[0\].reason: is missing"),
-        ("known: [{fault: kill, reason: ' '}]", r"known\[0\].reason: "),
-        ("known: [{fault: kill, reason: x, verdcit: stuck}]", "Did you mean verdict"),
-        ("version: 2\nknown: []", "line 1: version: "),
-        ('{"cells": [', "ends too soon"),
-    ],
-)
-def test_a_mistake_in_a_baseline_is_found_before_any_run(script, midplan, tmp_path, text, problem):
-    deployed = script()
-    (tmp_path / "known.yaml").write_text(text)
-    with pytest.raises(UsageError, match=problem):
-        midplan(f"{KILL_AND_EVICT} --baseline known.yaml")
-    assert deployed == []
-
-
 def test_cells_with_one_cause_are_one_finding_which_comes_first(script, midplan, monkeypatch):
     script(kill="hangs", evict="hangs", freeze="hangs")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
     Path("summary.md").write_text("An earlier step wrote this.\n")
-    done = midplan(f"{KILL_AND_EVICT} --fault freeze --markdown out.md")
+    faults = "--fault kill --fault evict --fault freeze"
+    done = midplan(f"matrix --policy mine.yaml {faults} --markdown out.md")
     markdown = Path("out.md").read_text()
     assert Path("summary.md").read_text() == f"An earlier step wrote this.\n{markdown}"
     assert done.console.startswith("Finding 1: It is wedged when a worker ends")

@@ -17,6 +17,7 @@ from midplan.chaos.api_proxy import Call
 from midplan.chaos.api_proxy.writes import changes_between
 from midplan.chaos.faults import WRITE_FAULTS
 from midplan.chaos.points import Write, parse_write_point
+from midplan.cli.live import Bar
 from midplan.cli.main import app
 from midplan.testbed.experiment import Experiment
 from midplan.testbed.history.entries import ApiCalled
@@ -368,3 +369,18 @@ async def test_a_sweep_that_is_stopped_keeps_what_has_finished_and_hides_no_fail
         outcomes = sweep.outcomes("time ran out", on_purpose=on_purpose)
         assert [each.verdict for each in outcomes] == ["survived", "inconclusive", last]
         assert "one trial was stuck, but time ran out" in outcomes[1].why[0]
+
+
+def test_progress_counts_a_replay_that_is_due_apart_from_the_time_left(capsys):
+    _, cells = scripted_sweep(("api-error",), ("watch-lag",), ("api-stall",))
+    sweep = SimpleNamespace(likely_seconds=72, replays_due=1)
+    bar, passed = Bar(cells, sweep), failed_sweep()[-1]
+    for cell in cells:
+        bar.outcome(cell, passed)
+        sweep.replays_due = 0
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.partition("hardened")[0] for line in lines] == [
+        "[1/3] about 40 s left, and 1 replay. ",
+        "[2/3] about 10 s left. ",
+        "[3/3] ",
+    ]
